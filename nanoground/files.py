@@ -1,0 +1,174 @@
+"""Files as users save them, in any Unicode encoding and gzipped or not; and output that overwrites nothing."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+
+from nanoground.errors import UserError
+
+MAX_ROW_CHARS = 1_000_000
+_TOO_LONG = f"over the limit of {MAX_ROW_CHARS:,} characters a row"
+_CHUNK = 1 << 16
+
+
+@contextmanager
+def open_text(path: str | Path) -> Iterator[IO[str]]:
+    """Open JSON text in UTF-8, -16 or -32, with or without a BOM, gzipped or not."""
+    if not os.path.isfile(path):
+        raise UserError(f"{path}: {'is a folder, not a file' if os.path.isdir(path) else 'no such file'}")
+    try:
+        with open(path, "rb") as file:
+            data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            with io.TextIOWrapper(data, encoding=json.detect_encoding(data.peek(4)[:4])) as text:
+                yield text
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise UserError(f"{path}: not Unicode text, near {near!r}. Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: the gzip file is damaged ({error})") from None
+
+
+def parse_json(text: str, where: str, **options: Any) -> Any:
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
+        raise UserError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')} at {place})") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{where}: the JSON is nested too deeply, or holds a number of thousands of digits") from None
+
+
+def read_json(path: str | Path, object_hook: Callable[[dict], Any] | None = None) -> Any:
+    with open_text(path) as file:
+        text = file.read()
+    if not text.strip():
+        raise UserError(f"{path}: the file is empty")
+    return parse_json(text, str(path), object_hook=object_hook)
+
+
+def read_records(path: str | Path) -> Iterator[tuple[int, dict]]:
+    """Stream the objects of a JSON Lines file or a JSON array, each with its line or position, counted from 1."""
+    with open_text(path) as file:
+        while (first := file.read(1)).isspace():
+            pass
+    with open_text(path) as file:
+        for number, record in (_array_items if first == "[" else _lines)(file, path):
+            if not isinstance(record, dict):
+                raise UserError(f"{path}, row {number}: expected a JSON object, found {excerpt(record)}")
+            yield number, record
+
+
+def _lines(file: IO[str], path: str | Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
+        if len(line) > MAX_ROW_CHARS + 1:
+            raise UserError(f"{path}, row {number}: {_TOO_LONG}")
+        line = line.strip().lstrip("\ufeff")  # `cat` leaves each joined file's BOM in the middle
+        if line == "{":  # an object that was indented: it ends at the next brace in the first column
+            while (more := file.readline(MAX_ROW_CHARS)) and len(line := line + more) <= MAX_ROW_CHARS:
+                if more.startswith("}"):
+                    break
+            if len(line) > MAX_ROW_CHARS:
+                raise UserError(f"{path}, row {number}: {_TOO_LONG}")
+        if line.strip("\x1a"):
+            yield number, parse_json(line.rstrip().removesuffix(","), f"{path}, row {number}")
+
+
+def _array_items(file: IO[str], path: str | Path) -> Iterator[tuple[int, Any]]:
+    items = ijson.sendable_list()
+    parser = ijson.items_coro(items, "item", use_float=True)
+    number = pending = 0
+    try:
+        while chunk := file.read(_CHUNK):
+            parser.send(chunk.encode())
+            pending = 0 if items else pending + len(chunk)
+            if pending > MAX_ROW_CHARS:
+                raise UserError(f"{path}, row {number + 1}: {_TOO_LONG}")
+            yield from enumerate(items, number + 1)
+            number += len(items)
+            items.clear()
+        parser.close()
+    except ijson.JSONError as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise UserError(f"{path}, row {number + len(items) + 1}: not valid JSON ({cause.splitlines()[0]})") from None
+
+
+def read_table(path: str | Path) -> Iterator[tuple[int, dict]]:
+    """Like `read_records`, and parquet too."""
+    if not is_parquet(path):
+        yield from read_records(path)
+        return
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            yield from enumerate((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), 1)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{path}: the parquet file is damaged ({str(error).splitlines()[0]})") from None
+
+
+def is_parquet(path: str | Path) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def excerpt(value: Any, length: int = 80) -> str:
+    """The start of a value, for an error message."""
+    text = repr(value)
+    return text if len(text) <= length else text[:length] + "…"
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """A temporary name to write to, which becomes `path` only once the writing has succeeded."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: str | Path, obj: Any) -> None:
+    with replacing(path) as partial:
+        text = json.dumps(obj, indent=2, ensure_ascii=False) + "\n"
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def claim_output(folder: str | Path) -> Path:
+    """Create an output folder. One that already holds anything is refused."""
+    folder = Path(folder)
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise UserError(f"{folder} is a file; the output must be a new or empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    if held := next(folder.iterdir(), None):
+        raise UserError(f"{folder} already holds {held.name}, and nothing is overwritten. Choose a new folder.")
+    return folder
+
+
+@contextmanager
+def fresh_output(folder: str | Path) -> Iterator[Path]:
+    """Claim a folder, and leave it as it was found if the work fails, so that the corrected command can run."""
+    existed = os.path.isdir(folder)
+    folder = claim_output(folder)
+    try:
+        yield folder
+    except BaseException:
+        for entry in folder.iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        if not existed:
+            folder.rmdir()
+        raise

@@ -1,0 +1,60 @@
+"""How a question is worded. Training rows vary the wording; test rows and benchmarks use index 0 of each list."""
+
+FORMAT_HINTS = (
+    "Answer with a JSON array of {shape}, with {scale}. Answer [] if there is none.",
+    "Reply in JSON only: a list with one {shape} for each match, or [] for no match. Use {scale}.",
+    "Write each match as {shape}, using {scale}, and put them all in one JSON array, which may be empty.",
+    "Output format: a JSON list of {shape} entries with {scale}; an empty list when nothing fits.",
+    "Give your answer as a JSON array whose items look like {shape}. Use {scale}. No match means [].",
+    "Using {scale}, return a JSON list of {shape}. Return [] when nothing matches.",
+    "Respond with nothing but a JSON array. Each item is {shape}, with {scale}. It is empty if nothing is found.",
+    "I need JSON: an array holding {shape} for every match, with {scale}, or just [] if you find none.",
+)
+
+QUESTIONS = (
+    "Find {label}.",
+    "Locate {label}.",
+    "Where is {label}?",
+    "Detect {label}.",
+    "Draw a box around {label}.",
+    "Show me where to find {label}.",
+    "Point out {label}.",
+    "Mark {label} with a bounding box.",
+    "Give the bounding box of {label}.",
+    'Which region matches "{label}"?',
+    "Look for {label} and box what you find.",
+    "Can you spot {label}?",
+    "I am looking for {label}. Where should I look?",
+    "Box everything that fits this description: {label}",
+    "What are the coordinates of {label}?",
+    'Ground the phrase "{label}".',
+    "Please outline {label}.",
+)
+
+# box format: (the key of the box, the scale of its numbers)
+_BOX_FORMATS = {
+    "bbox": ("bbox", "coordinates from 0 to 1"),
+    "bbox_2d": ("bbox_2d", "integer coordinates from 0 to 1000"),
+    "pixels": ("bbox_2d", "coordinates in pixels of the image"),
+}
+
+
+def format_hint(index: int, several_images: bool, box_format: str = "bbox") -> str:
+    """The sentence that opens a question and says how to answer. Rows always hold the "bbox" wording."""
+    key, scale = _BOX_FORMATS[box_format]
+    shape = f'{{"label": name, "{key}": [x1, y1, x2, y2]'
+    if several_images:
+        shape, scale = shape + ', "image_id": n', scale + " and images counted from 0"
+    return FORMAT_HINTS[index].format(shape=shape + "}", scale=scale)
+
+
+def question(index: int, label: str) -> str:
+    template = QUESTIONS[index]
+    if label.endswith((".", "?", "!")):  # a label that is a sentence brings its own full stop
+        template = template.replace("{label}.", "{label}")
+    return template.format(label=label)
+
+
+def short_question(label: str) -> str:
+    """The one wording used without a format hint, for models too small to read more."""
+    return f"Find {label}"

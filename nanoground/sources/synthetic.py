@@ -1,0 +1,101 @@
+"""Seeded scenes of coloured shapes, drawn on the spot: data that needs no download and whose labels are exact."""
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from nanoground.errors import UserError
+from nanoground.examples import Example
+from nanoground.targets import Box
+
+COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (40, 80, 230), "yellow": (235, 200, 30)}
+SHAPES = ("circle", "square", "triangle")
+KINDS = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
+BACKGROUND = (240, 240, 240)
+SIDES = (0.22, 0.42)  # of a shape, as shares of the image's side
+MAX_COUNT = 5
+
+
+def read(
+    folder: Path, num_scenes: int, tasks: Sequence[str], size: int, seed: int, labels: Sequence[str], negatives: float
+) -> Iterator[Example]:
+    """Draw the scenes into `folder`, taking the tasks in turn. `labels` limits what is asked for."""
+    asked = _kinds_named(labels)
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(num_scenes):
+        rng = random.Random(f"{seed}/{index}")
+        name, task, label = f"scene-{index:06d}", tasks[index % len(tasks)], rng.choice(asked)
+        scenes = _contents(task, label, rng)
+        images, boxes = [], []
+        for image_id, kinds in enumerate(scenes):
+            images.append(str(folder / f"{name}-{image_id}.png"))
+            for kind, bbox in zip(kinds, _draw(kinds, size, rng, images[-1])):
+                if kind == label:
+                    boxes.append(Box(label, bbox, image_id if len(scenes) > 1 else None))
+        if task == "count":
+            yield Example(name, task, images, str(len(scenes[0])), question="How many shapes?", where=name)
+        else:
+            yield Example(name, task, images, sorted(boxes), label=label, where=name)
+        absent = [kind for kind in asked if all(kind not in kinds for kinds in scenes)]
+        if absent and rng.random() < negatives:
+            yield Example(f"{name}-absent", "absent", images, [], label=rng.choice(absent), where=name)
+
+
+def _kinds_named(labels: Sequence[str]) -> list[str]:
+    named = {label: [kind for kind in KINDS if label.strip().lower() in (kind, *kind.split())] for label in labels}
+    for label, kinds in named.items():
+        if not kinds:
+            raise UserError(f"--labels {label!r}: scenes hold {', '.join(COLOURS)} shapes: {', '.join(SHAPES)}")
+    return sorted({kind for kinds in named.values() for kind in kinds}) or KINDS
+
+
+def _contents(task: str, label: str, rng: random.Random) -> list[list[str]]:
+    """The kinds of shape in each image of a scene."""
+
+    def others(count: int) -> list[str]:
+        colours = [colour for colour in COLOURS if colour != label.split()[0]]
+        return [f"{colour} {rng.choice(SHAPES)}" for colour in rng.sample(colours, count)]
+
+    if task == "count":
+        return [rng.choices(KINDS, k=rng.randint(1, MAX_COUNT))]
+    if task == "multi":
+        return [[label] * rng.randint(2, 3) + others(1)]
+    if task == "absent":
+        return [others(rng.randint(2, 3))]
+    scenes = [[label, *others(rng.randint(1, 2))]]
+    if task == "multi_image":
+        scenes += [others(rng.randint(2, 3)) for _ in range(rng.randint(1, 2))]
+        rng.shuffle(scenes)
+    return scenes
+
+
+def _place(count: int, size: int, rng: random.Random) -> list[tuple[int, int, int, int]]:
+    """Squares in pixels that do not touch. The whole layout is drawn again on a clash, so no slot is favoured."""
+    shrink = min(1.0, 3 / count)
+    while True:
+        placed: list[tuple[int, int, int, int]] = []
+        for _ in range(count):
+            side = round(size * shrink * rng.uniform(*SIDES))
+            x, y = rng.randint(0, size - side), rng.randint(0, size - side)
+            if any(x <= x2 and x1 <= x + side and y <= y2 and y1 <= y + side for x1, y1, x2, y2 in placed):
+                break
+            placed.append((x, y, x + side, y + side))
+        else:
+            return placed
+
+
+def _draw(kinds: list[str], size: int, rng: random.Random, path: str) -> list[tuple[float, ...]]:
+    image = Image.new("RGB", (size, size), BACKGROUND)
+    pen = ImageDraw.Draw(image)
+    placed = _place(len(kinds), size, rng)
+    for kind, (x1, y1, x2, y2) in zip(kinds, placed):
+        colour, shape = kind.split()
+        x2, y2 = x2 - 1, y2 - 1  # Pillow includes the far edge
+        if shape == "triangle":
+            pen.polygon([(x1, y2), (x2, y2), ((x1 + x2) // 2, y1)], COLOURS[colour])
+        else:
+            (pen.ellipse if shape == "circle" else pen.rectangle)((x1, y1, x2, y2), COLOURS[colour])
+    image.save(path, compress_level=1)
+    return [tuple(value / size for value in box) for box in placed]
