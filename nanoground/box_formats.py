@@ -99,8 +99,9 @@ class BoxFormat:
         return text
 
 
-def qwen_size(width: int, height: int, min_pixels: int = 56 * 56, max_pixels: int = 3584 * 3584) -> tuple[int, int]:
-    """The size at which Qwen2.5-VL sees a photo: multiples of 28, within its limits of area. Needs no torch."""
+def qwen_size(width: int, height: int, min_tokens: int | None = None, max_tokens: int | None = None) -> tuple[int, int]:
+    """The size at which Qwen2.5-VL sees a photo: squares of 28 pixels, a token each. Needs no torch."""
+    min_pixels, max_pixels = (min_tokens or 4) * 28**2, (max_tokens or 16384) * 28**2
     columns, rows = round(width / 28), round(height / 28)
     if columns * rows * 28**2 > max_pixels:
         shrink = math.sqrt(width * height / max_pixels)

@@ -43,9 +43,9 @@ def test_boxes_are_converted_in_questions_and_inside_tags(box_format, written):
 
 
 @pytest.mark.parametrize("name", BOX_FORMATS)
-@pytest.mark.parametrize("max_pixels", [256 * 28 * 28, 1280 * 28 * 28])
-def test_a_box_survives_the_round_trip_on_a_wide_photo(name, max_pixels):
-    sizes, target = [qwen_size(1000, 333, max_pixels=max_pixels)], answer([0.1234, 0.2871, 0.6049, 0.9113])
+@pytest.mark.parametrize("max_tokens", [256, 1280])
+def test_a_box_survives_the_round_trip_on_a_wide_photo(name, max_tokens):
+    sizes, target = [qwen_size(1000, 333, max_tokens=max_tokens)], answer([0.1234, 0.2871, 0.6049, 0.9113])
     text = convert(BoxFormat(name), solution=target, sizes=sizes)[1]
     assert utils.iou_f1_reward([BoxFormat(name).to_unit(text, sizes)], [target])[0] > 0.98
 
@@ -104,8 +104,12 @@ def test_rounding_leaves_a_valid_box_nearby(box, name, decimals, label):
 def test_no_completion_raises_or_loses_an_item(written, noise, name, images):
     text = json.dumps(written).replace('"bbox"', '"bbox_2d"')
     assert len(json.loads(BoxFormat(name).to_unit(text, SIZES[:images]))) == len(written)
-    for damaged in (text[: len(text) // 2] + noise, '{"a": ' * 1100, '{"bbox_2d": [0, 0, 5, %s]}' % ("9" * 400)):
-        assert isinstance(BoxFormat(name).to_unit(damaged, SIZES[:images]), str)
+    assert BoxFormat(name).to_unit(text[: len(text) // 2] + noise + "?", SIZES[:images]).endswith("?")
+
+
+def test_absurd_json_is_left_as_it_is():
+    for text in ('{"a": ' * 1100, '{"bbox_2d": [0, 0, 5, ' + "9" * 400 + "]}"):
+        assert BoxFormat("bbox_2d").to_unit(text, []) == text
 
 
 def test_bad_settings_are_refused():
@@ -120,5 +124,5 @@ def test_qwen_size_is_the_processors():
     from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
     for width, height in [(1000, 333), (640, 480), (30, 45), (14, 700), (5000, 4000)]:
-        for most in (64 * 28 * 28, 16384 * 28 * 28):
-            assert qwen_size(width, height, max_pixels=most) == smart_resize(height, width, 28, 3136, most)[::-1]
+        for most in (64, 16384):
+            assert qwen_size(width, height, max_tokens=most) == smart_resize(height, width, 28, 3136, most * 784)[::-1]

@@ -1,0 +1,311 @@
+"""Score a model, or a file of its predictions, and show the boxes.
+
+    python evaluate.py --model runs/grpo/final --data data/test.parquet --output_dir eval/grpo --baseline eval/sft
+    python evaluate.py --predictions answers.jsonl --data data/test.parquet --output_dir eval/theirs
+    python evaluate.py --model runs/grpo/final --image street.jpg --query "the red car"
+
+Writes scores.json, predictions.jsonl and report.html. A row with no prediction, or with one that does not parse,
+counts as wrong. torch is imported only to run a model.
+"""
+
+import argparse
+import itertools
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import utils
+from nanoground.box_formats import BoxFormat, qwen_size
+from nanoground.errors import UserError, run_main, warn
+from nanoground.examples import Example, to_row
+from nanoground.files import fresh_output, write_json
+from nanoground.flags import COUNT, NATURAL, add_model_flags, add_rollout_flags, check_flags
+from nanoground.images import check_image, image_size
+from nanoground.report import build_report, draw_answer
+from nanoground.rewards import Rewards, Tags, add_reward_flags, exact_match
+from nanoground.rows import Row, data_hash, read_rows
+from nanoground.scores import (
+    FORMAT_VERSION,
+    MIGBENCH,
+    Graded,
+    Prediction,
+    Table,
+    difference,
+    format_predictions,
+    format_scores,
+    read_baseline,
+    read_predictions,
+    summarize,
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    source = parser.add_argument_group("whose answers").add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", help="a hub name, a folder, or random:lfm2-vl-tiny")
+    source.add_argument("--predictions", type=Path, help='JSON Lines of {"id", "completion"}; needs no photos')
+
+    group = parser.add_argument_group("to which questions")
+    group.add_argument("--data", type=Path, nargs="+", action="extend", metavar="FILE", help="files of rows to score")
+    group.add_argument("--image", type=Path, nargs="+", metavar="PHOTO", help="in place of --data: photos to ask about")
+    group.add_argument("--query", help="with --image: what to find")
+    group.add_argument("--max_completion_length", type=COUNT, default=256, help="tokens in an answer (default: 256)")
+    group.add_argument(
+        "--multiple_choice",
+        choices=("logprob", "generate"),
+        default="logprob",
+        help="for rows with a `choices` column: take the likeliest option (default), or let the model write",
+    )
+
+    group = parser.add_argument_group("output")
+    group.add_argument("--output_dir", type=Path, help="a new or empty folder (default with --image: ./answer-N)")
+    group.add_argument("--baseline", type=Path, metavar="DIR", help="an earlier evaluation, for the paired difference")
+    group.add_argument("--report_rows", type=NATURAL, default=300, help="most rows in report.html (default: 300)")
+    group.add_argument("--seed", type=NATURAL, default=0, help="seeds the bootstrap and a random model (default: 0)")
+    add_reward_flags(parser)
+    add_model_flags(parser)
+    add_rollout_flags(parser)
+    return parser
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The metrics
+
+
+def read_targets(row: Row, tags: Tags) -> list | None:
+    """A row's target boxes; None where its answer is something else."""
+    targets = utils.parse_boxes(tags.read(row.solution))
+    return targets if targets is not None and all(map(utils.valid_box, targets)) else None
+
+
+def box_figures(predicted: list | None, targets: list, migbench: bool = False) -> dict[str, float]:
+    figures = {}
+    if len(targets) == 1:  # referring expressions: the first box is the answer, however many follow
+        first = predicted[0] if predicted else None
+        overlap = utils.pair_score(first, targets[0])
+        if migbench:  # its authors do not ask which image the box is in
+            figures[MIGBENCH] = reaches(utils.pair_score(first, {"bbox": targets[0]["bbox"]}), 0.5)
+        figures |= {f"acc@{threshold}": reaches(overlap, threshold) for threshold in (0.5, 0.75, 0.9)}
+        figures["mean_iou"] = overlap
+    figures["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou)
+    figures["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou)
+    figures["parse_rate"] = float(predicted is not None)
+    return figures
+
+
+def reaches(overlap: float, threshold: float) -> float:
+    return float(overlap >= threshold - 1e-9)  # half of a box can come out as 0.4999999999999999
+
+
+def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards | None) -> list[Graded]:
+    """Each row's own figures. A file's scores are their means."""
+    tags = rewards.tags if rewards else Tags()
+    graded = []
+    for row, completion in zip(rows, completions, strict=True):
+        answer, targets = tags.read(completion), read_targets(row, tags)
+        predicted = utils.parse_boxes(answer)
+        figures = {} if targets is None else box_figures(predicted, targets, row.columns.get("benchmark") == MIGBENCH)
+        if choices := read_choices(row, tags):
+            picked, right = answer.strip(), tags.read(row.solution).strip()
+            figures["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
+        graded.append(Graded(completion, targets, predicted, figures))
+    if rewards and rewards.names:
+        totals, values = rewards(completions, list(rows))
+        for i, one in enumerate(graded):
+            own = {"reward": totals[i]} | {f"reward/{name}": values[name][i] for name in rewards.names}
+            one.figures |= {name: value for name, value in own.items() if value is not None and not math.isnan(value)}
+    return graded
+
+
+def score(rows: Sequence[Row], completions: list[str], rewards: Rewards | None = None) -> dict[str, float]:
+    """Flat scores, with no intervals and no files. A figure that applies to no row is left out."""
+    rows = list(rows)
+    return {"n": len(rows), **Table(rows, [one.figures for one in grade(rows, completions, rewards)]).points()}
+
+
+def read_choices(row: Row, tags: Tags) -> list[str]:
+    """A multiple-choice row's options; none for any other row."""
+    choices = row.columns.get("choices")
+    if choices is None or choices in ([], ""):
+        return []
+    if not isinstance(choices, list):
+        raise UserError(f'{row.where}: "choices" must be a list of the options, not {choices!r:.80}')
+    choices = [str(choice).strip() for choice in choices]
+    if tags.read(row.solution).strip() not in choices:
+        raise UserError(f"{row.where}: the answer {row.solution!r:.80} is none of the choices {choices!r:.200}")
+    return choices
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Getting the answers
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    from nanoground.inference import Answerer  # imports torch
+
+    return Answerer(args, reconcile=utils.reconcile_image_tokens)
+
+
+def run_model(model: Any, rows: list[Row], choices: list[list[str]]) -> list[Prediction | None]:
+    """Greedy answers; for a row with choices, the option with the highest summed log-probability."""
+    answers: dict[int, str] = {}
+    if written := [i for i in range(len(rows)) if not choices[i]]:
+        answers |= zip(written, model.answer([rows[i] for i in written]), strict=True)
+    if picked := [i for i in range(len(rows)) if choices[i]]:
+        logprobs = model.option_logprobs([rows[i] for i in picked], [choices[i] for i in picked])
+        for i, own in zip(picked, logprobs, strict=True):
+            best = max(own, default=-math.inf)
+            answers[i] = choices[i][own.index(best)] if math.isfinite(best) else ""
+    return [Prediction(answers[i]) for i in range(len(rows))]
+
+
+def to_unit(prediction: Prediction, row: Row, args: argparse.Namespace) -> Prediction:
+    """Somebody else's prediction, with its boxes in 0-1."""
+    sizes: Sequence[Sequence[int]] = prediction.image_sizes or []
+    if args.box_format == "pixels" and not sizes:
+        try:
+            sizes = [qwen_size(*image_size(path), args.min_image_tokens, args.max_image_tokens) for path in row.images]
+        except UserError as error:
+            raise UserError(
+                f"{row.where}: {error}.\nBoxes in pixels need the photo's size, or its size as the model saw it "
+                'in the prediction\'s line: "image_sizes": [[width, height]].'
+            ) from None
+    return Prediction(BoxFormat(args.box_format or "bbox").to_unit(prediction.completion, sizes))
+
+
+def warn_of_other_format(stem: str, completions: list[str], box_format: str | None) -> None:
+    """A forgotten or needless --box_format gives a score of 0, which looks like a bad model."""
+    if unread := sum('"bbox_2d"' in text or '"bbox_in_wrong_format"' in text for text in completions):
+        warn(
+            f"{unread} predictions for {stem} hold boxes that are not in --box_format {box_format or 'bbox'}, and earn "
+            "nothing for them. A predictions.jsonl written by this script is always in bbox."
+        )
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The commands
+
+
+def evaluate_files(args: argparse.Namespace, folder: Path) -> None:
+    # 1. Everything that can be wrong with the input, before the model loads.
+    rewards = Rewards(args, utils.BOX_REWARDS)
+    data, hashes = {}, {}
+    for path in args.data:
+        if path.stem in data:
+            raise UserError(f"two --data files are called {path.stem}, and scores go by that name; rename {path}")
+        rows = read_rows(path, check_images=bool(args.model))
+        data[path.stem], hashes[path.stem] = list(rows), data_hash(rows)
+    choices = {stem: [read_choices(row, rewards.tags) for row in rows] for stem, rows in data.items()}
+    rewards.check(itertools.chain(*data.values()))
+    rewards_of = {stem: choose_rewards(args, rewards, rows) for stem, rows in data.items()}
+    baseline = read_baseline(args.baseline, data, hashes) if args.baseline else {}
+
+    # 2. The answers, with boxes in 0-1.
+    predictions, dropped = {}, dict.fromkeys(data, 0)
+    try:
+        if args.predictions:
+            for stem, given in read_predictions(args.predictions, data).items():
+                predictions[stem] = [one and to_unit(one, row, args) for one, row in zip(given, data[stem])]
+                warn_of_other_format(stem, [one.completion for one in predictions[stem] if one], args.box_format)
+        else:
+            model = load_model(args)
+            for stem, rows in data.items():
+                options = choices[stem] if args.multiple_choice == "logprob" else [[] for _ in rows]
+                predictions[stem] = run_model(model, rows, options)
+                dropped[stem] = model.dropped - sum(dropped.values())
+
+        # 3. The scores, and their paired difference from the baseline's.
+        scores, graded, before = {}, {}, {}
+        for stem, rows in data.items():
+            graded[stem] = grade(rows, [one.completion if one else "" for one in predictions[stem]], rewards_of[stem])
+            scores[stem] = summarize(rows, [one.figures for one in graded[stem]], args.seed)
+            if "iou_f1" in scores[stem]:
+                scores[stem].setdefault("acc@0.5", None)  # no row has exactly one target
+            missing = predictions[stem].count(None)
+            scores[stem] |= {"missing": missing, "dropped": dropped[stem]}
+            scores[stem] |= {"data_hash": hashes[stem], "format_version": FORMAT_VERSION}
+            if stem in baseline:
+                before[stem] = grade(rows, baseline[stem], rewards_of[stem])
+                change = summarize(rows, difference(graded[stem], before[stem]), args.seed)
+                scores[stem]["baseline"] = {"folder": str(args.baseline), "difference": change}
+            if missing:
+                warn(f"{missing} of the {len(rows)} rows of {stem} have no prediction, and count as wrong")
+
+        # 4. The files; scores.json last, so that whoever waits for it finds the others.
+        title = f"{args.model or args.predictions}" + (f", against {args.baseline}" if args.baseline else "")
+        page = build_report(title, scores, data, graded, before, utils.valid_box, args.report_rows)
+        (folder / "report.html").write_text(page, encoding="utf-8")
+        (folder / "predictions.jsonl").write_text(format_predictions(data, predictions), encoding="utf-8")
+        write_json(folder / "scores.json", scores)
+    except BaseException:
+        if args.model and predictions:  # they may have taken hours; the folder itself is cleared for the next try
+            place = folder.resolve()
+            handle, kept = tempfile.mkstemp(".jsonl", f"{place.name}-predictions-", place.parent)
+            with open(handle, "w", encoding="utf-8") as file:
+                file.write(format_predictions(data, predictions))
+            warn(f"the model's answers so far are kept; score them with --predictions {kept}")
+        raise
+    print(format_scores(scores))
+
+
+def choose_rewards(args: argparse.Namespace, rewards: Rewards, rows: list[Row]) -> Rewards:
+    """Those of `--reward`. Without it, a file that holds no boxes is scored by exact match."""
+    text_rows = [row for row in rows if read_targets(row, rewards.tags) is None]
+    if rewards.names or not text_rows:
+        return rewards
+    if len(text_rows) == len(rows):
+        return Rewards(args, utils.BOX_REWARDS, default=["exact_match"])
+    warn(
+        f"{len(text_rows)} of {len(rows)} answers are not boxes, and are left out of the box scores (the first: "
+        f"{text_rows[0].where}). --reward scores them."
+    )
+    return rewards
+
+
+def answer_query(args: argparse.Namespace, folder: Path) -> None:
+    """Ask one question, worded as the model was trained, and draw the answer."""
+    photos = [os.path.abspath(path) for path in args.image]
+    for photo in photos:
+        check_image(photo)
+    tags = Rewards(args, utils.BOX_REWARDS).tags
+    model = load_model(args)
+    example = Example("0", "", photos, [], label=args.query.strip(), where="--query")
+    row = to_row(example, format_hint=model.settings.format_hint, question_first=model.settings.question_first)
+    completion = model.answer([row])[0]
+    print(completion)
+    predicted = utils.parse_boxes(tags.read(completion))
+    if predicted is None or not all(map(utils.valid_box, predicted)):
+        warn("the answer is not an array of valid boxes; only valid boxes are drawn")
+    for number, picture in enumerate(draw_answer(photos, predicted, utils.valid_box)):
+        picture.save(folder / ("answer.png" if len(photos) == 1 else f"answer-{number}.png"))
+    unanswered = replace(row, messages=[*row.prompt, {"role": "assistant", "content": []}])
+    graded = {"query": [Graded(completion, None, predicted)]}
+    page = build_report(args.model, {}, {"query": [unanswered]}, graded, {}, utils.valid_box)
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    predictions = format_predictions({"query": [row]}, {"query": [Prediction(completion)]})
+    (folder / "predictions.jsonl").write_text(predictions, encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    check_flags(args)
+    if args.image or args.query is not None:
+        if not (args.image and args.model and (args.query or "").strip()) or args.data or args.baseline or args.reward:
+            raise UserError(
+                "to ask one question give --model, --image and --query, and no --data, --baseline or --reward"
+            )
+        unused = (Path(f"answer-{n}") for n in itertools.count(1) if not os.path.lexists(f"answer-{n}"))
+        args.output_dir = args.output_dir or next(unused)
+    elif not args.data or not args.output_dir:
+        raise UserError("give --data FILE and --output_dir DIR, or ask one question with --image PHOTO --query TEXT")
+    with fresh_output(args.output_dir) as folder:
+        (answer_query if args.image else evaluate_files)(args, folder)
+    print(f"see {folder / 'report.html'}")
+
+
+if __name__ == "__main__":
+    run_main(main)
