@@ -2,15 +2,18 @@
 
     python prepare_data.py --source synthetic --output data/shapes
     python prepare_data.py --source voc --input BCCD --labels WBC --augment flip --output data/wbc
+    python prepare_data.py --source coco --input instances.json --images photos --negatives 0.1 --output data/mine
+    python prepare_data.py --source mgrounding --exclude data/refcoco/*.jsonl --output data/mgrounding
+    python prepare_data.py --source qa --input hiyouga/geometry3k --output data/geometry3k
 
 Writes sft.parquet, grpo.parquet, test.parquet and summary.json, which counts everything that was left out.
 """
 
 import argparse
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from tqdm import tqdm
@@ -20,16 +23,21 @@ from nanoground.errors import UserError, run_main, warn
 from nanoground.examples import Example, Tally, to_row
 from nanoground.files import fresh_output, write_json
 from nanoground.rows import Row, write_rows
-from nanoground.sources import detection, synthetic, voc
-from nanoground.splits import SHARES, Splitter, evaluation_photos, stable_hash
+from nanoground.sources import coco, detection, mgrounding, qa, synthetic, voc
+from nanoground.splits import Splitter, evaluation_photos, stable_hash
 
+SPLITS = ["sft", "grpo", "test"]
 GROUNDING_TASKS = ["refer", "multi", "absent", "multi_image"]
 
 # The flags that only some sources read. Giving one to another source is an error, so that none is silently ignored.
 SOURCE_FLAGS = {
+    "mgrounding": {"input", "images", "subsets", "limit", "download_dir"},
+    "coco": {"input", "images", "labels", "negatives", "augment"},
     "voc": {"input", "images", "labels", "negatives", "augment"},
     "synthetic": {"labels", "negatives", "augment", "num_scenes", "tasks", "image_size"},
-}
+    "qa": {"input", "images", "limit", "config", "split", "question_column", "answer_column", "image_column",
+           "choices_column", "keep_columns", "answer_pattern", "answer_is"},
+}  # fmt: skip
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -41,6 +49,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--images", type=Path, help="the folder of the photos, if they are not with the labels")
     add("--output", type=Path, required=True, help="a new or empty folder")
     add("--exclude", nargs="+", default=[], metavar="EVAL_FILE", help="drop rows whose photo is in these row files")
+    add("--shares", nargs=3, type=float, default=[72, 18, 10], metavar=("SFT", "GRPO", "TEST"),
+        help="each split's share of the rows (default: 72 18 10)")
+    add("--limit", type=int, help="mgrounding, qa: stop after this many rows")
     add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes (default: 0)")
     add("--skip_bad", action="store_true", help="leave out and count unreadable labels and photos, and go on")
     add("--skip_image_check", action="store_true", help="do not decode the photos; copies are then known by name only")
@@ -58,6 +69,23 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--tasks", nargs="+", choices=[*GROUNDING_TASKS, "count"], default=GROUNDING_TASKS,
         help="the kinds of question, taken in turn (default: all but count)")
     add("--image_size", type=int, default=128, help="a scene's side in pixels (default: 128)")
+
+    add = parser.add_argument_group("--source mgrounding").add_argument
+    add("--subsets", nargs="+", choices=mgrounding.SUBSETS, default=mgrounding.SUBSETS, metavar="NAME",
+        help="fetch and read only these; --limit uses up one before the next (default: %(choices)s)")
+    add("--download_dir", type=Path, help="where archives and photos go (default: ~/.cache/nanoground, or the input)")
+
+    add = parser.add_argument_group("--source qa").add_argument
+    add("--config", help="the data set's configuration, if it has several")
+    add("--split", help="the data set's split to read (default: train, or its only one)")
+    add("--question_column", help="default: question, problem, prompt or query")
+    add("--answer_column", help="default: answer, solution or label")
+    add("--image_column", nargs="+", default=[], help='embedded images or paths, or "none" (default: images or image)')
+    add("--choices_column", nargs="+", default=[],
+        help='a list of options, a column for each, or "none" (default: choices or options)')
+    add("--answer_is", choices=list(qa.ANSWER_KINDS), help="how an answer names its option (default: what fits)")
+    add("--answer_pattern", metavar="REGEX", help="take the answer from this pattern's group, as in '#### (.*)'")
+    add("--keep_columns", nargs="+", default=[], help="further columns to keep in the rows, for your rewards")
     # fmt: on
 
     args = parser.parse_args(argv)
@@ -70,16 +98,35 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         raise UserError(f"--negatives is a share from 0 to 1, not {args.negatives}")
     if args.num_scenes < 1 or not 16 <= args.image_size <= 4096:
         raise UserError("--num_scenes must be at least 1, and --image_size from 16 to 4096")
+    if args.limit is not None and args.limit < 1:
+        raise UserError(f"--limit must be at least 1, not {args.limit}")
+    if min(args.shares) < 0 or not 0 < sum(args.shares) < float("inf"):
+        raise UserError("--shares takes three numbers from 0 up, and not all 0")
     return args
 
 
 def read_source(args: argparse.Namespace, tally: Tally) -> Iterable[Example]:
-    scenes = args.output.resolve() / "images"
+    folder = args.output.resolve() / "images"
     if args.source == "synthetic":
         return synthetic.read(
-            scenes, args.num_scenes, args.tasks, args.image_size, args.seed, args.labels, args.negatives
+            folder, args.num_scenes, args.tasks, args.image_size, args.seed, args.labels, args.negatives
         )
-    photos = voc.read(Path(args.input), args.images, tally)
+    if args.source == "mgrounding":
+        source = args.input or mgrounding.HUB_NAME
+        store = mgrounding.Store(source, args.images, args.download_dir, fetch_photos=not args.skip_image_check)
+        return mgrounding.read(store, args.subsets, args.limit, tally)
+    if args.source == "qa":
+        columns = qa.Columns(
+            question=args.question_column,
+            answer=args.answer_column,
+            images=args.image_column,
+            choices=args.choices_column,
+            keep=args.keep_columns,
+            answer_pattern=args.answer_pattern,
+            answer_is=args.answer_is,
+        )
+        return islice(qa.read(args.input, args.config, args.split, columns, args.images, folder, tally), args.limit)
+    photos = (voc if args.source == "voc" else coco).read(Path(args.input), args.images, tally)
     return detection.examples(photos, args.source, args.labels, args.negatives, args.seed, tally)
 
 
@@ -99,9 +146,27 @@ def write_split(split: str, examples: Iterable[Example], args: argparse.Namespac
     return {"rows": tasks.total(), "tasks": dict(sorted(tasks.items()))}
 
 
+def bent_shares(splits: dict[str, dict], shares: dict[str, float], largest_group: int) -> list[str]:
+    if all(abs(splits[split]["share"] - share) <= 0.02 for split, share in shares.items()):
+        return []
+    got = "/".join(f"{100 * split['share']:.0f}" for split in splits.values())
+    wanted = "/".join(f"{100 * share:.0f}" for share in shares.values())
+    return [
+        f"the split is {got}, not {wanted}, because rows that share a photo stay together, "
+        f"and the largest such group holds {largest_group:,} row(s)"
+    ]
+
+
+def settings(args: argparse.Namespace) -> dict:
+    """The flags that shaped the rows, for summary.json."""
+    unused = set().union(*SOURCE_FLAGS.values(), {"source", "output"}) - SOURCE_FLAGS[args.source]
+    return {flag: str(v) if isinstance(v, Path) else v for flag, v in vars(args).items() if flag not in unused}
+
+
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    tally = Tally(args.skip_bad)
+    shares = {split: share / sum(args.shares) for split, share in zip(SPLITS, args.shares)}
+    tally = Tally(skip_bad=args.skip_bad or args.source == "mgrounding")  # its millions of photos are not the user's
     with fresh_output(args.output) as output, tempfile.TemporaryFile(dir=output) as spool:
         # Read the source, check its photos, and group the examples that share one.
         excluded = evaluation_photos(args.exclude, by_content=not args.skip_image_check)
@@ -109,43 +174,28 @@ def main(argv: list[str] | None = None) -> None:
         splitter.add(tqdm(read_source(args, tally), desc="reading", unit=" rows", disable=None, leave=False))
 
         # Deal whole groups to the splits, and write them.
-        members = splitter.deal(args.seed)
+        members = splitter.deal(shares, args.seed)
         if not (total := sum(map(len, members.values()))):
             raise UserError("\n".join([f"{args.input or args.source}: no usable rows", *tally.lines()]))
-        splits = {split: write_split(split, splitter.load(members[split]), args, tally) for split in SHARES}
+        splits = {}
+        for split, indices in members.items():
+            splits[split] = write_split(split, splitter.load(indices), args, tally)
+            splits[split]["share"] = round(len(indices) / total, 4)  # before any mirrored copies
 
-        notes = []
-        for split in SHARES:
-            splits[split]["share"] = round(len(members[split]) / total, 4)  # before any mirrored copies
-        if any(abs(splits[split]["share"] - share) > 0.02 for split, share in SHARES.items()):
-            shares = "/".join(f"{100 * split['share']:.0f}" for split in splits.values())
-            notes.append(
-                f"the split is {shares}, not 72/18/10, because rows that share a photo stay together: "
-                f"the largest such group holds {splitter.largest_group:,} of the {total:,} rows"
-            )
-            warn(notes[-1])
-
-        local = args.images or (args.input if args.input and os.path.exists(args.input) else None)
         summary = {
             "format_version": 1,
             "source": args.source,
-            "settings": {
-                flag: str(value) if isinstance(value, Path) else value
-                for flag, value in vars(args).items()
-                if flag != "output" and (flag in SOURCE_FLAGS[args.source] or not is_source_flag(flag))
-            },
-            "photo_folder": local and os.path.realpath(local),
+            "settings": settings(args),
+            "photo_folder": splitter.photo_folder(outside=output),
             "splits": splits,
-            "notes": notes,
+            "notes": bent_shares(splits, shares, splitter.largest_group),
             "excluded_photos": splitter.excluded_photos,
             **tally.report(),
         }
         write_json(output / "summary.json", summary)
+    for note in summary["notes"]:
+        warn(note)
     print(f"{output}: " + ", ".join(f"{counts['rows']:,} {split} rows" for split, counts in splits.items()))
-
-
-def is_source_flag(flag: str) -> bool:
-    return any(flag in flags for flags in SOURCE_FLAGS.values())
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ _CHUNK = 1 << 16
 
 @contextmanager
 def open_text(path: str | Path) -> Iterator[IO[str]]:
-    """Open JSON text in UTF-8, -16 or -32, with or without a BOM, gzipped or not."""
+    """Open text in UTF-8, -16 or -32, with or without a BOM, gzipped or not."""
     if not os.path.isfile(path):
         raise UserError(f"{path}: {'is a folder, not a file' if os.path.isdir(path) else 'no such file'}")
     try:
@@ -121,6 +121,11 @@ def is_parquet(path: str | Path) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(4) == b"PAR1"
+
+
+def data_name(path: str | Path) -> str:
+    """refcoco_val for data/refcoco_val.json.gz."""
+    return Path(Path(path).name.removesuffix(".gz")).stem
 
 
 def excerpt(value: Any, length: int = 80) -> str:

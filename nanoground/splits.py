@@ -7,6 +7,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import IO
 
 from nanoground.errors import UserError, warn
@@ -14,7 +15,6 @@ from nanoground.examples import Example, Tally
 from nanoground.images import pixel_hash
 from nanoground.rows import batched, read_rows
 
-SHARES = {"sft": 0.72, "grpo": 0.18, "test": 0.10}
 _COCO_NAME = re.compile(r"(?:COCO_[a-z]+201\d_0{6}|^0{6})(\d{6})(?!\d)", re.IGNORECASE)
 
 Key = bytes | int  # what a photo is known by: a hash of its pixels or of its path, or its COCO id
@@ -79,6 +79,7 @@ class Splitter:
         self.first_user: dict[Key, int] = {}
         self.excluded_photos: dict[str, str] = {}
         self.largest_group = 0
+        self.folders: set[str] = set()
 
     def add(self, examples: Iterable[Example]) -> None:
         for batch in batched(examples, 512):
@@ -91,6 +92,7 @@ class Splitter:
                 for key in keys:
                     first, second = self._root(self.first_user.setdefault(key, index)), self._root(index)
                     self.parents[max(first, second)] = min(first, second)
+                self.folders.update(path.rpartition("/")[0] or "/" for path in example.images)
                 self.offsets.append(self.spool.tell())
                 pickle.dump(example, self.spool)
 
@@ -121,7 +123,7 @@ class Splitter:
             index = parents[index]
         return index
 
-    def deal(self, seed: int) -> dict[str, array]:
+    def deal(self, shares: dict[str, float], seed: int) -> dict[str, array]:
         """The examples of each split, in the source's order. The same examples and seed give the same splits."""
         self.first_user.clear()
         total = len(self.parents)
@@ -135,22 +137,27 @@ class Splitter:
         def order(root: int) -> tuple[int, int]:
             return -sizes[root] if sizes[root] > max(total / 20, 50) else 0, stable_hash(seed, root)
 
-        room = {split: share * total for split, share in SHARES.items()}
-        groups: dict[str, list[int]] = {split: [] for split in SHARES}
+        room = {split: share * total for split, share in shares.items() if share}
+        groups: dict[str, list[int]] = {split: [] for split in shares}
         for root in sorted(sizes, key=order):
             split = max(room, key=room.__getitem__)
             groups[split].append(root)
             room[split] -= sizes[root]
-        for split in ("test", "grpo"):  # even a handful of photos gives every split something
+        for split in reversed(room):  # even a handful of photos gives every split something
             donor = max(groups.values(), key=len)
             if not groups[split] and len(donor) > 1:
                 groups[split].append(donor.pop())
 
         split_of = {root: split for split, roots in groups.items() for root in roots}
-        members = {split: array("q") for split in SHARES}
+        members = {split: array("q") for split in shares}
         for index in range(total):
             members[split_of[self._root(index)]].append(index)
         return members
+
+    def photo_folder(self, outside: Path) -> str | None:
+        """The folder that holds all the photos, unless that is within `outside`."""
+        folder = Path(os.path.commonpath(list(self.folders)) if self.folders else outside).resolve()
+        return None if folder.is_relative_to(outside.resolve()) else str(folder)
 
     def load(self, indices: Iterable[int]) -> Iterator[Example]:
         for index in indices:

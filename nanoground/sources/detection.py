@@ -19,7 +19,7 @@ class Photo:
     path: str
     stated_size: tuple[float, float]  # as the labels give it; (0, 0) if they do not
     where: str
-    objects: list[tuple[str, Sequence[float] | None]] = field(default_factory=list)  # class, xyxy or None for a crowd
+    objects: list[tuple[str, list[float] | None]] = field(default_factory=list)  # class, xyxy or None for a crowd
     coco_id: int | None = None
 
 
@@ -48,20 +48,33 @@ class PhotoIndex:
             if not path.parent.name.startswith("Segmentation"):  # VOC's masks are named like its photos
                 self.by_stem.setdefault(path.stem.casefold(), []).append(path)
 
+    @classmethod
+    def around(cls, labels: Path, images: Path | None) -> "PhotoIndex":
+        """The photos in `images`; or else under the labels' folder, or beside it if it is one for labels alone."""
+        index = cls(images or labels)
+        if not images and not index.by_stem and labels.name.lower().startswith(("ann", "label", "xml", "json")):
+            return cls(labels.parent)
+        return index
+
     def find(self, names: Sequence[str], near: Path) -> str:
         """The photo with the first of `names` that any has. Of namesakes, the one whose path fits best."""
         for name in names:
             parts = name.strip().replace("\\", "/").casefold().split("/")
             stem, suffix = os.path.splitext(parts[-1])
-            ranked = sorted(
-                (_shared(path.as_posix().casefold().split("/")[-2::-1], parts[-2::-1]) * bool(parts[1:]),
-                 _shared(path.parent.parts, near.parts), path.suffix.casefold() == suffix, str(path))
+            fits = {
+                str(path): (
+                    _shared(path.as_posix().casefold().split("/")[-2::-1], parts[-2::-1]),  # the folders in the name
+                    _shared(path.parent.parts, near.parts),  # nearness to the labels
+                    path.parent.name == near.name,  # images/val for labels/val
+                    path.suffix.casefold() == suffix,
+                )
                 for path in self.by_stem.get(stem if suffix in IMAGE_SUFFIXES else parts[-1], [])
-            )  # fmt: skip
-            if len(ranked) > 1 and ranked[-1][:3] == ranked[-2][:3]:
-                raise UserError(f"{name} could be {ranked[-2][3]} or {ranked[-1][3]}; name their folder with --images")
-            if ranked:
-                return ranked[-1][3]
+            }
+            best = [path for path, fit in fits.items() if fit == max(fits.values())]
+            if len(best) > 1:
+                raise UserError(f"{name} could be {best[0]} or {best[1]}; name their folder with --images")
+            if best:
+                return best[0]
         raise UserError(f"the image {names[0]} is missing from {self.folder} (--images names the photos' folder)")
 
 

@@ -23,9 +23,7 @@ def read(source: Path, images: Path | None, tally: Tally) -> list[Photo]:
     source = Path(os.path.abspath(source))
     root = source if source.is_dir() else source.parent
     files = files_under(source, [".xml"]) if source.is_dir() else [source]
-    index = PhotoIndex(images or root)
-    if not images and not index.by_stem and root.name.lower() in ("annotations", "labels", "xml", "xmls"):
-        index = PhotoIndex(root.parent)
+    index = PhotoIndex.around(root, images)
 
     photos = []
     for file in files:

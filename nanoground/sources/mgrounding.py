@@ -1,0 +1,176 @@
+"""MGrounding-630k (You Li et al., 2025): conversations about several images. Each turn with a box becomes a row."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from nanoground.download import HubRepo, cache_folder, find_folder, is_hub_name, seven_zip, unpack
+from nanoground.errors import UserError
+from nanoground.examples import Example, Tally
+from nanoground.files import read_records
+from nanoground.sources import turns
+from nanoground.sources.turns import Unreadable
+from nanoground.splits import stable_hash
+from nanoground.targets import format_target
+
+HUB_NAME = "Michael4933/MGrounding-630k"
+MANIFEST = "MGrounding-630k.json"
+# --limit draws on them in this order: the two that come in several volumes stand last.
+SUBSETS = [
+    "Referring_Grounding",
+    "Region_Locating",
+    "Free-Form",
+    "Common_Object",
+    "Difference",
+    "Object_Tracking",
+    "Group_Grounding",
+]
+_PHOTO = re.compile(rf"(?:^|/)({'|'.join(SUBSETS)})/(.+)")
+_PLAIN_REQUEST = re.compile(r"[^<]*:\s*<\|object_ref_start\|>[^<]*<\|object_ref_end\|>[\s.?]*")
+
+
+class Store:
+    """Where the manifest and each subset's photos are. Photos are fetched and unpacked when first asked for."""
+
+    def __init__(self, source: str, images: Path | None, download_dir: Path | None, fetch_photos: bool) -> None:
+        self.fetch_photos, self.hub = fetch_photos, None
+        self.folders: dict[str, str] = {}
+        if is_hub_name(source):
+            self.home = Path(os.path.abspath(download_dir or cache_folder())) / source.replace("/", "--")
+            self.hub = HubRepo(source, self.home)
+            self.manifest, self.unpacked = self.hub.fetch(MANIFEST), self.home
+        else:
+            self.manifest = _find_manifest(Path(source))
+            self.home = self.unpacked = Path(os.path.abspath(self.manifest)).parent
+            if download_dir or not os.access(self.home, os.W_OK):
+                name = f"{self.home.name}-{stable_hash(str(self.home)) % 16**8:08x}"
+                self.unpacked = Path(os.path.abspath(download_dir or cache_folder())) / name
+        self.roots = list(dict.fromkeys([Path(os.path.abspath(images or self.home)), self.home, self.unpacked]))
+
+    def folder(self, subset: str) -> str:
+        if subset not in self.folders:
+            self.folders[subset] = str(self._existing(subset) or self._provide(subset))
+        return self.folders[subset]
+
+    def volumes(self, subset: str) -> list[str]:
+        """The hub's files that a subset still needs. Without 7-Zip, this fails before they are fetched."""
+        if not self.hub or not self.fetch_photos or self._existing(subset):
+            return []
+        files = sorted(file for file in self.hub.files() if re.fullmatch(rf"(.*/)?{subset}\.z(ip|\d+)", file))
+        if len(files) > 1:
+            seven_zip(files[-1])
+        return files
+
+    def _existing(self, subset: str) -> Path | None:
+        for root in self.roots:
+            usual = (folder for folder in (root / subset, root / "MGrounding-630k" / subset) if folder.is_dir())
+            if found := next(usual, None) or (root if root.name == subset else find_folder(root, subset, depth=6)):
+                return found
+        return None
+
+    def _provide(self, subset: str) -> Path:
+        archives = [self.hub.fetch(file) for file in self.volumes(subset)] if self.hub else []
+        archives += [root / f"{subset}.zip" for root in self.roots]
+        archive = next((path for path in archives if path.suffix == ".zip" and path.is_file()), None)
+        if archive and self.fetch_photos:
+            return unpack(archive, self.unpacked / subset)
+        return (self.unpacked if archive or self.hub else self.roots[0]) / subset
+
+
+def _find_manifest(source: Path) -> Path:
+    if not source.is_dir():
+        return source
+    files = sorted(source.glob(f"{MANIFEST}*")) or sorted(source.glob(f"*/{MANIFEST}")) or list(source.glob("*.json*"))
+    if not files or (len(files) > 1 and not files[0].name.startswith(MANIFEST)):
+        raise UserError(f"{source} holds no {MANIFEST}; give --input the manifest itself")
+    return files[0]
+
+
+def read(store: Store, subsets: Sequence[str], limit: int | None, tally: Tally) -> Iterator[Example]:
+    """With a limit, one subset is used up before the next is touched, so that few archives are needed."""
+    subsets = list(dict.fromkeys(subsets))
+    if limit is None:
+        for subset in subsets:
+            store.volumes(subset)
+    passes = [subsets] if limit is None else [[subset] for subset in subsets]
+    examples = (e for i, wanted in enumerate(passes) for e in _examples(store, wanted, tally, first_pass=i == 0))
+    return islice(examples, limit)
+
+
+def _examples(store: Store, subsets: Sequence[str], tally: Tally, first_pass: bool) -> Iterator[Example]:
+    for number, record in read_records(store.manifest):
+        where = f"{store.manifest}, row {number}"
+        images = record.get("images")
+        names = [str(name).strip().replace("\\", "/") for name in images] if isinstance(images, list) else []
+        photos = [match for name in names if (match := _PHOTO.search(name))]
+        if not photos or len(photos) < len(names):
+            if first_pass:
+                tally.skip("unknown", "conversation whose images are in no known subset", f"{where}: {images}")
+        elif (subset := photos[0][1]) in subsets:
+            for example in _conversation(record.get("conversations"), subset, len(photos), number, where, tally):
+                example.images = [f"{store.folder(photo[1])}/{photo[2]}" for photo in photos]
+                yield example
+
+
+def _conversation(
+    messages: object, subset: str, num_images: int, number: int, where: str, tally: Tally
+) -> Iterator[Example]:
+    try:
+        pairs = _pairs(messages, num_images)
+    except Unreadable as reason:
+        tally.skip(subset, str(reason), f"{where}: {messages}")
+        return
+    if isinstance(messages, list) and messages[-1]["from"] == "human":
+        tally.skip(subset, "question with no answer", f"{where}: {messages[-1]['value']}")
+
+    earlier: list[Example | None] = []  # None for a turn that could not be read
+    for turn, (question, answer) in enumerate(pairs, 1):
+        example = None
+        try:
+            boxes = turns.answer_boxes(question, answer, subset, num_images)
+            example = Example(
+                f"{subset}/{number}/{turn}", subset, [], boxes or turns.plain_text(answer, num_images), where=where
+            )
+            example.question = turns.plain_text(question, num_images)
+            if not boxes:
+                raise Unreadable("no box in the answer")
+            if earlier and not turns.stands_alone(question, subset):
+                if None in earlier:
+                    raise Unreadable("depends on a turn that could not be read")
+                example.history = [_as_text(previous) for previous in earlier if previous]
+        except Unreadable as reason:
+            tally.skip(subset, str(reason), f"{where}, turn {turn}: {question} -> {answer}")
+            earlier.append(example if example and example.question else None)
+            continue
+        earlier.append(example)
+        if subset == "Group_Grounding" and not example.history and (label := _plain_request(question)):
+            yield Example(example.id, subset, [], boxes, label=label, where=where)
+        else:
+            yield example
+
+
+def _pairs(messages: object, num_images: int) -> list[tuple[str, str]]:
+    if not isinstance(messages, list) or not all(
+        isinstance(m, dict) and isinstance(m.get("value"), str) for m in messages
+    ):
+        raise Unreadable("conversation that is malformed")
+    if not messages or any(m.get("from") != ("human", "gpt")[i % 2] for i, m in enumerate(messages)):
+        raise Unreadable("conversation in which human and gpt do not take turns")
+    texts = [message["value"] for message in messages]
+    if texts[0].count("<image>") not in (0, num_images) or any("<image>" in text for text in texts[1:]):
+        raise Unreadable("conversation whose <image> tags do not match its images")
+    return list(zip(texts[::2], texts[1::2]))
+
+
+def _as_text(example: Example) -> tuple[str, str]:
+    return example.question, example.answer if isinstance(example.answer, str) else format_target(example.answer)
+
+
+def _plain_request(question: str) -> str:
+    """The label, if the question says no more than "find this: LABEL" and so can take our own wordings."""
+    question = question.replace("<image>", "")
+    if _PLAIN_REQUEST.fullmatch(question) and not turns.MENTION.search(question.partition("<|")[0]):
+        return "".join(turns.labels_in(question))
+    return ""

@@ -1,0 +1,71 @@
+"""MIG-Bench (You Li et al., 2025): ten tasks over several images, each answered by one box in 0-1."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from nanoground.download import HubRepo, is_hub_name, unpack
+from nanoground.errors import UserError
+from nanoground.examples import Example, Tally
+from nanoground.files import excerpt, read_records
+from nanoground.images import find_image
+from nanoground.sources import turns
+from nanoground.sources.detection import files_under
+from nanoground.targets import Box, clip, four_numbers, has_area
+
+HUB_NAME = "Michael4933/MIG-Bench"
+
+
+def labels_file(source: str, download_dir: Path, fetch_photos: bool) -> Path:
+    """The benchmark's JSON file. A hub name is downloaded first, and its archives are unpacked."""
+    folder = Path(source)
+    if is_hub_name(source):
+        hub = HubRepo(source, folder := download_dir / source.replace("/", "--"))
+        for file in [hub.fetch(name) for name in hub.files() if fetch_photos or ".json" in name]:
+            if file.suffix == ".zip":
+                unpack(file, file.with_suffix(""))
+    elif not folder.is_dir():
+        return folder
+    files = files_under(folder, [".json", ".jsonl", ".json.gz"])
+    files = [file for file in files if file.name.startswith("MIG_data")] or files
+    if len(files) != 1:
+        raise UserError(f"{folder}: found {len(files)} JSON files; give --input the benchmark's MIG_data.json")
+    return files[0]
+
+
+def read(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
+    """The targets carry no image_id, because the official score does not ask which image a box is in."""
+    folders = [os.path.abspath(images or file.parent)]
+    for index, (number, record) in enumerate(read_records(file)):
+        where = f"{file}, row {number}"
+        try:
+            if missing := [key for key in ("task", "images", "question", "answer") if not record.get(key)]:
+                raise UserError(f'"{missing[0]}" is missing or empty in {excerpt(record)}')
+            names = record["images"] if isinstance(record["images"], list) else [record["images"]]
+            task, text = str(record["task"]).strip(), str(record["question"])
+            question, answer = turns.plain_text(text, len(names)), four_numbers(record["answer"])
+            if max(answer) >= 2:
+                raise UserError(f"the answer {answer} is in pixels or 0-1000, but MIG-Bench holds 0-1")
+        except turns.Unreadable as reason:
+            tally.skip(name, f"question: {reason}", f"{where}: {text}")
+            continue
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+
+        (x1, x2), (y1, y2) = sorted(answer[::2]), sorted(answer[1::2])
+        if not has_area(bbox := clip((x1, y1, x2, y2))):
+            tally.skip(name, "box of zero area", f"{where}: {answer}")
+            continue
+        if not has_area(answer):
+            tally.mend(name, "box with swapped corners", f"{where}: {answer}")
+        if min(answer) < 0 or max(answer) > 1:
+            tally.mend(name, "box clipped to the photo", f"{where}: {answer}")
+        yield Example(
+            id=f"{name}/{index}",
+            task=task,
+            images=[find_image(str(image), folders) for image in names],
+            answer=[Box((turns.labels_in(text) or ["object"])[0], bbox)],
+            question=question,
+            columns={"benchmark": "migbench"},
+            where=where,
+        )

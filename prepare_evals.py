@@ -1,0 +1,116 @@
+"""Turn a benchmark into rows, in the source's order and the pinned wording, for evaluate.py and --eval_data.
+
+    python prepare_evals.py --source refcoco --output data/refcoco      # all eight splits, and COCO train2014
+    python prepare_evals.py --source refcoco --input refcoco_val.json --images train2014 --output data/refcoco
+    python prepare_evals.py --source migbench --output data/migbench
+
+Writes NAME.jsonl for each split or input, and summary.json, which counts everything that was left out or mended.
+"""
+
+import argparse
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from nanoground.download import cache_folder
+from nanoground.errors import UserError, run_main
+from nanoground.examples import Example, Tally, to_row
+from nanoground.files import data_name, fresh_output, write_json
+from nanoground.images import check_image
+from nanoground.rows import write_rows
+from nanoground.sources import migbench, refcoco
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    # fmt: off
+    add("--source", required=True, choices=["refcoco", "migbench"], help="the benchmark")
+    add("--input", nargs="+", metavar="PATH", help="files, folders or hub names (default: the benchmark on the hub)")
+    add("--images", type=Path, help="the photos' folder; for refcoco, an empty or new one receives COCO train2014")
+    add("--output", type=Path, required=True, help="a new or empty folder")
+    add("--skip_image_check", action="store_true", help="neither fetch nor read photos: enough to score predictions")
+    add("--first_expression", action="store_true",
+        help="refcoco: only each object's first expression, as in the published recipe (default: every expression)")
+    add("--format_hint", action=argparse.BooleanOptionalAction, default=True,
+        help="open each question with the answer format; set it as for prepare_data.py")
+    add("--question_first", action=argparse.BooleanOptionalAction, default=False,
+        help="put the text before the images; set it as for prepare_data.py")
+    add("--download_dir", type=Path, default=cache_folder(), help="where downloads stay (default: ~/.cache/nanoground)")
+    add("--coco_url", default=refcoco.COCO_URL, help="refcoco: a mirror of train2014.zip (default: %(default)s)")
+    # fmt: on
+    args = parser.parse_args(argv)
+    if args.first_expression and args.source != "refcoco":
+        raise UserError(f"--first_expression does not apply to --source {args.source}")
+    return args
+
+
+def read_benchmarks(args: argparse.Namespace, tally: Tally) -> Iterator[tuple[str, str, Iterable[Example]]]:
+    """Each file to write: its name, where it comes from, and its examples."""
+    check = not args.skip_image_check
+    if args.source == "migbench":
+        for source in args.input or [migbench.HUB_NAME]:
+            file = migbench.labels_file(source, args.download_dir, fetch_photos=check and not args.images)
+            name = data_name(file) if os.path.isfile(source) else "migbench"
+            yield name, str(file), migbench.read(name, file, args.images, tally)
+        return
+    sources = args.input or refcoco.HUB_NAMES
+    near = [Path(source).resolve() for source in sources if os.path.exists(source)]
+    photos = refcoco.Photos(args.images, near, args.download_dir, args.coco_url, check)
+    for source in sources:
+        for name, place, table in refcoco.benchmarks(source):
+            embedded = args.output / "images"
+            yield name, place, refcoco.read(name, place, table, photos, embedded, args.first_expression, tally)
+
+
+def check_photos(examples: list[Example], checked: set[str]) -> None:
+    """A benchmark with a photo missing is another benchmark, so this stops where prepare_data.py could skip."""
+    for example in tqdm(examples, desc="checking photos", unit=" rows", disable=None, leave=False):
+        for path in example.images:
+            if path not in checked:
+                try:
+                    check_image(path)
+                except UserError as error:
+                    raise UserError(
+                        f"{example.where}: {error}\n--images names the photos' folder; --skip_image_check needs none."
+                    ) from None
+                checked.add(path)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    tally = Tally()
+    files: dict[str, dict] = {}
+    checked: set[str] = set()
+    folders: set[str] = set()
+    with fresh_output(args.output) as output:
+        for name, place, found in read_benchmarks(args, tally):
+            if name in files:
+                raise UserError(f"{files[name]['input']} and {place} would both become {name}.jsonl; rename one")
+            if not (examples := list(found)):
+                raise UserError("\n".join([f"{place}: no usable rows", *tally.lines()]))
+            if not args.skip_image_check:
+                check_photos(examples, checked)
+            rows = (to_row(example, 0, args.format_hint, args.question_first) for example in examples)
+            write_rows(output / f"{name}.jsonl", rows)
+            folders.update(os.path.dirname(path) for example in examples for path in example.images)
+            files[name] = {"input": place, "rows": len(examples), "tasks": Counter(e.task for e in examples)}
+
+        summary = {
+            "format_version": 1,
+            "source": args.source,
+            "settings": {flag: getattr(args, flag) for flag in ("first_expression", "format_hint", "question_first")},
+            "photo_folder": os.path.realpath(os.path.commonpath(list(folders))),
+            "files": files,
+            **tally.report(),
+        }
+        write_json(output / "summary.json", summary)
+    for name, entry in files.items():
+        print(f"{output / name}.jsonl: {entry['rows']:,} rows")
+
+
+if __name__ == "__main__":
+    run_main(main)
