@@ -1,0 +1,287 @@
+"""GRPO: sample several answers to each question, and move toward those that scored above their group's mean.
+
+One step:
+  1. sample   G completions of each of P prompts, from vLLM
+  2. score    them with the rewards
+  3. compare  A = (R - group mean) / group std
+  4. learn    loss = -min(ρA, clip(ρ)A) + β·KL(policy || starting model), with ρ = π / π_old for each token
+  5. send     the new weights back to vLLM
+
+    accelerate launch grpo.py --model runs/sft/final --data data/grpo.parquet --output_dir runs/grpo
+
+The defaults are the published recipe's. docs/algorithm.md sets each equation beside its function.
+Shapes: P prompts, G completions of each, N = P·G; in a micro-batch, B completions of at most T tokens.
+"""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from typing import TYPE_CHECKING
+
+import evaluate
+import utils
+from nanoground import flags
+from nanoground.errors import run_main
+from nanoground.preflight import preflight
+from nanoground.rewards import Rewards, add_reward_flags
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from nanoground.policy import Policy, Reference
+    from nanoground.run import Run
+    from nanoground.samples import Sample
+
+DEFAULT_REWARDS = ("format:0.1", "ciou_f1:1.0")
+
+
+# fmt: off
+def build_parser() -> argparse.ArgumentParser:
+    parser = flags.Parser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default="LiquidAI/LFM2.5-VL-1.6B", help="a hub name or a folder; usually the final/ of sft.py")
+    add("--data", required=True, help="rows, in parquet or JSON Lines")
+    add("--output_dir", required=True, help="a new folder for metrics.jsonl, checkpoints and final/")
+    add("--seed", type=flags.NATURAL, default=0, help="of the data's order, the samples and any random weights")
+
+    add = parser.add_argument_group("sampling").add_argument
+    add("--prompts_per_step", type=flags.COUNT, default=32, help="P, over all processes")
+    add("--num_generations", type=flags.COUNT, default=4, help="G, completions of each prompt")
+    add("--epochs", type=flags.POSITIVE, default=1, help="passes over the data")
+    add("--max_steps", type=flags.NATURAL, help="overrides --epochs; 0 saves the model untouched")
+    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens in a completion")
+    add("--temperature", type=flags.POSITIVE, default=1.0, help="of the sampling, and of the log-probs in the loss")
+    add("--top_p", type=flags.POSITIVE_SHARE, default=1.0, help="sample from the likeliest tokens up to this mass")
+    add("--top_k", type=flags.NATURAL, default=0, help="sample from this many likeliest tokens; 0 is all")
+    add("--repetition_penalty", type=flags.POSITIVE, default=1.0, help="on tokens of the prompt and the completion")
+    add("--log_completions_steps", type=flags.NATURAL, default=20, help="steps between logged groups; 0 logs none")
+
+    add = parser.add_argument_group("objective").add_argument
+    add("--beta", type=flags.NON_NEGATIVE, default=0.01, help="weight of the KL term; 0 needs no reference model")
+    add("--epsilon", type=flags.NON_NEGATIVE, default=0.2, help="ρ is clipped below at 1 - epsilon")
+    add("--epsilon_high", type=flags.NON_NEGATIVE, help="ρ is clipped above at 1 + this (default: --epsilon)")
+    add("--loss_type", choices=("dapo", "grpo", "dr_grpo"), default="dapo", help="how tokens are averaged")
+    add("--scale_rewards", choices=("group", "batch", "none"), default="group", help="whose std divides the advantage")
+    add("--importance_sampling_level", choices=("token", "sequence"), default="token", help="sequence is GSPO")
+    add("--vllm_importance_sampling_clip_max", type=flags.POSITIVE, default=3.0, help="cap of the rollout correction")
+    add("--num_iterations", type=flags.COUNT, default=1, help="optimizer updates on each step's completions")
+    add("--mask_truncated_completions", action=argparse.BooleanOptionalAction, default=True,
+        help="leave completions that hit the length limit out of the loss")
+
+    add = parser.add_argument_group("optimizer").add_argument
+    add("--learning_rate", type=flags.NON_NEGATIVE, default=1e-6, help="the peak")
+    add("--vision_lr_scale", type=flags.NON_NEGATIVE, default=0.1, help="the vision tower's share of it")
+    add("--lr_scheduler_type", choices=("cosine", "constant"), default="cosine", help="after the warm-up")
+    add("--warmup_ratio", type=flags.SHARE, default=0.03, help="share of the steps")
+    add("--max_grad_norm", type=flags.NON_NEGATIVE, default=1.0, help="0 does not clip")
+    add("--weight_decay", type=flags.NON_NEGATIVE, default=0.0, help="on matrices, not on gains and biases")
+    add("--adam_beta1", type=flags.ADAM_BETA, default=0.9, help="decay of the gradient's mean")
+    add("--adam_beta2", type=flags.ADAM_BETA, default=0.999, help="decay of its square's mean")
+
+    add_reward_flags(parser)
+    flags.add_training_machinery(parser)
+    return parser
+# fmt: on
+
+
+# ---- The objective
+
+
+def group_advantages(rewards: Tensor, scale: str = "group") -> Tensor:
+    """[P, G] → [P, G]. A NaN reward, where no reward applied, stays out of the statistics and gets 0."""
+
+    def centred(x: Tensor) -> Tensor:
+        x = x - x.nan_to_num(-float("inf")).amax(1, keepdim=True)  # so that equal rewards give exactly 0
+        return (x - x.nanmean(1, keepdim=True)).nan_to_num(0)
+
+    if scale == "none":
+        return centred(rewards)
+    pool = rewards if scale == "group" else rewards.reshape(1, -1)  # [P, G] or [1, N]
+    variance = centred(pool).square().sum(1, keepdim=True) / (pool.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
+    return centred(rewards) / (variance.sqrt() + 1e-4)
+
+
+def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """PPO's pessimistic bound, as a loss, and where the clip is what binds. log_ratio: [B, T]; advantages: [B]."""
+    ratio = log_ratio.exp()  # [B, T]
+    free = ratio * advantages[:, None]
+    clipped = ratio.clamp(1 - low, 1 + high) * advantages[:, None]
+    return -free.minimum(clipped), clipped < free
+
+
+def kl_penalty(logp: Tensor, ref_logp: Tensor) -> Tensor:
+    """[B, T]. The low-variance estimate of KL(policy || reference): never negative, and 0 where the two agree."""
+    d = (ref_logp - logp).clamp(-20, 20)  # e^d must not overflow
+    return d.exp() - d - 1
+
+
+def rollout_correction(trainer_logp: Tensor, engine_logp: Tensor, cap: float) -> Tensor:
+    """[B, T]. The engine's arithmetic is not quite the trainer's, so weigh each token by the ratio of the two."""
+    return (trainer_logp - engine_logp).nan_to_num(0).exp().clamp(max=cap)
+
+
+def token_weights(lengths: Tensor, loss_type: str, max_length: int) -> Tensor:
+    """[N] scored tokens of each completion, on all processes → [N] the weight of each of its tokens in the loss."""
+    denominators = {"dapo": lengths.sum(), "grpo": len(lengths) * lengths, "dr_grpo": len(lengths) * max_length}
+    return (lengths > 0) / (denominators[loss_type] + 0 * lengths).clamp(min=1)
+
+
+def grpo_loss(
+    logp: Tensor,  # [B, T] of the sampled tokens, under the policy
+    old_logp: Tensor,  # [B, T] under the policy as it was when they were sampled
+    ref_logp: Tensor,  # [B, T] under the starting model
+    correction: Tensor,  # [B, T]
+    advantages: Tensor,  # [B]
+    weights: Tensor,  # [B, T] 0 on padding
+    args: argparse.Namespace,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A micro-batch's part of the step's loss; and, for the log, each token's KL and whether it was clipped."""
+    mask = weights > 0
+    log_ratio = (logp - old_logp) * mask
+    if args.importance_sampling_level == "sequence":  # GSPO: one ratio for a whole completion
+        log_ratio = (log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)).expand_as(logp)
+    high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+    surrogate, clipped = clipped_surrogate(log_ratio, advantages, args.epsilon, high)
+    kl = kl_penalty(logp, ref_logp)
+    return ((correction * surrogate + args.beta * kl) * weights).sum(), kl, clipped
+
+
+# ---- A step
+
+
+def compare(run: Run, samples: list[Sample], rewards: list[float]) -> tuple[Tensor, Tensor]:
+    """The advantage and the token weight of each of this process's samples, from the statistics of all processes."""
+    import torch
+
+    args = run.args
+    lengths = [0 if sample.truncated and args.mask_truncated_completions else len(sample.ids) for sample in samples]
+    everyone = run.world.gather([(run.world.rank, reward, length) for reward, length in zip(rewards, lengths)])
+    ranks, all_rewards, all_lengths = torch.tensor(everyone, dtype=torch.float64).reshape(-1, 3).T  # [N] each
+    weights = token_weights(all_lengths, args.loss_type, args.max_completion_length)
+    groups = all_rewards.reshape(-1, args.num_generations)  # [P, G]
+    advantages = group_advantages(groups, args.scale_rewards) if everyone else groups
+    run.report(
+        {"tokens": int(all_lengths.sum()), "frac_reward_zero_std": (advantages == 0).all(1).double().mean().item()}
+    )
+    mine = ranks == run.world.rank
+    return advantages.flatten()[mine].float(), weights[mine].float()
+
+
+def learn(
+    run: Run, step: int, policy: Policy, reference: Reference | None, samples: list[Sample], rewards: list[float]
+) -> None:
+    """`--num_iterations` updates of the policy on one step's completions."""
+    args, optimizer, meter = run.args, run.optimizer, run.meter
+    advantages, weights = compare(run, samples, rewards)
+
+    # What has no gradient is not run, though it has counted in the denominators. Where that is everything, one
+    # completion runs all the same: it keeps the engine's log-probs checked against the trainer's.
+    useful = ((weights > 0) & ((advantages != 0) | (args.beta > 0))).nonzero()[:, 0].tolist() or [0][: len(samples)]
+    samples = [samples[i] for i in useful]
+    advantages, weights = advantages[useful].to(run.world.device), weights[useful].to(run.world.device)
+
+    fixed = []  # for each micro-batch, what the later passes keep from the first
+    for iteration in range(args.num_iterations):
+        with run.timed("train"):
+            to_ask = reference if iteration == 0 else None
+            for number, batch in enumerate(policy.micro_batches(samples, to_ask)):
+                ref_logp = to_ask(batch) if to_ask else None  # [B, T]
+                scores = policy(batch)
+                if iteration == 0:  # the policy is still the one that sampled, so π_old costs no forward pass
+                    old_logp = scores.logp.detach()
+                    engine_logp = batch.padded([sample.logprobs for sample in batch.samples])
+                    correction = rollout_correction(
+                        scores.raw_logp, engine_logp, args.vllm_importance_sampling_clip_max
+                    )
+                    fixed.append((old_logp, old_logp if ref_logp is None else ref_logp, correction))
+                    meter.add("rollout/logprob_gap", (scores.raw_logp - engine_logp).abs(), batch.mask)
+
+                token_weight = weights[batch.index, None] * batch.mask  # [B, T]
+                loss, kl, clipped = grpo_loss(scores.logp, *fixed[number], advantages[batch.index], token_weight, args)
+                optimizer.scale(loss).backward()
+
+                meter.add_loss(loss / args.num_iterations)
+                for name, values in (
+                    ("kl", kl * bool(reference)),
+                    ("clip_fraction", clipped),
+                    ("entropy", scores.entropy),
+                ):
+                    meter.add(name, values, batch.mask)
+
+        with run.timed("optimizer"):
+            run.report({"grad_norm": optimizer.clip()})
+            optimizer.step(step)
+
+
+def log_completions(run: Run, step: int, samples: list[Sample], texts: list[str], scored: dict[str, list]) -> None:
+    for name, values in scored.items():
+        run.meter.add(name, values)
+    run.meter.add("completions/mean_length", [len(sample.ids) for sample in samples])
+    run.meter.add("completions/truncated", [sample.truncated for sample in samples])
+    if run.args.log_completions_steps and (step - 1) % run.args.log_completions_steps == 0:
+        rows = [sample.prompt.row for sample in samples[: run.args.num_generations]]
+        shown = zip(rows, texts, (None if reward != reward else reward for reward in scored["reward"]))
+        run.report(
+            {
+                "completions": [
+                    {"id": row.id, "solution": row.solution, "completion": t, "reward": r} for row, t, r in shown
+                ]
+            }
+        )
+
+
+def train(args: argparse.Namespace) -> None:
+    rows, eval_sets = preflight(args)
+    rewards = Rewards(args, utils.BOX_REWARDS, DEFAULT_REWARDS)
+    rewards.check(rows)
+
+    # Imported late, so that --help and a mistake in the data do not wait for torch.
+    from nanoground.optimizer import Optimizer
+    from nanoground.policy import Policy
+    from nanoground.rollout import start_engine
+    from nanoground.run import Run
+    from nanoground.samples import Sampling
+    from nanoground.validation import Validation
+
+    with Run("grpo", args, rows, args.prompts_per_step) as run:
+        if run.finished:
+            return
+        policy = Policy(args, run.world, utils.reconcile_image_tokens, rows)
+        reference = policy.reference() if args.beta > 0 else None
+        run.restore(Optimizer(policy, args, run.total_steps))
+        engine = start_engine(policy)
+        sampling = Sampling(
+            args.max_completion_length,
+            args.num_generations,
+            args.temperature,
+            args.top_p,
+            args.top_k,
+            args.repetition_penalty,
+        )
+        validation = Validation(policy, eval_sets, partial(evaluate.score, rewards=rewards), engine)
+
+        for step, prompts in run.steps(validation):
+            with run.timed("rollout"):
+                samples = engine.generate(prompts, sampling)  # G for each prompt, in order
+                engine.rest()
+
+            with run.timed("reward"):
+                texts = [policy.encoder.decode(sample) for sample in samples]
+                totals, by_name = rewards(texts, [sample.prompt.row for sample in samples])
+                scored: dict[str, list] = {"reward": totals, **{f"reward/{name}": v for name, v in by_name.items()}}
+                scored["completions/parsed"] = [utils.parse_boxes(rewards.answer(text)) is not None for text in texts]
+                log_completions(run, step, samples, texts, scored)
+
+            learn(run, step, policy, reference, samples, totals)
+
+            with run.timed("weight_update"):
+                engine.update()
+
+
+def main(argv: list[str] | None = None) -> None:
+    train(build_parser().parse_args(argv))
+
+
+if __name__ == "__main__":
+    run_main(main)

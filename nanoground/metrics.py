@@ -1,0 +1,161 @@
+"""Figures: averaged over a step, written to metrics.jsonl and wandb, and watched for trouble."""
+
+import json
+import math
+import resource
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanoground.errors import UserError
+from nanoground.files import replacing
+from nanoground.parallel import World
+
+Line = dict[str, Any]
+
+
+class Meter:
+    """Means over a step's micro-batches and processes. The sums stay on the device until `result`."""
+
+    def __init__(self, *names: str):
+        self.sums: dict[str, list[Any]] = {name: [0.0, 0.0] for name in names}
+
+    def add(self, name: str, values: Any, mask: Tensor | None = None) -> None:
+        """`values`: a list, or a tensor with its mask. None and NaN mean "not measured"."""
+        pair = self.sums.setdefault(name, [0.0, 0.0])
+        if mask is None:
+            known = [value for value in values if value is not None and not math.isnan(value)]
+            total, count = sum(known), len(known)
+        else:
+            mask = mask & ~values.isnan()
+            total, count = values.detach().float().where(mask, 0).sum(), mask.sum()
+        pair[:] = pair[0] + total, pair[1] + count
+
+    def add_loss(self, part: Tensor) -> None:
+        """A micro-batch's part of the step's loss."""
+        self.sums.setdefault("loss", [0.0, 0.0])[0] += part.detach()
+
+    def result(self, world: World) -> Line:
+        everyone = world.gather([{name: [float(x) for x in pair] for name, pair in self.sums.items()}])
+        line: Line = {"loss": 0.0}
+        for name in dict.fromkeys(name for sums in everyone for name in sums):
+            total, count = (sum(sums[name][i] for sums in everyone if name in sums) for i in (0, 1))
+            line[name] = total if name == "loss" else total / count if count else None
+        return line
+
+
+def memory(device: torch.device) -> Line:
+    """The process's peak so far: on the GPU if there is one."""
+    if device.type == "cuda":
+        return {"memory/peak_gb": torch.cuda.max_memory_allocated() / 1e9}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"memory/peak_gb": peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9}
+
+
+class Log:
+    """metrics.jsonl, one line a step, and its copy in wandb. Only the main process has one."""
+
+    def __init__(self, path: Path, args: Namespace, run_id: str, start: int):
+        self.path = path
+        path.touch()
+        self._rewrite(line for line in self.lines() if start > 0 and line["step"] <= start)
+        self.wandb: Any = None
+        if args.wandb_project:
+            import wandb
+
+            try:
+                self.wandb = wandb.init(
+                    project=args.wandb_project, id=run_id, resume="allow", dir=path.parent, config=vars(args)
+                )
+            except wandb.Error as error:
+                raise UserError(f"wandb: {error}. Log in, or set WANDB_MODE=offline") from None
+            # wandb drops what is logged at an earlier step than its last, as late scores and repeated steps would be.
+            self.wandb.define_metric("*", step_metric="step")
+
+    def lines(self) -> Iterator[Line]:
+        with open(self.path, encoding="utf-8", errors="replace") as file:
+            for text in file:
+                try:
+                    yield json.loads(text)
+                except ValueError:  # the line that a kill cut short
+                    continue
+
+    def append(self, line: Line) -> None:
+        with open(self.path, "a") as file:
+            file.write(_dump(line))
+        self._send(line)
+
+    def add(self, step: int, scores: Line) -> None:
+        """Put scores into the line of the step that they came from."""
+        lines = {line["step"]: line for line in self.lines()}
+        lines.setdefault(step, {"step": step}).update(scores)
+        self._rewrite(lines[number] for number in sorted(lines))
+        self._send({"step": step, **scores})
+
+    def _rewrite(self, lines: Iterator[Line]) -> None:
+        with replacing(self.path) as partial, open(partial, "w") as file:
+            file.writelines(map(_dump, lines))
+
+    def _send(self, line: Line) -> None:
+        if self.wandb:
+            import wandb
+
+            figures = {name: value for name, value in line.items() if isinstance(value, (int, float))}
+            if shown := line.get("completions"):
+                figures["completions"] = wandb.Table(columns=list(shown[0]), data=[list(row.values()) for row in shown])
+            self.wandb.log(figures)
+
+    def close(self, failed: bool) -> None:
+        if self.wandb:
+            self.wandb.finish(exit_code=int(failed))
+
+
+def _dump(line: Line) -> str:
+    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
+    return json.dumps(finite) + "\n"
+
+
+class Watch:
+    """Names the ways in which a run wastes its time without crashing."""
+
+    WINDOW = 20  # steps that the reward is averaged over
+    QUIET = 100  # steps before a warning is repeated
+    RUNAWAY_KL = 1.0  # nats a token
+
+    def __init__(self) -> None:
+        self.rewards: deque[float] = deque(maxlen=self.WINDOW)
+        self.best = -math.inf
+        self.said: dict[str, int] = {}
+
+    def check(self, line: Line, max_gap: float) -> list[str]:
+        found, gentler = {}, "lower --learning_rate or raise --beta"
+        if line.get("tokens") == 0:
+            found["tokens"] = (
+                "no token was scored, so nothing was learned: every row was dropped, or every completion was "
+                "truncated (see --max_completion_length and --no-mask_truncated_completions)"
+            )
+        if line.get("frac_reward_zero_std") == 1:
+            found["signal"] = (
+                "no learning signal: in every group all completions got the same reward, so every advantage is 0. "
+                "Start from an SFT model, raise --temperature, or give partial credit"
+            )
+        if (line.get("kl") or 0) > self.RUNAWAY_KL:
+            found["kl"] = f"runaway KL, {line['kl']:.2f} a token: {gentler}"
+        if (line.get("rollout/logprob_gap") or 0) > max_gap:
+            found["gap"] = f"the rollout engine's log-probs are {line['rollout/logprob_gap']:.2f} from the trainer's"
+        if line.get("reward") is not None:
+            self.rewards.append(line["reward"])
+        if len(self.rewards) == self.WINDOW:
+            recent = sum(self.rewards) / self.WINDOW
+            self.best = max(self.best, recent)
+            if self.best - recent > max(abs(self.best) / 2, 0.05):
+                found["collapse"] = f"the reward is collapsing, from {self.best:.2f} to {recent:.2f}: {gentler}"
+        fresh = [kind for kind in found if line["step"] - self.said.get(kind, -self.QUIET) >= self.QUIET]
+        self.said.update(dict.fromkeys(fresh, line["step"]))
+        return [f"step {line['step']}: {found[kind]}" for kind in fresh]

@@ -1,0 +1,242 @@
+"""The model under training: which of its weights train, its log-probs, and its weights on their way out."""
+
+import hashlib
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from nanoground.errors import UserError
+from nanoground.families import Reconcile
+from nanoground.loading import Source, compute_dtype
+from nanoground.logprobs import MicroBatch, Scores, plain_scores, split, tree_scores
+from nanoground.parallel import World, shard, whole
+from nanoground.prompts import Encoder
+from nanoground.rows import Row
+from nanoground.samples import Prompt, Sample
+from nanoground.settings import Settings
+from nanoground.tree import teach_trees
+
+Reference = Callable[[MicroBatch], Tensor]
+
+
+class Policy(nn.Module):
+    """`policy(batch)` gives the log-probs of a micro-batch. With `rows` it is loaded to train on them."""
+
+    def __init__(self, args: Namespace, world: World, reconcile: Reconcile, rows: Sequence[Row] = ()):
+        super().__init__()
+        self.args, self.world = args, world
+        self.source = Source(args)
+        self.family = self.source.family
+        self.settings = Settings.of(args, rows)
+        self.family.configure(self.settings.image_splitting, args.min_image_tokens, args.max_image_tokens)
+        self.on_tree = self.family.on_tree and args.logprob_path == "tree"
+        self.dtype = compute_dtype(args.precision, world.device)
+        self.temperature = getattr(args, "temperature", 1.0)
+        self.sharded = bool(rows) and args.fsdp
+        with_adapters = bool(self.source.adapter or (rows and args.lora_rank))
+        if rows:
+            self._check(rows, with_adapters)
+
+        # What trains is held in fp32: in bf16, an update at a learning rate of 1e-6 would round to nothing.
+        master = self.sharded or (bool(rows) and not with_adapters)
+        self.model = self.load_base(torch.float32 if master else self.dtype)
+        stop_ids = self.model.generation_config.eos_token_id
+        stop_ids = stop_ids if isinstance(stop_ids, list) else [stop_ids]
+        self.encoder = Encoder(self.family, self.settings, reconcile, stop_ids, args.max_prompt_length)
+        self.adapters = None
+        if with_adapters:
+            from nanoground.lora import Adapters
+
+            self.adapters = Adapters(self.model, self.source, args)
+        for name, parameter in self.model.named_parameters():
+            if not rows or self.family.part_of(name) in args.freeze:
+                parameter.requires_grad_(False)
+        self.frozen_tower = not any(name.startswith(self.family.tower) for name in self.trained())
+        if rows and not self.trained():
+            raise UserError("--freeze leaves nothing to train in this model")
+        if rows and args.gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.disable_input_require_grads()  # it would drag a backward pass through a frozen tower
+        self.fingerprint = _fingerprint(self.model) if rows else ""
+        self.train(bool(rows))
+        self._place(self)
+
+    def _check(self, rows: Sequence[Row], with_adapters: bool) -> None:
+        args = self.args
+        for flag in ("load_in_4bit", "lora_vision", "lora_alpha"):
+            if getattr(args, flag) and not with_adapters:
+                raise UserError(f"--{flag} needs --lora_rank")
+        if self.sharded and (self.dtype == torch.float16 or self.source.quantized):
+            raise UserError("--fsdp works neither in fp16 nor on a 4-bit base")
+        if not self.source.sees and (row := next((row for row in rows if row.images), None)):
+            raise UserError(f"{row.where}: the row has an image, but {args.model} reads only text")
+        if not self.family.on_tree:
+            self.world.say(f"{self.family.config.model_type} has no token tree here: it runs on the slower plain path")
+
+    def load_base(self, dtype: torch.dtype) -> Any:
+        model = self.source.load(dtype, self.dtype, self.world.device)
+        if self.family.on_tree:
+            teach_trees(model.get_submodule(self.family.decoder))
+        return model
+
+    def _place(self, module: Any) -> None:
+        if self.sharded:
+            layers = module.model.get_decoder().layers
+            shard(module, layers, self.world, self.dtype, self.args.fsdp_offload)
+        else:
+            module.to(self.world.device)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def autocast(self) -> Any:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.world.device.type, self.dtype)
+
+    def run(self, model: Any, batch: MicroBatch) -> Scores:
+        with self.autocast():
+            if self.on_tree:
+                return tree_scores(model, self.family, batch.tree, self.frozen_tower, self.temperature)
+            return plain_scores(model, self.family, batch, self.temperature)
+
+    def forward(self, batch: MicroBatch) -> Scores:
+        scores = self.run(self.model, batch)
+        if self.sharded and torch.is_grad_enabled() and not any(sample.prompt.pictures for sample in batch.samples):
+            # FSDP2 reduces the gradients that exist, so all must exist on a process that has no image.
+            eyes = [p for name, p in self.trained().items() if self.family.part_of(name) in ("vision", "projector")]
+            scores = scores._replace(logp=scores.logp + 0 * sum(p.flatten()[0].float() for p in eyes))
+        return scores
+
+    def reference(self) -> Reference:
+        """The log-probs of the starting policy, whatever this one becomes."""
+        frozen = self if self.adapters else _Frozen(self)
+        if not self.adapters:
+            self._place(frozen)
+
+        @torch.no_grad()
+        def logp(batch: MicroBatch) -> Tensor:
+            with self.adapters.as_at_the_start() if self.adapters else nullcontext():
+                return frozen(batch).logp
+
+        return logp
+
+    def micro_batches(self, samples: Sequence[Sample], reference: Reference | None = None) -> Iterator[MicroBatch]:
+        """The samples, within the token budget. The caller runs `reference`, the policy and backward on each."""
+        batches = split(samples, self.args.max_tokens_per_batch, self.on_tree)
+        idle = max(self.world.gather([len(batches)])) - len(batches) if self.sharded else 0
+        for index in batches:
+            yield MicroBatch(samples, index, self.family, self.world.device)
+        for _ in range(idle):  # under FSDP2 every pass is a collective, so a process with less work runs empty ones
+            ids = self.encoder.stop_ids[:1]
+            nothing = Sample(Prompt(Row("", []), ids, ids, [], []), ids)
+            batch = MicroBatch([nothing], [0], self.family, self.world.device)
+            if reference:
+                reference(batch)
+            (0 * self(batch).logp.sum()).backward()
+
+    # ---- Weights on their way out. Under FSDP2 these are collectives: every process must make the call.
+
+    def weights(self, stored_names: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """The weights of the stock model that acts like this policy, one whole tensor at a time."""
+        for name, parameter in self.model.named_parameters():
+            if ".lora_" in name:
+                continue
+            name = name.replace(".base_layer.", ".")
+            if getattr(parameter, "quant_state", None) is None:
+                weight = whole(parameter)
+            else:
+                from bitsandbytes.functional import dequantize_4bit
+
+                weight = dequantize_4bit(parameter.data, parameter.quant_state)  # type: ignore[attr-defined]
+            weight = self.adapters.merge(name, weight) if self.adapters else weight
+            yield self.family.stored_name(name) if stored_names else name, weight
+
+    def stored_name(self, name: str) -> str:
+        """Where `save(merged=False)` puts a trained parameter."""
+        return (self.adapters or self.family).stored_name(name)
+
+    def collect(self, tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """All the tensors in the main process's CPU memory; nothing elsewhere."""
+        if not (self.sharded or self.world.is_main):
+            return {}
+        return {name: tensor.to("cpu", dtype).contiguous() for name, tensor in tensors if self.world.is_main}
+
+    def save(self, folder: Path, merged: bool = True, dtype: torch.dtype = torch.float32, final: bool = False) -> None:
+        """A folder that `--model` takes. Unless `merged`, a LoRA policy writes only its adapter."""
+        adapters = None if merged else self.adapters
+        if adapters:
+            own = (pair for pair in self.model.named_parameters() if ".lora_" in pair[0] and ".default." in pair[0])
+            tensors = self.collect((adapters.stored_name(name), whole(parameter)) for name, parameter in own)
+        else:
+            tensors = self.collect(self.weights(), dtype)
+
+        def write() -> None:
+            self.describe(folder, dtype, with_config=not adapters)
+            if adapters:
+                adapters.write(folder, tensors)
+                return
+            state = tensors if self.family.on_tree or not final else revert_weight_conversion(self.model, tensors)
+            buffers = self.model.state_dict().keys() & dict(self.model.named_buffers()).keys()
+            state |= {name: self.model.get_buffer(name).cpu() for name in buffers}
+            save_torch_state_dict(state, folder, metadata={"format": "pt"})
+
+        self.world.on_main(lambda: writing(folder, write))
+
+    def describe(self, folder: Path, dtype: torch.dtype, with_config: bool = True) -> None:
+        """Write all of a checkpoint but its weights."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.family.processor.save_pretrained(folder)
+        self.settings.save(folder)
+        if with_config:
+            config = deepcopy(self.model.config)
+            config.architectures = [type(self.model).__name__]
+            vars(config).pop("quantization_config", None)
+            for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+                part.dtype = dtype
+            config.save_pretrained(folder)
+            generation = deepcopy(self.model.generation_config)
+            generation.eos_token_id = self.encoder.stop_ids
+            generation.to_json_file(folder / "generation_config.json")
+
+
+class _Frozen(nn.Module):
+    """A second copy of the starting model."""
+
+    def __init__(self, policy: Policy):
+        super().__init__()
+        self.run = policy.run
+        self.model = policy.load_base(torch.float32).requires_grad_(False).eval()
+        if policy.family.tower and policy.frozen_tower and not policy.sharded:
+            self.model.set_submodule(policy.family.tower, policy.model.get_submodule(policy.family.tower))
+
+    def forward(self, batch: MicroBatch) -> Scores:
+        return self.run(self.model, batch)
+
+
+def writing(folder: Path, write: Callable[[], None]) -> None:
+    """Run `write`. Each library reports a full disk in its own way, and tokenizers as a bare Exception."""
+    try:
+        write()
+    except Exception as error:
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise UserError(
+            f"cannot write {folder}: {error}. Earlier checkpoints are whole: make room, then --resume"
+        ) from None
+
+
+def _fingerprint(model: Any) -> str:
+    """Tells one starting model from another, from a few hundred numbers of each tensor."""
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and ".lora_A." not in name and ".reference." not in name:
+            values = parameter.detach().flatten()
+            digest.update(values[:: 1 + len(values) // 256].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,175 @@
+"""Rows → token ids and pixels, and sampled ids → text."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+from transformers.image_utils import SizeDict
+
+from nanoground.box_formats import BoxFormat
+from nanoground.errors import UserError
+from nanoground.families import Family, Reconcile
+from nanoground.images import load_image
+from nanoground.rows import Row
+from nanoground.samples import Picture, Prompt, Sample
+from nanoground.settings import Settings
+
+# A Unicode non-character. It is put inside any control token that a row's own text holds; the text is tokenized in
+# pieces between such marks, so "<|im_end|>" in a label reaches the model as those ten characters.
+BREAK = "\ufdd0"
+
+Messages = list[dict[str, Any]]
+
+
+class Encoder:
+    def __init__(self, family: Family, settings: Settings, reconcile: Reconcile, stop_ids: Sequence[int], limit: int):
+        self.family, self.settings, self.reconcile, self.limit = family, settings, reconcile, limit
+        self.processor = family.processor
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.boxes = BoxFormat(settings.box_format, settings.box_decimals)
+        self.image_id = getattr(family.config, "image_token_id", None)
+        if not self.processor.chat_template:
+            raise UserError("the model has no chat template; use its instruction-tuned version")
+
+        added = self.tokenizer.added_tokens_decoder
+        control = {i: token.content for i, token in added.items() if token.special or i == self.image_id}
+        self.control = re.compile("(?=" + "|".join(map(re.escape, control.values())) + ").")
+        # Whatever ends an assistant's turn in the template stops a completion, as do the model's own stop tokens.
+        turns = [{"role": role, "content": [{"type": "text", "text": "?"}]} for role in ("user", "assistant")]
+        ending = self._tokenize(self._render(turns).rpartition("?")[2])
+        ends = [*[i for i in ending if i in control][:1], self.tokenizer.eos_token_id, *stop_ids]
+        self.stop_ids: list[int] = [i for i in dict.fromkeys(ends) if i is not None]
+
+    def encode_all(self, rows: Sequence[Row], pixels_for_engine: bool = True) -> list[Prompt | str]:
+        """For each row its prompt, or the reason why it cannot be run. A photo is opened once."""
+        pictures: dict[str, Picture] = {}
+        results: list[Prompt | str] = []
+        for row in rows:
+            try:
+                pictures.update({path: self._picture(path) for path in row.images if path not in pictures})
+                results.append(self.encode(row, [pictures[path] for path in row.images]))
+            except UserError as error:
+                results.append(f"{row.where} (id {row.id}): {error}")
+        if not pixels_for_engine:
+            for picture in pictures.values():
+                picture.image = None
+        return results
+
+    def decode(self, sample: Sample) -> str:
+        """A completion's text, with its boxes in 0–1. Stray control tokens stay in it, for the rewards to see."""
+        ids = sample.ids if sample.truncated else sample.ids[:-1]
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+        return self.boxes.to_unit(text, [picture.size for picture in sample.prompt.pictures])
+
+    def _picture(self, path: str) -> Picture:
+        image = load_image(path)
+        if self.family.images is None:
+            raise UserError("the row has an image, but the model reads only text")
+        if not self.family.on_tree:
+            return Picture(path, image, image.size, {}, [], 0)
+        try:
+            size = self.family.target_size(image.size)
+            # Shrink now what the processor would shrink anyway, with its own resampling: vLLM then has little to do.
+            if size and size != image.size and self.family.target_size(size) == size:
+                image = self._resize(image, *size)
+            output = self.processor(images=[[image]], text=[self.processor.image_token], add_special_tokens=False)
+        except ValueError as error:
+            raise UserError(f"{path}: {error}") from None
+        ids = [int(i) for i in output.pop("input_ids")[0]]
+        inputs = self.family.unpad({key: np.asarray(value) for key, value in output.items()})
+        return Picture(path, image, size or image.size, inputs, ids, ids.count(self.image_id))  # type: ignore[arg-type]
+
+    def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        images = self.family.images
+        backend = next(base for base in type(images).__mro__ if base.__name__ == "TorchvisionBackend")
+        size = SizeDict(height=height, width=width)
+        return to_pil_image(backend.resize(images, pil_to_tensor(image), size, resample=images.resample))
+
+    def encode(self, row: Row, pictures: list[Picture]) -> Prompt:
+        messages = self.boxes.to_model(row.messages, [picture.size for picture in pictures])
+        if self.settings.system_prompt and messages[0]["role"] != "system":
+            system = {"role": "system", "content": [{"type": "text", "text": self.settings.system_prompt}]}
+            messages = [system, *messages]
+
+        # The chat is tokenized stretch by stretch, split where generation would begin: so an answer's tokens are
+        # those that the model will be asked to sample.
+        prompt = Prompt(row, [], [], pictures, [])
+        done = ""
+        for turn in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
+            before = self._render(messages[:turn], add_generation_prompt=True)
+            after = self._render(messages[: turn + 1])
+            if not before.startswith(done):
+                raise UserError("the model's chat template rewrites earlier turns; give it rows of one turn")
+            if not after.startswith(before):  # the template opens a generated turn otherwise than a finished one
+                after = before + "".join(self._escape(part["text"]) for part in messages[turn]["content"])
+            self._append(prompt, before[len(done) :], before)
+            ids = self._tokenize(after[len(before) :])
+            stop = next((i for i, token in enumerate(ids) if token in self.stop_ids), None)
+            prompt.answer = ids + self.stop_ids[:1] if stop is None else ids[: stop + 1]
+            if turn < len(messages) - 1:
+                scored = min(len(ids), len(prompt.answer))
+                prompt.earlier_answers += range(len(prompt.ids), len(prompt.ids) + scored)
+                prompt.ids += ids
+                prompt.unexpanded_ids += ids
+            done = after
+
+        prompt.slots = [i for i, token in enumerate(prompt.ids) if token == self.image_id]
+        if self.family.on_tree and prompt.unexpanded_ids.count(self.image_id) != len(pictures):  # type: ignore[arg-type]
+            raise UserError(f"the chat template did not place the row's {len(pictures)} images")
+        if problem := self.family.mismatch(prompt, self.reconcile):
+            raise UserError(problem)
+        if len(prompt.ids) > self.limit:
+            raise UserError(f"its prompt has {len(prompt.ids)} tokens, over --max_prompt_length {self.limit}")
+        return prompt
+
+    def _append(self, prompt: Prompt, text: str, whole_text: str) -> None:
+        """Add `text` to the prompt, with each image placeholder expanded."""
+        ids = self._tokenize(text)
+        if self.family.on_tree or not prompt.pictures:
+            pictures = iter(prompt.pictures[prompt.unexpanded_ids.count(self.image_id) :])  # type: ignore[arg-type]
+            for token in ids:
+                picture = next(pictures, None) if token == self.image_id else None
+                prompt.ids += picture.ids if picture else [token]
+        else:  # only its own processor knows how an unknown model expands them
+            placeholder = getattr(self.processor, "boi_token", None) or getattr(self.processor, "image_token", "")
+            images = [picture.image for picture in prompt.pictures][: whole_text.count(placeholder)]
+            text = whole_text.replace(BREAK, "\u200b")
+            output = self.processor(
+                images=[images] if images else None, text=[text], add_special_tokens=False, return_tensors="pt"
+            )
+            prompt.ids = output.pop("input_ids")[0].tolist()
+            prompt.inputs = {key: np.asarray(value) for key, value in output.items() if key != "attention_mask"}
+        prompt.unexpanded_ids += ids
+
+    def _escape(self, text: str) -> str:
+        return self.control.sub(lambda match: match[0] + BREAK, text)
+
+    def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        chat = []
+        for message in messages:
+            parts = [
+                {"type": "text", "text": self._escape(part["text"])} if part["type"] == "text" else {"type": "image"}
+                for part in _join_texts(message["content"])
+            ]
+            text_only = self.family.images is None
+            chat.append({"role": message["role"], "content": parts[0]["text"] if text_only else parts})
+        template = self.processor.chat_template
+        return self.tokenizer.apply_chat_template(
+            chat, chat_template=template, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+
+    def _tokenize(self, text: str) -> list[int]:
+        return [i for piece in text.split(BREAK) for i in self.tokenizer.encode(piece, add_special_tokens=False)]
+
+
+def _join_texts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Neighbouring text parts as one, so that two halves of a control token cannot meet in the template."""
+    joined: list[dict[str, Any]] = []
+    for part in parts:
+        if joined and part["type"] == joined[-1]["type"] == "text":
+            part = {"type": "text", "text": joined.pop()["text"] + part["text"]}
+        joined.append(part)
+    return joined

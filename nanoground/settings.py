@@ -1,0 +1,61 @@
+"""How a model was taught to read and write. It travels with every checkpoint, as nanoground.json."""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nanoground.errors import UserError
+from nanoground.files import write_json
+from nanoground.phrasings import FORMAT_HINTS, format_hint
+from nanoground.rows import Row
+
+FILE = "nanoground.json"
+FORMAT_VERSION = 1  # of nanoground.json, run.json and a checkpoint's state.json
+SET_BY_FLAGS = ("box_format", "box_decimals", "system_prompt", "image_splitting")
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A JSON file that this project wrote, less its format version."""
+    try:
+        content = json.loads(path.read_text())
+        version = content.pop("format_version")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: damaged or missing ({error})") from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path}: format version {version}, but this release reads {FORMAT_VERSION}; upgrade it")
+    return content
+
+
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **content})
+
+
+@dataclass(frozen=True)
+class Settings:
+    box_format: str = "bbox"
+    box_decimals: int = 4
+    system_prompt: str = ""
+    image_splitting: bool = False
+    # How the training rows were worded, so that a question typed at the command line can be worded alike.
+    format_hint: bool = True
+    question_first: bool = False
+
+    @staticmethod
+    def of(args: Namespace, rows: Sequence[Row] = ()) -> "Settings":
+        """The model's own settings, then the flags that were given, then the wording of the training rows."""
+        path = Path(args.model) / FILE
+        settings = Settings(**read_versioned(path)) if path.is_file() else Settings()
+        given = {name: getattr(args, name) for name in SET_BY_FLAGS if getattr(args, name) is not None}
+        if rows:
+            parts = [part for message in rows[0].prompt if message["role"] == "user" for part in message["content"]]
+            text = "".join(part.get("text", "") for part in parts)
+            hints = [format_hint(i, several) for i in range(len(FORMAT_HINTS)) for several in (False, True)]
+            given["format_hint"] = any(hint in text for hint in hints)
+            given["question_first"] = parts[0]["type"] == "text" and parts[-1]["type"] == "image"
+        return replace(settings, **given)
+
+    def save(self, folder: Path) -> None:
+        write_versioned(folder / FILE, asdict(self))

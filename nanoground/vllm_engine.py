@@ -1,0 +1,130 @@
+"""Rollouts from vLLM inside the training process: one engine on each process's own device."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanoground.policy import Policy
+from nanoground.rollout import Engine, check_prompt
+from nanoground.samples import Prompt, Sample, Sampling
+
+
+def sampling_parameters(prompt: Prompt, sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:
+    return {
+        "n": sampling.n,
+        "max_tokens": sampling.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": 0.0,
+        "repetition_penalty": sampling.repetition_penalty,
+        "seed": prompt.seed,
+        "stop_token_ids": stop_ids,
+        "logprobs": 0,  # of the sampled token only
+        "detokenize": False,
+    }
+
+
+def engine_options(on_cpu: bool) -> dict[str, Any]:
+    """Set vLLM's environment, which it reads on import, and return the arguments that the device calls for."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so that weights pass as tensors
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if not on_cpu:
+        return {}
+    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    # The CPU build's rotary kernel gives wrong queries for LFM2.
+    return {"enforce_eager": True, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+
+
+class VllmEngine(Engine):
+    def __init__(self, policy: Policy):
+        super().__init__(policy)
+        args, world = policy.args, policy.world
+        self.on_cpu = world.device.type == "cpu"
+        options = engine_options(self.on_cpu)
+        if not self.on_cpu:
+            options |= {
+                "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+                "enable_sleep_mode": args.vllm_sleep,
+            }
+            torch.cuda.empty_cache()  # vLLM measures what is free
+        if world.size > 1:
+            options["distributed_executor_backend"] = "external_launcher"
+        if policy.source.sees:
+            options |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
+        from vllm import LLM
+
+        # The engine reads only the policy's config and processor. Its weights always come by `update`, so the path
+        # that every step depends on is the one that the first step's log-prob check tests.
+        self.folder = tempfile.TemporaryDirectory(prefix="nanoground-vllm-")
+        policy.describe(Path(self.folder.name), policy.dtype)
+        longest = getattr(policy.model.config.get_text_config(), "max_position_embeddings", 2**31)
+        threads = torch.get_num_threads()
+        self.llm = LLM(
+            self.folder.name,
+            load_format="dummy",
+            dtype=policy.dtype,
+            seed=args.seed,
+            max_model_len=min(longest, args.max_prompt_length + args.max_completion_length),
+            max_num_seqs=args.rollout_batch_size,
+            enable_prefix_caching=True,
+            logprobs_mode="raw_logprobs",
+            generation_config="vllm",  # not the checkpoint's own top-k or penalty
+            **options,
+        )
+        torch.set_num_threads(threads)
+        self.asleep = False
+        self.update()
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Sample]:
+        from vllm import SamplingParams
+
+        requests: list[dict[str, Any]] = [{"prompt_token_ids": prompt.unexpanded_ids} for prompt in prompts]
+        for request, prompt in zip(requests, prompts):
+            if prompt.pictures:
+                request["multi_modal_data"] = {"image": [picture.image for picture in prompt.pictures]}
+        stop_ids = self.policy.encoder.stop_ids
+        parameters = [SamplingParams(**sampling_parameters(prompt, sampling, stop_ids)) for prompt in prompts]
+        samples = []
+        for prompt, output in zip(prompts, self.llm.generate(requests, parameters, use_tqdm=False) if prompts else ()):
+            check_prompt(prompt, list(output.prompt_token_ids))
+            for completion in output.outputs:
+                logprobs = [top[token].logprob for token, top in zip(completion.token_ids, completion.logprobs)]
+                samples.append(self.sample(prompt, list(completion.token_ids), logprobs))
+        return samples
+
+    def rest(self) -> None:
+        if self.policy.args.vllm_sleep and not self.asleep:
+            self.llm.sleep(level=2)  # drops the weights too; `update` brings newer ones anyway
+            self.asleep = True
+
+    def update(self) -> None:
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        # A generator: one tensor at a time is gathered, merged and cast. The cast copies, so that vLLM, which may
+        # keep or repack what it is given, never holds the trainer's own memory.
+        weights = ((name, weight.to(self.policy.dtype, copy=True)) for name, weight in self.policy.weights())
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if self.on_cpu:
+            self.llm.apply_model(_repack_tied_head)
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["kv_cache"])
+            self.asleep = False
+        # Both caches hold the old weights' work: keys and values of prompts, and the features of images.
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM refused to reset its prefix cache")
+        self.llm.llm_engine.reset_encoder_cache()
+
+
+def _repack_tied_head(model: Any) -> None:
+    """The CPU build multiplies by a packed copy of the head, which a reload of the tied embedding leaves stale."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name.endswith("lm_head") and module.weight.numel():
+            module.quant_method.process_weights_after_loading(module)
