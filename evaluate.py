@@ -109,7 +109,7 @@ def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards | None) 
         answer, targets = tags.read(completion), read_targets(row, tags)
         predicted = utils.parse_boxes(answer)
         figures = {} if targets is None else box_figures(predicted, targets, row.columns.get("benchmark") == MIGBENCH)
-        if choices := read_choices(row, tags):
+        if choices := read_choices(row):
             picked, right = answer.strip(), tags.read(row.solution).strip()
             figures["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
         graded.append(Graded(completion, targets, predicted, figures))
@@ -127,17 +127,18 @@ def score(rows: Sequence[Row], completions: list[str], rewards: Rewards | None =
     return {"n": len(rows), **Table(rows, [one.figures for one in grade(rows, completions, rewards)]).points()}
 
 
-def read_choices(row: Row, tags: Tags) -> list[str]:
+def read_choices(row: Row) -> list[str]:
     """A multiple-choice row's options; none for any other row."""
     choices = row.columns.get("choices")
-    if choices is None or choices in ([], ""):
-        return []
-    if not isinstance(choices, list):
-        raise UserError(f'{row.where}: "choices" must be a list of the options, not {choices!r:.80}')
-    choices = [str(choice).strip() for choice in choices]
-    if tags.read(row.solution).strip() not in choices:
-        raise UserError(f"{row.where}: the answer {row.solution!r:.80} is none of the choices {choices!r:.200}")
-    return choices
+    return [str(choice).strip() for choice in choices] if isinstance(choices, list) else []
+
+
+def check_choices(row: Row, tags: Tags) -> None:
+    if row.columns.get("choices") and tags.read(row.solution).strip() not in read_choices(row):
+        raise UserError(
+            f"{row.where}: the answer {row.solution!r:.80} is none of the choices {row.columns['choices']!r:.200}.\n"
+            'In a multiple-choice row "choices" is a list and the answer is the text of one; else rename the column.'
+        )
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -199,7 +200,8 @@ def evaluate_files(args: argparse.Namespace, folder: Path) -> None:
             raise UserError(f"two --data files are called {path.stem}, and scores go by that name; rename {path}")
         rows = read_rows(path, check_images=bool(args.model))
         data[path.stem], hashes[path.stem] = list(rows), data_hash(rows)
-    choices = {stem: [read_choices(row, rewards.tags) for row in rows] for stem, rows in data.items()}
+    for row in itertools.chain(*data.values()):
+        check_choices(row, rewards.tags)
     rewards.check(itertools.chain(*data.values()))
     rewards_of = {stem: choose_rewards(args, rewards, rows) for stem, rows in data.items()}
     baseline = read_baseline(args.baseline, data, hashes) if args.baseline else {}
@@ -214,7 +216,7 @@ def evaluate_files(args: argparse.Namespace, folder: Path) -> None:
         else:
             model = load_model(args)
             for stem, rows in data.items():
-                options = choices[stem] if args.multiple_choice == "logprob" else [[] for _ in rows]
+                options = [read_choices(row) if args.multiple_choice == "logprob" else [] for row in rows]
                 predictions[stem] = run_model(model, rows, options)
                 dropped[stem] = model.dropped - sum(dropped.values())
 

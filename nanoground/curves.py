@@ -80,11 +80,12 @@ def plot_curves(metrics_jsonl: Path, png: Path) -> None:
                 values = np.convolve(values, window, "same") / np.convolve(np.ones(len(steps)), window, "same")
             axes.plot(steps, values, marker="o" if len(steps) < 30 else None, markersize=3.5, color=color, label=label)
         every = [value for key in keys for value in curves[key].values()]
-        if title in ("loss", "gradient norm") and min(every) > 0 and max(every) > 20 * min(every):
+        if title in ("loss", "gradient norm") and min(every) > 0 and max(every) > 100 * min(every):
             axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:.4g}")
         axes.set_title(title, loc="left", fontsize=11)
         axes.set_xlabel("step", fontsize=8, color="grey")
-        axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10], integer=True))
         axes.tick_params(labelsize=8)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

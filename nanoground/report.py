@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from nanoground.chats import text_of
 from nanoground.errors import UserError
 from nanoground.images import load_image
+from nanoground.phrasings import FORMAT_HINTS, format_hint
 from nanoground.rows import Row
 from nanoground.scores import Graded
 
@@ -51,7 +52,7 @@ def build_report(
                 "data": stem,
                 "id": _cut(row.id),
                 "task": row.task or "",
-                "question": _cut("\n".join(text_of(turn) for turn in row.prompt if turn["role"] != "system")),
+                "question": _question(row),
                 "solution": _cut(row.solution),
                 "photos": [photos.add(path) for path in row.images],
                 "targets": _boxes(new.targets, valid_box),
@@ -105,6 +106,14 @@ class _Photos:
         text = base64.b64encode(jpeg.getvalue()).decode()
         self.spent += len(text)
         return {"jpeg": text, "width": image.width, "height": image.height}
+
+
+def _question(row: Row) -> str:
+    """The conversation before the answer, less the format hint, which would fill every card with the same words."""
+    text = "\n".join(text_of(turn) for turn in row.prompt if turn["role"] != "system")
+    for index in range(len(FORMAT_HINTS)):
+        text = text.replace(format_hint(index, len(row.images) > 1), "")
+    return _cut(text.strip())
 
 
 def _quality(graded: Graded) -> float:

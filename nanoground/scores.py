@@ -1,6 +1,7 @@
 """From each row's figures to a file's scores, with bootstrap intervals over photos; and the predictions file."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,11 +80,13 @@ class Table:
 
 
 def summarize(rows: Sequence[Row], figures: Sequence[dict[str, float]], seed: int = 0) -> dict[str, Any]:
-    """The flat figures, with `intervals`, and the same again for each task in `by_task`."""
+    """The flat figures, their `intervals`, the `counts` of rows behind them, and all that again in `by_task`."""
 
     def summary(numbers: Sequence[int]) -> dict[str, Any]:
         table = Table([rows[i] for i in numbers], [figures[i] for i in numbers])
-        return {"n": len(numbers), "photos": len(table.sums), **table.points(), "intervals": table.intervals(seed)}
+        counts = Counter(name for i in numbers for name in figures[i])
+        extras = {"intervals": table.intervals(seed), "counts": dict(counts)}
+        return {"n": len(numbers), "photos": len(table.sums), **table.points(), **extras}
 
     tasks: dict[str, list[int]] = {}
     for number, row in enumerate(rows):
@@ -113,7 +116,8 @@ def format_scores(scores: dict[str, dict]) -> str:
         width = max(map(len, summary["intervals"]), default=0)
         for name in summary["intervals"]:
             against = f"   change {figure(change, name, '+')}" if name in change else ""
-            lines.append(f"  {name:<{width}}  {figure(summary, name)}{against}")
+            rows = f"   of {count:,} rows" if (count := summary["counts"][name]) < summary["n"] else ""
+            lines.append(f"  {name:<{width}}  {figure(summary, name)}{against}{rows}")
     return "\n".join(lines)
 
 
@@ -176,7 +180,7 @@ def _read_line(record: dict, where: str) -> tuple[str, Prediction]:
         raise UserError(f"{where}: {error}") from None
     if not isinstance(completion, str):  # an answer stored as JSON rather than as its text, or null for none
         completion = "" if completion is None else json.dumps(completion)
-    if sizes is not None:
+    if sizes:
         try:
             sizes = [[int(width), int(height)] for width, height in sizes]
         except (TypeError, ValueError, OverflowError):

@@ -66,6 +66,7 @@ def test_what_is_missing_or_unparsable_counts_as_wrong(capsys):
     expected = {"n": 6, "acc@0.5": 2 / 5, "acc@0.75": 1 / 5, "mean_iou": 1.5 / 5, "parse_rate": 3 / 6}
     expected["iou_f1"] = (2 / 3 + 2 / 3 + 0.5) / 6
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    assert (scores["counts"]["acc@0.5"], scores["counts"]["iou_f1"]) == (5, 6)
     assert scores["missing"] == 2 and scores["by_task"]["none"]["iou_f1"] == 0
     warnings = capsys.readouterr().err
     assert "2 of the 6 rows" in warnings and "1 predictions belong to no row" in warnings
@@ -213,3 +214,24 @@ def test_bad_input_is_refused_before_the_model_loads(flags, message):
     with pytest.raises(UserError, match=message):
         evaluate.main(["--model", "no-such-folder/", *flags])
     assert [path.name for path in Path().iterdir()] == ["x.jsonl"]
+
+
+@pytest.mark.realdata
+@pytest.mark.parametrize(
+    ("source", "inputs", "sizes"),
+    [
+        ("refcoco", "refcoco/full/*.json.gz", [4896, 10758, 10834]),
+        ("migbench", "migbench/*.json.gz", [2148]),
+    ],
+)
+def test_the_benchmarks_own_targets_score_100_percent(real_data, source, inputs, sizes):
+    prepare = [sys.executable, Path(evaluate.__file__).with_name("prepare_evals.py"), "--source", source]
+    subprocess.run([*prepare, "--input", *real_data.glob(inputs), "--skip_image_check", "--output", "rows"], check=True)
+    files = sorted(Path("rows").glob("*.jsonl"))
+    rows = [(file.stem, row) for file in files for row in read_rows(file, check_images=False)]
+    write("given.jsonl", [{"id": row.id, "data": stem, "completion": row.solution} for stem, row in rows])
+    evaluate.main(["--predictions", "given.jsonl", "--data", *map(str, files), "--output_dir", "out"])
+    assert sorted(scores["n"] for scores in scores_in("out").values()) == sizes
+    for scores in scores_in("out").values():
+        assert scores["acc@0.9"] == scores["iou_f1"] == 1
+        assert scores.get("migbench") == (1 if source == "migbench" else None)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import utils
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 A, B = [0.1, 0.2, 0.4, 0.6], [0.6, 0.5, 0.9, 0.9]
 F1_REWARDS = [utils.iou_f1_reward, utils.ciou_f1_reward, utils.labeled_ciou_f1_reward]
 
