@@ -145,17 +145,23 @@ def unpack(archive: Path, folder: Path) -> Path:
             return folder
         print(f"unpacking {archive} as {folder}", file=sys.stderr)
         staging.mkdir(exist_ok=True)
-        (_unpack_volumes if any(archive.parent.glob(f"{archive.stem}.z[0-9]*")) else _unpack_zip)(archive, staging)
+        (_unpack_volumes if _has_volumes(archive) else _unpack_zip)(archive, staging)
         (find_folder(staging, folder.name) or staging).rename(folder)
         shutil.rmtree(staging, ignore_errors=True)
     return folder
 
 
+def _has_volumes(archive: Path) -> bool:
+    """A zip's closing record holds the number of the volume that it stands in, counted from 0."""
+    with open(archive, "rb") as file:
+        file.seek(max(0, archive.stat().st_size - 66_000))
+        _, found, record = file.read().rpartition(b"PK\x05\x06")
+    return bool(found) and record[:2] != b"\0\0"
+
+
 def _unpack_zip(archive: Path, staging: Path) -> None:
     try:
         with zipfile.ZipFile(archive) as file:
-            if any(member.volume for member in file.infolist()):
-                raise zipfile.BadZipFile("its volumes .z01 and on are missing")
             for member in tqdm(file.infolist(), unit=" files", disable=None, leave=False):
                 target = staging / member.filename
                 if not target.is_file() or target.stat().st_size != member.file_size:

@@ -1,6 +1,7 @@
 """What a source yields, how that is worded as a row, and the count of everything left out on the way."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 
 from nanoground import phrasings
 from nanoground.chats import image_part, text_part
@@ -21,6 +22,12 @@ class Example:
     columns: dict = field(default_factory=dict)
     where: str = ""  # its place in the source, for messages
     coco_id: int | None = None  # of its photo, where the source says so and the file name may not
+
+    def __reduce__(self) -> tuple:  # several times faster than the default, for a million trips to disk and back
+        return Example, _FIELDS(self)
+
+
+_FIELDS = attrgetter(*(f.name for f in fields(Example)))
 
 
 def to_row(example: Example, wording: int = 0, format_hint: bool = True, question_first: bool = False) -> Row:

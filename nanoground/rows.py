@@ -185,8 +185,8 @@ def write_rows(path: str | Path, rows: Iterable[Row]) -> None:
         return "" if relative == "." else relative + "/"
 
     def relative(image: str) -> str:
-        folder, name = os.path.split(image)
-        return prefix(folder) + name
+        folder, slash, name = str(image).rpartition("/")
+        return prefix(folder + slash) + name
 
     records = (
         {"id": row.id, "task": row.task, "messages": _with_paths(row.messages, relative), **row.columns} for row in rows

@@ -134,8 +134,10 @@ class Splitter:
         self.largest_group = max(sizes.values(), default=0)
 
         # Groups large enough to upset the shares go first; the others, in random order, then even them out.
+        large = max(total / 20, 2 * total / max(len(sizes), 1))
+
         def order(root: int) -> tuple[int, int]:
-            return -sizes[root] if sizes[root] > max(total / 20, 50) else 0, stable_hash(seed, root)
+            return -sizes[root] if sizes[root] > large else 0, stable_hash(seed, root)
 
         room = {split: share * total for split, share in shares.items() if share}
         groups: dict[str, list[int]] = {split: [] for split in shares}
@@ -146,7 +148,8 @@ class Splitter:
         for split in reversed(room):  # even a handful of photos gives every split something
             donor = max(groups.values(), key=len)
             if not groups[split] and len(donor) > 1:
-                groups[split].append(donor.pop())
+                donor.remove(smallest := min(donor, key=sizes.__getitem__))
+                groups[split].append(smallest)
 
         split_of = {root: split for split, roots in groups.items() for root in roots}
         members = {split: array("q") for split in shares}

@@ -51,7 +51,7 @@ def four_numbers(values: Any) -> list[float]:
 
 
 def clip(bbox: Sequence[float]) -> tuple[float, ...]:
-    return tuple(min(1.0, max(0.0, round(value, DECIMALS))) for value in bbox)
+    return tuple([0.0 if value <= 0 else 1.0 if value >= 1 else round(value, DECIMALS) for value in bbox])
 
 
 def has_area(bbox: Sequence[float]) -> bool:

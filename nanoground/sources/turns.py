@@ -10,27 +10,28 @@ import re
 
 from nanoground.targets import Box, clip, has_area, is_far_outside
 
+_ANY_CASE = re.IGNORECASE | re.ASCII
 _NUMBER = r"\s*(-?\d{1,6}(?:\.\d+)?)\s*"
 _POINT = rf"\s*\({_NUMBER},{_NUMBER}\)\s*"
 BOX = re.compile(rf"<\|box_start\|>{_POINT},{_POINT}<\|box_end\|>")
 REF = re.compile(r"<\|object_ref_start\|>([^<]*)<\|object_ref_end\|>")
 _IMAGE_TAG = re.compile(r"<image>\s*")
-_OLD_FORMAT = re.compile(r"\bFormat: ?<\|box_start\|>\(x1, ?y1\), ?\(x2, ?y2\)<\|box_end\|>\.?", re.IGNORECASE)
+_OLD_FORMAT = re.compile(r"\bFormat: ?<\|box_start\|>\(x1, ?y1\), ?\(x2, ?y2\)<\|box_end\|>\.?", _ANY_CASE)
 
 _ORDINALS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth"]
 _ORDINAL = rf"{'|'.join(_ORDINALS)}|last|\d{{1,3}}-?(?:st|nd|rd|th)"
 _MENTION = rf"(?:image|frame)[- _]?(\d{{1,3}})\b|({_ORDINAL})(?= (?:image|frame|(?:and|or) (?:the )?\w+ image))"
-MENTION = re.compile(rf"\b(?:{_MENTION})", re.IGNORECASE)
-_IN_MENTION = re.compile(rf"\bin (?:the )?(?:{_MENTION})", re.IGNORECASE)
-_HEADING = re.compile(r"\bimage[- _]?(\d{1,3})\s*:\s*$", re.IGNORECASE)
+MENTION = re.compile(rf"\b(?:{_MENTION})", _ANY_CASE)
+_IN_MENTION = re.compile(rf"\bin (?:the )?(?:{_MENTION})", _ANY_CASE)
+_HEADING = re.compile(r"\bimage[- _]?(\d{1,3})\s*:\s*$", _ANY_CASE)
 _SENTENCE_END = re.compile(r"[.!?;](?:\s|$)|\n")
-_REQUEST = re.compile(r"\b(?:find|locate|track|ground|identify|recognize|detect|where)\b", re.IGNORECASE)
+_REQUEST = re.compile(r"\b(?:find|locate|track|ground|identify|recognize|detect|where)\b", _ANY_CASE)
 
 # Words that point back at an earlier turn. A false alarm only keeps context that was not needed.
 _POINTS_BACK = re.compile(
     r"\b(?:it|its|them|they|their|he|him|his|she|her|same|previous(?:ly)?|earlier|above|before|again|also|too|now|"
     r"next|other|another|just|mentioned|about|there|those|(?:this|that|these) (?:object|one|item|person|image)s?)\b",
-    re.IGNORECASE,
+    _ANY_CASE,
 )
 
 

@@ -1,0 +1,72 @@
+"""Small data sets, written on the spot, for the tests of the converters."""
+
+import json
+import random
+
+from PIL import Image
+
+import prepare_data
+from nanoground.rows import read_rows
+
+SPLITS = ("sft", "grpo", "test")
+
+
+def photo(path, seed=0, size=(100, 50), **options):
+    """A photo unlike that of any other seed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.frombytes("RGB", (4, 2), random.Random(seed).randbytes(24)).resize(size).save(path, **options)
+    return path
+
+
+def voc_xml(filename, objects, size=(100, 50)):
+    boxes = "".join(
+        f"<object><name>{name}</name><bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin>"
+        f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>\n"
+        for name, (x1, y1, x2, y2) in objects
+    )
+    return (
+        f"<annotation>\n<filename>{filename}</filename>\n"
+        f"<size><width>{size[0]}</width><height>{size[1]}</height></size>\n{boxes}</annotation>\n"
+    )
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = content if isinstance(content, str | bytes) else json.dumps(content)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def prepare(output, source, *flags, check_images=True):
+    """Run prepare_data.py, and return the rows of each split and the summary."""
+    prepare_data.main(["--source", source, "--output", str(output), *map(str, flags)])
+    summary = json.loads((output / "summary.json").read_text())
+    return {
+        split: list(read_rows(output / f"{split}.parquet", check_images)) if summary["splits"][split]["rows"] else []
+        for split in SPLITS
+    }, summary
+
+
+def by_id(splits):
+    return {row.id: row for rows in splits.values() for row in rows}
+
+
+def boxes(row):
+    return [item["bbox"] for item in json.loads(row.solution)]
+
+
+def question(row):
+    return next(part["text"] for part in row.messages[-2]["content"] if part["type"] == "text")
+
+
+def counts(summary, kind="skipped"):
+    return {reason: entry["count"] for reasons in summary[kind].values() for reason, entry in reasons.items()}
+
+
+def go_offline(monkeypatch, cache):
+    """Keep `datasets` from the network, and its cache out of the home folder."""
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
