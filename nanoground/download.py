@@ -195,11 +195,12 @@ def find_folder(root: Path, name: str, depth: int = 8) -> Path | None:
     """The shallowest folder called `name` under `root`."""
     level = [root] if root.is_dir() else []
     for _ in range(depth):
-        if found := next((folder / name for folder in level if (folder / name).is_dir()), None):
+        if found := next((folder / name for folder in level if os.path.isdir(folder / name)), None):
             return found
         level = sorted(
             Path(entry.path)
             for folder in level
+            if os.access(folder, os.R_OK | os.X_OK)
             for entry in os.scandir(folder)
             if entry.is_dir() and not entry.name.startswith((".", "__MACOSX"))
         )

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +43,8 @@ def parse_json(text: str, where: str, **options: Any) -> Any:
         return json.loads(text, **options)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
-        raise UserError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')} at {place})") from None
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise UserError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')} at {place}: {near!r})") from None
     except (ValueError, RecursionError):
         raise UserError(f"{where}: the JSON is nested too deeply, or holds a number of thousands of digits") from None
 
@@ -98,7 +100,8 @@ def _array_items(file: IO[str], path: str | Path) -> Iterator[tuple[int, Any]]:
         parser.close()
     except ijson.JSONError as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise UserError(f"{path}, row {number + len(items) + 1}: not valid JSON ({cause.splitlines()[0]})") from None
+        cause = " ".join(" ".join(cause.splitlines()[:2]).split())  # the second line quotes the place
+        raise UserError(f"{path}, row {number + len(items) + 1}: not valid JSON ({cause})") from None
 
 
 def read_table(path: str | Path) -> Iterator[tuple[int, dict]]:
@@ -169,6 +172,7 @@ def fresh_output(folder: str | Path) -> Iterator[Path]:
     """Claim a folder, and leave it as it was found if the work fails, so that the corrected command can run."""
     existed = os.path.isdir(folder)
     folder = claim_output(folder)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop counts as failing too
     try:
         yield folder
     except BaseException:
@@ -177,3 +181,5 @@ def fresh_output(folder: str | Path) -> Iterator[Path]:
         if not existed:
             folder.rmdir()
         raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -179,13 +179,15 @@ def test_mgrounding_in_real_volumes(server, mgrounding, tmp_path, where):
         assert len(by_id(prepare(tmp_path / "out", "mgrounding", "--input", tmp_path / "copy")[0])) == 9
 
 
-def test_coco_is_downloaded_only_where_images_lacks_it(tmp_path, server):
+@pytest.mark.parametrize("images", ["coco", "coco/train2014"])
+def test_coco_is_downloaded_only_where_images_lacks_it(tmp_path, server, images):
+    (tmp_path / images).mkdir(parents=True)
     name = "COCO_train2014_000000000007"
     server.files["train2014.zip"] = zipped({f"train2014/{name}.jpg": photo(tmp_path / "p.jpg").read_bytes()})
     file = write(tmp_path / "val.json", [{"img_id": f"{name}_1", "sents": "a cat", "bbox": [1, 2, 30, 40]}])
     flags = ["--source", "refcoco", "--input", file, "--coco_url", f"{server.url}/train2014.zip"]
     for run in ("first", "second"):
-        more = ["--images", tmp_path / "coco", "--download_dir", tmp_path / f"{run}-cache", "--output", tmp_path / run]
+        more = ["--images", tmp_path / images, "--download_dir", tmp_path / f"{run}-cache", "--output", tmp_path / run]
         prepare_evals.main(list(map(str, flags + more)))
         assert read_rows(tmp_path / run / "val.jsonl")[0].images == [f"{tmp_path}/coco/train2014/{name}.jpg"]
     assert server.log == [("train2014.zip", 0)]

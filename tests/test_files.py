@@ -1,5 +1,6 @@
 import gzip
 import json
+import signal
 
 import pytest
 from hypothesis import given, settings
@@ -77,5 +78,5 @@ def test_a_used_folder_is_refused_and_kept(tmp_path):
 def test_interrupted_work_leaves_no_folder(tmp_path):
     with pytest.raises(KeyboardInterrupt), fresh_output(tmp_path / "out") as folder:
         write_json(folder / "deep" / "a.json", 1)
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGTERM)
     assert not list(tmp_path.iterdir())

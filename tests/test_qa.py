@@ -63,7 +63,7 @@ def test_text_only_rows_with_named_columns(tmp_path):
 
 def test_a_spreadsheet_with_photo_paths_and_a_column_for_each_option(tmp_path):
     path = photo(tmp_path / "pics" / "a.jpg")
-    text = 'Question;Image;A;B;C;Answer\r\n"Which; pet?";pics\\a.JPG;cat;dog;;b\r\n;;;;;\r\n'
+    text = 'My quiz;;\r\nQuestion;Image;A;B;C;Answer\r\n"Which; pet?";pics\\a.JPG;cat;dog;;b\r\n;;;;;\r\n'
     (row,) = convert(tmp_path, write(tmp_path / "qa.csv", text.encode("utf-8-sig")), "--choices_column", "A", "B", "C")
     assert question(row) == "Which; pet?\nOptions:\n- cat\n- dog"
     assert (row.images, row.solution, row.columns) == ([str(path)], "dog", {"choices": ["cat", "dog"]})

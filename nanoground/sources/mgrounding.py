@@ -27,6 +27,7 @@ SUBSETS = [
     "Object_Tracking",
     "Group_Grounding",
 ]
+_ROLES = ("human", "gpt")
 _PHOTO = re.compile(rf"(?:^|/)({'|'.join(SUBSETS)})/(.+)")
 _PLAIN_REQUEST = re.compile(r"[^<]*:\s*<\|object_ref_start\|>[^<]*<\|object_ref_end\|>[\s.?]*")
 
@@ -122,7 +123,7 @@ def _conversation(
     except Unreadable as reason:
         tally.skip(subset, str(reason), f"{where}: {messages}")
         return
-    if isinstance(messages, list) and messages[-1]["from"] == "human":
+    if isinstance(messages, list) and len(messages) % 2:
         tally.skip(subset, "question with no answer", f"{where}: {messages[-1]['value']}")
 
     earlier: list[Example | None] = []  # None for a turn that could not be read
@@ -156,7 +157,7 @@ def _pairs(messages: object, num_images: int) -> list[tuple[str, str]]:
         isinstance(m, dict) and isinstance(m.get("value"), str) for m in messages
     ):
         raise Unreadable("conversation that is malformed")
-    if not messages or any(m.get("from") != ("human", "gpt")[i % 2] for i, m in enumerate(messages)):
+    if not messages or any(str(m.get("from")).strip().lower() != _ROLES[i % 2] for i, m in enumerate(messages)):
         raise Unreadable("conversation in which human and gpt do not take turns")
     texts = [message["value"] for message in messages]
     if texts[0].count("<image>") not in (0, num_images) or any("<image>" in text for text in texts[1:]):

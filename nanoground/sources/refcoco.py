@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,10 @@ class Photos:
         if self.check and not (self.index and self.index.by_stem):
             print(f"{self.folder} holds no photos: fetching COCO train2014 (13 GB) from {self.url}", file=sys.stderr)
             archive = download(self.url, self.download_dir / "train2014.zip")
-            unpack(archive, self.folder if self.folder.name == "train2014" else self.folder / "train2014")
+            with suppress(OSError):
+                self.folder.rmdir()  # only an empty one goes, to make way for the unpacked one
+            in_place = self.folder.name == "train2014" and not self.folder.exists()
+            unpack(archive, self.folder if in_place else self.folder / "train2014")
             self.index = PhotoIndex(self.folder)
 
     def find(self, name: str) -> str:

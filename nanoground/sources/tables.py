@@ -64,20 +64,22 @@ def records(table: Table, columns: list[str] | None = None) -> Iterator[tuple[in
 
 def _csv_records(path: Path) -> Iterator[tuple[int, dict]]:
     with open_text(path) as file:
-        header = next((line for line in file if line.strip(",;\t \n")), "")
-        delimiter = max(",;\t|", key=header.count)
-        if header.lower().startswith("sep="):  # Excel's own note of the delimiter
-            delimiter, header = header[4], next(file, "")
-        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])]
+        names: list[str] = []
+        above, delimiter = 0, ","
+        while sum(map(bool, names)) < 2 and (line := file.readline()):  # a title above the header has one cell
+            above, delimiter = above + 1, max(",;\t|", key=line.count)
+            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
+        if above and sum(map(bool, names)) < 2:
+            raise UserError(f"{path}: found no line that names two or more columns")
         reader = csv.reader(file, delimiter=delimiter, strict=True)
         try:
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(names) :]):
                     raise csv.Error(f"{len(cells)} cells under {len(names)} column names; is a comma not quoted?")
                 if any(cell.strip() for cell in cells):
-                    yield reader.line_num + 1, dict.fromkeys(names) | dict(zip(names, cells))
+                    yield above + reader.line_num, dict.fromkeys(names) | dict(zip(names, cells))
         except csv.Error as error:
-            raise UserError(f"{path}, row {reader.line_num + 1}: not valid CSV ({error})") from None
+            raise UserError(f"{path}, row {above + reader.line_num}: not valid CSV ({error})") from None
 
 
 def save_image(data: bytes, folder: Path, stem: str | None = None) -> str:
