@@ -13,7 +13,7 @@ import itertools
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from typing import Any
 import utils
 from nanoground.box_formats import BoxFormat, qwen_size
 from nanoground.errors import UserError, run_main, warn
+from nanoground.eval_jobs import serve
 from nanoground.examples import Example, to_row
 from nanoground.files import fresh_output, write_json
 from nanoground.flags import COUNT, NATURAL, add_model_flags, add_rollout_flags, check_flags
@@ -48,6 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     source = parser.add_argument_group("whose answers").add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help="a hub name, a folder, or random:lfm2-vl-tiny")
     source.add_argument("--predictions", type=Path, help='JSON Lines of {"id", "completion"}; needs no photos')
+    source.add_argument("--worker", action="store_true", help="for --eval_mode: the models that a trainer sends")
 
     group = parser.add_argument_group("to which questions")
     group.add_argument("--data", type=Path, nargs="+", action="extend", metavar="FILE", help="files of rows to score")
@@ -191,7 +193,7 @@ def warn_of_other_format(stem: str, completions: list[str], box_format: str | No
 # The commands
 
 
-def evaluate_files(args: argparse.Namespace, folder: Path) -> None:
+def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., Any] | None = None) -> None:
     # 1. Everything that can be wrong with the input, before the model loads.
     rewards = Rewards(args, utils.BOX_REWARDS)
     data, hashes = {}, {}
@@ -214,7 +216,7 @@ def evaluate_files(args: argparse.Namespace, folder: Path) -> None:
                 predictions[stem] = [one and to_unit(one, row, args) for one, row in zip(given, data[stem])]
                 warn_of_other_format(stem, [one.completion for one in predictions[stem] if one], args.box_format)
         else:
-            model = load_model(args)
+            model = (load or load_model)(args)
             for stem, rows in data.items():
                 options = [read_choices(row) if args.multiple_choice == "logprob" else [] for row in rows]
                 predictions[stem] = run_model(model, rows, options)
@@ -295,6 +297,8 @@ def answer_query(args: argparse.Namespace, folder: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     check_flags(args)
+    if args.worker and args.data:
+        return serve(args, evaluate_files, load_model)
     if args.image or args.query is not None:
         if not (args.image and args.model and (args.query or "").strip()) or args.data or args.baseline or args.reward:
             raise UserError(

@@ -1,6 +1,8 @@
 """Flags that steer the machinery. The hyperparameters of the algorithms stand in sft.py and grpo.py."""
 
 import math
+import re
+import shlex
 from argparse import (
     Action,
     ArgumentDefaultsHelpFormatter,
@@ -36,6 +38,17 @@ COUNT, NATURAL = bounded(int, 1), bounded(int, 0)
 POSITIVE, NON_NEGATIVE = bounded(float, 0, above=True), bounded(float, 0)
 SHARE, POSITIVE_SHARE = bounded(float, 0, 1), bounded(float, 0, 1, above=True)
 ADAM_BETA = bounded(float, 0, 0.999999)
+
+
+def shell_words(text: str) -> str:
+    shlex.split(text)  # argparse reports the ValueError of an open quote
+    return text
+
+
+def devices(text: str) -> str:
+    if not re.fullmatch(r"cpu|([0-9]+|(GPU|MIG)-[\w/-]+)(,([0-9]+|(GPU|MIG)-[\w/-]+))*", text):
+        raise ArgumentTypeError(f"must be cpu, or GPUs as in CUDA_VISIBLE_DEVICES, such as 7; not {text!r}")
+    return text
 
 
 class Parser(ArgumentParser):
@@ -115,6 +128,17 @@ def add_run_flags(parser: ArgumentParser) -> None:
     add("--eval_steps", type=COUNT, default=1000, help="steps between evaluations; the last step is evaluated too")
     add("--eval_on_start", action=BooleanOptionalAction, default=False, help="evaluate before training, as step 0")
     add("--metric_for_best_model", help="a key of metrics.jsonl (default: the first file's iou_f1, or its reward)")
+    add("--eval_mode", choices=("sync", "sidecar", "reserved"), default="sync",
+        help="sync: training pauses. sidecar: a SLURM job each time, or off a cluster a local process. "
+             "reserved: one lasting worker on a device that does not train")
+    add("--eval_overlap", choices=("skip", "queue"), default="skip",
+        help="when one is due and the one before still runs; the last step's always waits its turn")
+    add("--eval_max_failures", type=COUNT, default=3, help="failures in a row that turn background evaluation off")
+    add("--eval_timeout", type=POSITIVE, default=14400, help="seconds until one has failed, SLURM's queue included")
+    add("--eval_sbatch_args", type=shell_words, metavar="ARGS",
+        help="for the sidecar's sbatch, joined with =: --eval_sbatch_args='--partition=short --mem=64G'")
+    add("--eval_devices", type=devices, metavar="IDS",
+        help="the local worker's CUDA_VISIBLE_DEVICES, or cpu (default: the first GPU that does not train)")
 # fmt: on
 
 
@@ -133,6 +157,13 @@ def check_flags(args: Namespace) -> None:
          f"--vllm_sleep is for vLLM in this process, not for --rollout {flag('rollout')}"),
         (flag("eval_on_start") and not flag("eval_data"), "--eval_on_start needs --eval_data"),
         (flag("metric_for_best_model") and not flag("eval_data"), "--metric_for_best_model needs --eval_data"),
+        (flag("eval_mode", "sync") != "sync" and not flag("eval_data"),
+         f"--eval_mode {flag('eval_mode')} needs --eval_data"),
+        (flag("eval_overlap") == "queue" and flag("eval_mode") == "sync",
+         "--eval_overlap needs --eval_mode sidecar or reserved"),
+        (flag("eval_devices") and flag("eval_mode") == "sync", "--eval_devices needs --eval_mode sidecar or reserved"),
+        (flag("eval_sbatch_args") is not None and (flag("eval_mode") != "sidecar" or flag("eval_devices")),
+         "--eval_sbatch_args is for --eval_mode sidecar, without --eval_devices"),
         (set(flag("freeze") or ()) == set(PARTS), "--freeze names every part, so nothing would train"),
         (flag("num_generations") == 1, "--num_generations must be at least 2: GRPO compares a prompt's completions"),
     ]  # fmt: skip

@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from nanoground import checkpoints, run_folder
+from nanoground.background_eval import FAILED, SKIPPED
 from nanoground.curves import plot_curves
 from nanoground.errors import UserError, warn
 from nanoground.loader import Schedule, Steps, prefetch
@@ -106,6 +107,7 @@ class Run(ExitStack):
         batches = self.enter_context(
             closing(prefetch(Steps(self.rows, self.schedule, self.policy), numbers, self.policy))
         )  # type: ignore[type-var]
+        world.on_main(lambda: validation.resume(self.start))
         self._evaluate(self.start, only_if_unscored=True)
         bar = tqdm(
             initial=self.start, total=self.total_steps, desc=self.stage, disable=not world.is_main, mininterval=1
@@ -134,7 +136,11 @@ class Run(ExitStack):
                 world.say(f"\nstopped by a signal at step {step} and saved; continue with --resume")
                 return
         bar.close()
-        world.on_main(lambda: self._record_scores(validation.drain()))
+        if not self._drain():
+            if not args.save_steps and self.total_steps:
+                checkpoints.save(self.folder, self.total_steps, self.optimizer)
+            world.say("stopped by a signal with evaluations still out; --resume collects them and writes final/")
+            return
         self._prune(self.total_steps)
         checkpoints.save_final(self.folder, self.total_steps, self.policy)
         world.on_main(self._plot)
@@ -191,12 +197,21 @@ class Run(ExitStack):
                 self.validation.submit(step, last=step == self.total_steps)
             self.world.on_main(lambda: self._record_scores(self.validation.collect()))
 
+    def _drain(self) -> bool:
+        """Wait for the evaluations that are still out. False if a signal comes first."""
+        while self.world.on_main(self.validation.awaited):
+            time.sleep(0.2)
+            if any(self.world.gather([self.stop_asked])):
+                return False
+            self.world.on_main(lambda: self._record_scores(self.validation.collect()))
+        return True
+
     def _record_scores(self, results: dict[int, Line]) -> None:
         for step, scores in results.items():
             self.log.add(step, scores)
             if self._remember_score(step, scores):
                 tqdm.write(f"step {step}: {self.validation.best_key(scores)} {self.scores[step]:.3f}")
-            else:
+            elif not (scores.get(SKIPPED) or scores.get(FAILED)):
                 warn(f"--metric_for_best_model {self.args.metric_for_best_model} is none of {', '.join(scores)}")
 
     def _remember_score(self, step: int, line: Line) -> bool:

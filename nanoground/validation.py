@@ -1,10 +1,19 @@
-"""Evaluation during training, in the training processes themselves."""
+"""Evaluation during training: in the training processes themselves, or beside them on staged weights."""
 
+import inspect
+import os
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+import torch
+
+from nanoground.background_eval import EvalQueue
+from nanoground.errors import UserError
+from nanoground.eval_jobs import WEIGHTS, Runner, SlurmJob, Worker, evaluate_flags, worker_devices
 from nanoground.inference import answer
 from nanoground.metrics import Line
 from nanoground.policy import Policy
@@ -15,7 +24,7 @@ Score = Callable[[Sequence[Row], list[str]], dict[str, float]]  # evaluate.score
 
 
 class Validation(ExitStack):
-    """Every process calls `submit`; only the main one calls `collect`, `drain` and `awaited`."""
+    """Every process calls `submit`; only the main one calls `resume`, `collect` and `awaited`."""
 
     def __init__(self, policy: Policy, sets: dict[str, Sequence[Row]], score: Score, engine: Engine | None = None):
         super().__init__()
@@ -23,9 +32,48 @@ class Validation(ExitStack):
         self.args: Namespace = policy.args
         self.owns_engine = engine is None  # GRPO lends its own, which it keeps up to date
         self.results: dict[int, Line] = {}
+        self.queue = EvalQueue(self.args, None)
+        self.callback(self.queue.close)
+        if self.args.eval_mode != "sync":
+            policy.world.on_main(self._choose_runner)
+
+    def _choose_runner(self) -> None:
+        # evaluate.py is where the score function comes from, in a checkout as in an installed package.
+        function, bound = (
+            (self.score.func, self.score.keywords) if isinstance(self.score, partial) else (self.score, {})
+        )
+        rewards = [f"{one.name}:{one.weight}" for one in bound["rewards"].rewards] if bound.get("rewards") else []
+        command = [sys.executable, os.path.abspath(inspect.getfile(function)), *evaluate_flags(self.args, rewards)]
+        args, gpus = self.args, torch.cuda.device_count()
+        runner: Runner
+        if SlurmJob.wanted(args):
+            runner = SlurmJob(command, args.eval_sbatch_args or "", gpus > 0, args.eval_timeout)
+        else:
+            runner = Worker(command, worker_devices(args, gpus), lasting=args.eval_mode == "reserved")
+        self.queue.runner = runner
+        print(f"evaluation: in {runner.place}, with logs in {self.queue.root}", flush=True)
+
+    def resume(self, start: int) -> None:
+        """Collect, repeat or clear away what an earlier attempt left unfinished."""
+        self.queue.resume(start)
 
     def submit(self, step: int, last: bool) -> None:
         """Evaluate the policy as it is now."""
+        if self.args.eval_mode == "sync":
+            self._evaluate_here(step)
+        elif folder := self.policy.world.on_main(lambda: self.queue.admit(step, last)):
+            self._stage(folder)
+
+    def _stage(self, folder: Path) -> None:
+        on_main = self.policy.world.on_main
+        try:
+            self.policy.save(folder / WEIGHTS, merged=False, dtype=self.policy.dtype)
+            on_main(lambda: self.queue.add(folder))
+        except (UserError, OSError) as error:  # a full disk costs an evaluation, not the run; every process gets here
+            cause = f"its weights could not be staged ({error})"
+            on_main(lambda: self.queue.fail(folder, cause))
+
+    def _evaluate_here(self, step: int) -> None:
         if self.engine is None:
             self.engine = start_engine(self.policy)
         elif self.owns_engine:
@@ -43,15 +91,11 @@ class Validation(ExitStack):
     def collect(self) -> dict[int, Line]:
         """The scores that have arrived since the last call, by the step that they came from. Never waits."""
         results, self.results = self.results, {}
-        return results
-
-    def drain(self) -> dict[int, Line]:
-        """Wait for all that is still out."""
-        return self.collect()
+        return self.queue.collect() | results
 
     def awaited(self) -> set[int]:
         """The steps whose scores are still out."""
-        return set()
+        return self.queue.awaited()
 
     def best_key(self, line: Line) -> str:
         """The figure that decides which checkpoint is the best."""
