@@ -141,8 +141,9 @@ class SlurmJob(Runner):
     def __init__(self, command: list[str], sbatch_args: str, on_gpu: bool, timeout: float):
         own = shlex.split(sbatch_args)
         defaults = ["--nodes=1", "--ntasks=1", f"--time={int(timeout // 60) + 1}"]
-        if on_gpu and not any(arg.startswith(("--gres", "--gpus", "-G")) for arg in own):
-            defaults.append("--gpus=1")
+        if on_gpu:  # sbatch refuses two ways of asking for one thing, so a default gives way to any of its kind
+            kinds = {"--gpus=1": ("--gres", "--gpus", "-G"), "--cpus-per-task=8": ("--cpus",), "--mem=64G": ("--mem",)}
+            defaults += [default for default, kind in kinds.items() if not any(arg.startswith(kind) for arg in own)]
         self.command, self.sbatch_args = command, defaults + own
 
     @staticmethod

@@ -168,7 +168,7 @@ def test_a_hanging_sbatch_holds_nothing_up_and_times_out(new_queue, tmp_path, mo
     queue = new_queue(runner=SlurmJob(["true"], "--mem=1G", on_gpu=True, timeout=600))
     stage(queue, 1)
     pid, *words = call("sbatch")
-    assert {"--gpus=1", "--mem=1G"} <= set(words)
+    assert {"--gpus=1", "--mem=1G"} <= set(words) and "--mem=64G" not in words
     assert queue.collect() == {} and not gone(int(pid))
     queue.deadline = 0
     assert queue.collect() == {1: FAILED}
@@ -302,7 +302,7 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     def submit_then_stop(self, step, last):
         if step == 0:  # a baseline whose weights do not fit on the disk
             with monkeypatch.context() as patch:
-                patch.setattr(self.policy, "save", lambda *_, **__: open("/dev/full", "wb", 0).write(b"0"))
+                patch.setattr(self.policy, "save", lambda *_, **__: Path("/dev/full").write_text("0"))
                 submit(self, step, last)
         elif last:
             submit(self, step, last)

@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# The whole published recipe: data, SFT, GRPO, and the scores of both models. Run it again to continue.
+#
+#   scripts/recipe.sh DIR [FLAGS]                  here, on every GPU
+#   NODES=2 scripts/recipe.sh --slurm DIR [FLAGS]  as a chain of SLURM jobs, with sidecar evaluation
+#
+# The hyperparameters are the defaults of sft.py and grpo.py; FLAGS go to both. MODEL replaces the starting model,
+# and slurm/data.sh lists the variables for local copies of the data. sbatch reads SBATCH_PARTITION, SBATCH_ACCOUNT.
+set -euo pipefail
+
+slurm=false
+if [[ ${1:-} == --slurm ]]; then
+    slurm=true
+    shift
+fi
+if [[ $# -eq 0 || $1 == -* ]]; then
+    echo "usage: $0 [--slurm] DIR [flags of sft.py and grpo.py]" >&2
+    exit 2
+fi
+out=$1
+shift
+NANOGROUND_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export NANOGROUND_DIR
+
+# stage NAME ARGS: run it now, or submit it to start when the stage before it has succeeded.
+job=''
+stage() {
+    local launcher=$NANOGROUND_DIR/scripts/slurm/$1.sh nodes=1
+    if [[ $1 == sft || $1 == grpo ]]; then nodes=${NODES:-1}; fi
+    if $slurm; then
+        job=$(sbatch --parsable --nodes="$nodes" ${job:+--dependency="afterok:$job" --kill-on-invalid-dep=yes} \
+            "$launcher" "${@:2}")
+        job=${job%%;*}
+        echo "$1: job $job"
+    elif [[ $1 == sft || $1 == grpo ]]; then
+        "${PYTHON:-python}" -m accelerate.commands.launch "$NANOGROUND_DIR/$1.py" --resume "${@:2}"
+        if [[ ! -d $out/$1/final ]]; then
+            echo "$1 was stopped; run this again to continue" >&2
+            exit 1
+        fi
+    else
+        bash "$launcher" "${@:2}"
+    fi
+}
+
+rows=$out/data/mgrounding
+watch=(--eval_data "$out"/data/refcoco_first/refcoco{,+,g}_val.jsonl --eval_on_start)
+if $slurm; then watch+=(--eval_mode sidecar); fi
+benchmarks=("$out"/data/refcoco/{refcoco{,+}_{val,testA,testB},refcocog_{val,test}}.jsonl "$rows/test.parquet")
+
+stage data "$out/data"
+stage sft ${MODEL:+--model "$MODEL"} --data "$rows/sft.parquet" --output_dir "$out/sft" "${watch[@]}" "$@"
+stage grpo --model "$out/sft/final" --data "$rows/grpo.parquet" --output_dir "$out/grpo" "${watch[@]}" "$@"
+if [[ ! -f $out/eval/sft/scores.json ]]; then
+    stage evaluate --model "$out/sft/final" --data "${benchmarks[@]}" --output_dir "$out/eval/sft"
+fi
+if [[ ! -f $out/eval/grpo/scores.json ]]; then
+    stage evaluate --model "$out/grpo/final" --data "${benchmarks[@]}" --output_dir "$out/eval/grpo" \
+        --baseline "$out/eval/sft"
+fi
