@@ -126,6 +126,8 @@ def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards | None) 
 def score(rows: Sequence[Row], completions: list[str], rewards: Rewards | None = None) -> dict[str, float]:
     """Flat scores, with no intervals and no files. A figure that applies to no row is left out."""
     rows = list(rows)
+    if rewards is None and all(read_targets(row, Tags()) is None for row in rows):
+        rewards = Rewards(build_parser().parse_args(["--model", ""]), utils.BOX_REWARDS, default=["exact_match"])
     return {"n": len(rows), **Table(rows, [one.figures for one in grade(rows, completions, rewards)]).points()}
 
 

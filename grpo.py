@@ -25,6 +25,7 @@ from nanoground import flags
 from nanoground.errors import run_main
 from nanoground.preflight import preflight
 from nanoground.rewards import Rewards, add_reward_flags
+from nanoground.rows import as_written
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -123,8 +124,11 @@ def rollout_correction(trainer_logp: Tensor, engine_logp: Tensor, cap: float) ->
 
 def token_weights(lengths: Tensor, loss_type: str, max_length: int) -> Tensor:
     """[N] scored tokens of each completion, on all processes → [N] the weight of each of its tokens in the loss."""
-    denominators = {"dapo": lengths.sum(), "grpo": len(lengths) * lengths, "dr_grpo": len(lengths) * max_length}
-    return (lengths > 0) / (denominators[loss_type] + 0 * lengths).clamp(min=1)
+    if loss_type == "dapo":  # every token of the step weighs the same
+        return (lengths > 0) / lengths.sum().clamp(min=1)
+    if loss_type == "grpo":  # every completion weighs the same
+        return (lengths > 0) / (len(lengths) * lengths).clamp(min=1)
+    return (lengths > 0) / max(len(lengths) * max_length, 1)  # dr_grpo: a constant, so that length has no bias
 
 
 def grpo_loss(
@@ -234,7 +238,8 @@ def log_completions(run: Run, step: int, samples: list[Sample], texts: list[str]
 def train(args: argparse.Namespace) -> None:
     rows, eval_sets = preflight(args)
     rewards = Rewards(args, utils.BOX_REWARDS, DEFAULT_REWARDS)
-    rewards.check(rows)
+    for each in (rows, *eval_sets.values()):
+        rewards.check(as_written(each))
 
     # Imported late, so that --help and a mistake in the data do not wait for torch.
     from nanoground.optimizer import Optimizer

@@ -34,7 +34,7 @@ SOURCE_FLAGS = {
     "mgrounding": {"input", "images", "subsets", "limit", "download_dir"},
     "coco": {"input", "images", "labels", "negatives", "augment"},
     "voc": {"input", "images", "labels", "negatives", "augment"},
-    "synthetic": {"labels", "negatives", "augment", "num_scenes", "tasks", "image_size"},
+    "synthetic": {"labels", "negatives", "augment", "num_scenes", "tasks", "image_size", "colours", "shapes"},
     "qa": {"input", "images", "limit", "config", "split", "question_column", "answer_column", "image_column",
            "choices_column", "keep_columns", "answer_pattern", "answer_is"},
 }  # fmt: skip
@@ -68,6 +68,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--num_scenes", type=int, default=2000, help="how many scenes to draw (default: 2000)")
     add("--tasks", nargs="+", choices=[*GROUNDING_TASKS, "count"], default=GROUNDING_TASKS,
         help="the kinds of question, taken in turn (default: all but count)")
+    add("--colours", nargs="+", choices=list(synthetic.COLOURS), default=list(synthetic.COLOURS), help="default: all")
+    add("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES), help="default: all")
     add("--image_size", type=int, default=128, help="a scene's side in pixels (default: 128)")
 
     add = parser.add_argument_group("--source mgrounding").add_argument
@@ -109,7 +111,15 @@ def read_source(args: argparse.Namespace, tally: Tally) -> Iterable[Example]:
     folder = args.output.resolve() / "images"
     if args.source == "synthetic":
         return synthetic.read(
-            folder, args.num_scenes, args.tasks, args.image_size, args.seed, args.labels, args.negatives
+            folder,
+            args.num_scenes,
+            args.tasks,
+            args.image_size,
+            args.seed,
+            args.labels,
+            args.negatives,
+            args.colours,
+            args.shapes,
         )
     if args.source == "mgrounding":
         source = args.input or mgrounding.HUB_NAME

@@ -31,7 +31,7 @@ class Family:
 
     def __init__(self, config: Any, processor: Any):
         self.config, self.processor = config, processor
-        self.images = getattr(processor, "image_processor", None)
+        self.images: Any = getattr(processor, "image_processor", None)
 
     def part_of(self, name: str) -> str:
         """Which of flags.PARTS a parameter or a module belongs to."""

@@ -82,7 +82,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("compute").add_argument
     add("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto",
         help="of the arithmetic; trained weights stay fp32. auto: bf16 on a GPU that has it, else fp16; fp32 on a CPU")
-    add("--max_tokens_per_batch", type=COUNT, default=4096, help="tokens in a micro-batch; changes only the memory")
+    add("--max_tokens_per_batch", type=COUNT, default=2048, help="tokens in a micro-batch; changes only the memory")
     add("--max_prompt_length", type=COUNT, default=8192, help="longer prompts are dropped and counted, never cut")
     add("--logprob_path", choices=("tree", "plain"), default="tree", help="the token tree, or padded rows")
     add("--dataloader_num_workers", type=NATURAL, help="processes that prepare images (default: 4 on a GPU, else 1)")

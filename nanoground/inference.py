@@ -4,7 +4,6 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -34,7 +33,7 @@ def _encoded(policy: Policy, rows: Sequence[Row], numbers: range) -> Iterator[tu
     size = min(policy.args.rollout_batch_size, 128)
     chunks = [numbers[i : i + size] for i in range(0, len(numbers), size)]
     quiet = not policy.world.is_main or len(chunks) < 2
-    prepared: Any = prefetch(_Chunks(rows, policy.encoder), chunks, policy)
+    prepared = prefetch(_Chunks(rows, policy.encoder), chunks, policy)
     with closing(prepared):
         for chunk, results in zip(tqdm(chunks, desc="evaluate", leave=False, disable=quiet), prepared):
             reasons = [result for result in results if isinstance(result, str)]
@@ -46,7 +45,8 @@ def _encoded(policy: Policy, rows: Sequence[Row], numbers: range) -> Iterator[tu
 def answer(engine: Engine, rows: Sequence[Row]) -> tuple[list[str], int]:
     """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
     policy, world = engine.policy, engine.policy.world
-    texts, dropped = [], 0
+    texts: list[tuple[int, str]] = []
+    dropped = 0
     for prompts, reasons in _encoded(policy, rows, range(world.rank, len(rows), world.size)):
         samples = engine.generate(list(prompts.values()), Sampling(policy.args.max_completion_length))
         texts += zip(prompts, map(policy.encoder.decode, samples))

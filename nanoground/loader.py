@@ -6,8 +6,7 @@ A step's rows and seeds follow from the seed and the step's number alone, so a r
 import math
 import signal
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from nanoground.errors import UserError
 from nanoground.images import image_size
 from nanoground.policy import Policy
 from nanoground.prompts import Encoder
-from nanoground.rows import Row, batched
+from nanoground.rows import Row, as_written, batched
 from nanoground.samples import Prompt
 
 
@@ -29,13 +28,12 @@ class Schedule:
         self.steps_per_epoch = math.ceil(len(rows) / batch_size)
         self.photos = np.arange(len(rows))  # equal for rows on the same photos
         if together > 1:
-            first: dict[Any, int] = {}
-            self.photos[:] = [
-                first.setdefault(hash(tuple(row.images)) if row.images else str(i), i) for i, row in enumerate(rows)
-            ]
-        self.order = lru_cache(maxsize=1)(self._order)
+            first: dict[tuple[str, ...], int] = {}
+            for i, row in enumerate(as_written(rows)):
+                self.photos[i] = first.setdefault(tuple(row.images), i) if row.images else i
+        self.epoch, self.order = 0, self._shuffle(0)
 
-    def _order(self, epoch: int) -> np.ndarray:
+    def _shuffle(self, epoch: int) -> np.ndarray:
         """A shuffle in which up to `together` rows on the same photos stand side by side, to share their prefix."""
         rng = np.random.default_rng([self.seed, epoch])
         order = rng.permutation(self.length)
@@ -46,13 +44,9 @@ class Schedule:
 
     def __getitem__(self, step: int) -> list[int]:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        return self.order(epoch)[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"order": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, order=lru_cache(maxsize=1)(self._order))
+        if epoch != self.epoch:
+            self.epoch, self.order = epoch, self._shuffle(epoch)
+        return self.order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
 
 
 def balance(rows: Sequence[Row], encoder: Encoder, processes: int) -> list[list[int]]:
@@ -100,7 +94,7 @@ class Steps(Dataset):
         return [r for r in results if isinstance(r, Prompt)], [r for r in results if isinstance(r, str)]
 
 
-def prefetch(dataset: Any, keys: Sequence[Any], policy: Policy) -> Iterator[Any]:
+def prefetch(dataset: Any, keys: Sequence[Any], policy: Policy) -> Generator[Any, None, None]:
     """dataset[key] for each key, prepared in worker processes. Close the generator to end them."""
     workers = policy.args.dataloader_num_workers
     if workers is None:

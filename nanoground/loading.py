@@ -1,6 +1,5 @@
 """From `--model` to a transformers model: a hub name, a folder, a LoRA adapter's folder, or `random:NAME`."""
 
-import json
 import os
 import tempfile
 from argparse import Namespace
@@ -17,12 +16,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from nanoground import random_models
 from nanoground.errors import UserError
 from nanoground.families import Family, family_of
+from nanoground.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZED_MARK = "trained_in_4bit"  # an empty file beside an adapter whose base was held in NF4
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 hf.utils.logging.disable_progress_bar()
+# Its advice to install a CUDA convolution kernel does not apply: the token tree has a convolution of its own.
+hf.utils.logging.get_logger("transformers.integrations.hub_kernels").setLevel("ERROR")
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -40,27 +42,21 @@ class Source:
     """Where a model comes from, and all that can be known of it before its weights are read."""
 
     def __init__(self, args: Namespace):
-        name = str(args.model)
-        self.adapter = Path(name) if (Path(name) / ADAPTER_CONFIG).is_file() else None
-        self.quantized = getattr(args, "load_in_4bit", False)
+        name, folder = str(args.model), Path(args.model)
+        self.adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
+        self.quantized = getattr(args, "load_in_4bit", False) or (folder / QUANTIZED_MARK).exists()
         if self.adapter:
-            self.quantized |= (self.adapter / QUANTIZED_MARK).exists()
-            name = json.loads((self.adapter / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+            name = read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"]
         if name.startswith(random_models.PREFIX):
             self.base = name if "@" in name else f"{name}@{args.seed}"
             config, processor = random_models.describe(name)
         else:
-            self.base = str(Path(name).resolve()) if Path(name).exists() else name
-            if not (Path(name) / "config.json").is_file() and (
-                Path(name).parent.is_dir() and "/" in name or Path(name).exists()
-            ):
-                final = f"; did you mean {Path(name) / 'final'}?" if (Path(name) / "final").is_dir() else ""
-                raise UserError(f"cannot load the model {name}: it is not a folder with a config.json{final}")
+            self.base = _locate(name)
             config, processor = _read(hf.AutoConfig, name), None
         self.sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        if processor is None or (self.adapter and (self.adapter / "tokenizer_config.json").exists()):
-            own = self.adapter and (self.adapter / "tokenizer_config.json").exists()
-            processor = _read(hf.AutoProcessor if self.sees else hf.AutoTokenizer, self.adapter if own else name)
+        has_own = (folder / "tokenizer_config.json").exists()  # an adapter's holds the image settings that it knows
+        if has_own or processor is None:
+            processor = _read(hf.AutoProcessor if self.sees else hf.AutoTokenizer, folder if has_own else name)
         self.family: Family = family_of(config, processor)
 
     def load(self, dtype: torch.dtype, compute: torch.dtype, device: torch.device) -> Any:
@@ -70,7 +66,7 @@ class Source:
         if not self.base.startswith(random_models.PREFIX):
             model = self._pretrained(auto_class, self.base, dtype=dtype, **options)
         else:
-            model = random_models.build(self.base, auto_class, random_models.describe(self.base)[0])
+            model = random_models.build(self.base, auto_class)
             if options or dtype != torch.float32:  # only loading quantizes, and only loading keeps buffers in fp32
                 with tempfile.TemporaryDirectory() as folder:
                     model.save_pretrained(folder)
@@ -81,6 +77,9 @@ class Source:
             for rate in ("attention_dropout", "dropout"):
                 if isinstance(getattr(module, rate, None), float):
                     setattr(module, rate, 0.0)
+            # On some CPUs bitsandbytes repacks a layer for inference at its first rollout, and it can then not train.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return model
 
     def _pretrained(self, auto_class: Any, name: str, **options: Any) -> Any:
@@ -105,7 +104,18 @@ class Source:
         return {"quantization_config": config, "device_map": {"": device}}
 
 
-def _read(auto_class: Any, name: str | Path | None, **options: Any) -> Any:
+def _locate(name: str) -> str:
+    """A folder's absolute path, or a hub name as it is. A mistyped path is not looked for on the hub."""
+    path = Path(name)
+    if (path / "config.json").is_file():
+        return str(path.resolve())
+    if path.exists() or name.count("/") > 1 or ("/" in name and path.parent.is_dir()):
+        hint = f"; did you mean {path / 'final'}?" if (path / "final").is_dir() else ""
+        raise UserError(f"cannot load the model {name}: it is not a folder with a config.json{hint}")
+    return name
+
+
+def _read(auto_class: Any, name: str | Path, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, **options)
     except (OSError, ValueError, SafetensorError) as error:

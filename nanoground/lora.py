@@ -75,6 +75,11 @@ class Adapters:
         down, up = whole(layer.lora_A[TRAINED].weight), whole(layer.lora_B[TRAINED].weight)
         return torch.addmm(weight.float(), up.float(), down.float(), alpha=layer.scaling[TRAINED])
 
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for path, layer in self.layers.items():
+            for half in ("lora_A", "lora_B"):
+                yield self.stored_name(f"{path}.{half}.weight"), whole(getattr(layer, half)[TRAINED].weight)
+
     @staticmethod
     def stored_name(name: str) -> str:
         return "base_model.model." + name.replace(f".{TRAINED}.", ".")

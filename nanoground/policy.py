@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_layers import GradientCheckpointingLayer as Block
 
 from nanoground.errors import UserError
 from nanoground.families import Reconcile
@@ -19,7 +20,7 @@ from nanoground.loading import Source, compute_dtype
 from nanoground.logprobs import MicroBatch, Scores, plain_scores, split, tree_scores
 from nanoground.parallel import World, shard, whole
 from nanoground.prompts import Encoder
-from nanoground.rows import Row
+from nanoground.rows import Row, as_written
 from nanoground.samples import Prompt, Sample
 from nanoground.settings import Settings
 from nanoground.tree import teach_trees
@@ -76,7 +77,7 @@ class Policy(nn.Module):
                 raise UserError(f"--{flag} needs --lora_rank")
         if self.sharded and (self.dtype == torch.float16 or self.source.quantized):
             raise UserError("--fsdp works neither in fp16 nor on a 4-bit base")
-        if not self.source.sees and (row := next((row for row in rows if row.images), None)):
+        if not self.source.sees and (row := next((row for row in as_written(rows) if row.images), None)):
             raise UserError(f"{row.where}: the row has an image, but {args.model} reads only text")
         if not self.family.on_tree:
             self.world.say(f"{self.family.config.model_type} has no token tree here: it runs on the slower plain path")
@@ -89,7 +90,8 @@ class Policy(nn.Module):
 
     def _place(self, module: Any) -> None:
         if self.sharded:
-            layers = module.model.get_decoder().layers
+            blocks = module.model.named_modules()
+            layers = [m for name, m in blocks if isinstance(m, Block) and self.family.part_of(name) == "language"]
             shard(module, layers, self.world, self.dtype, self.args.fsdp_offload)
         else:
             module.to(self.world.device)
@@ -172,8 +174,7 @@ class Policy(nn.Module):
         """A folder that `--model` takes. Unless `merged`, a LoRA policy writes only its adapter."""
         adapters = None if merged else self.adapters
         if adapters:
-            own = (pair for pair in self.model.named_parameters() if ".lora_" in pair[0] and ".default." in pair[0])
-            tensors = self.collect((adapters.stored_name(name), whole(parameter)) for name, parameter in own)
+            tensors = self.collect(adapters.weights())
         else:
             tensors = self.collect(self.weights(), dtype)
 

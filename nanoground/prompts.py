@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
 from nanoground.box_formats import BoxFormat
@@ -30,7 +31,7 @@ class Encoder:
         self.processor = family.processor
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.boxes = BoxFormat(settings.box_format, settings.box_decimals)
-        self.image_id = getattr(family.config, "image_token_id", None)
+        self.image_id: int = getattr(family.config, "image_token_id", -1)
         if not self.processor.chat_template:
             raise UserError("the model has no chat template; use its instruction-tuned version")
 
@@ -80,13 +81,12 @@ class Encoder:
             raise UserError(f"{path}: {error}") from None
         ids = [int(i) for i in output.pop("input_ids")[0]]
         inputs = self.family.unpad({key: np.asarray(value) for key, value in output.items()})
-        return Picture(path, image, size or image.size, inputs, ids, ids.count(self.image_id))  # type: ignore[arg-type]
+        return Picture(path, image, size or image.size, inputs, ids, ids.count(self.image_id))
 
     def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         images = self.family.images
-        backend = next(base for base in type(images).__mro__ if base.__name__ == "TorchvisionBackend")
         size = SizeDict(height=height, width=width)
-        return to_pil_image(backend.resize(images, pil_to_tensor(image), size, resample=images.resample))
+        return to_pil_image(TorchvisionBackend.resize(images, pil_to_tensor(image), size, resample=images.resample))
 
     def encode(self, row: Row, pictures: list[Picture]) -> Prompt:
         messages = self.boxes.to_model(row.messages, [picture.size for picture in pictures])
@@ -117,7 +117,7 @@ class Encoder:
             done = after
 
         prompt.slots = [i for i, token in enumerate(prompt.ids) if token == self.image_id]
-        if self.family.on_tree and prompt.unexpanded_ids.count(self.image_id) != len(pictures):  # type: ignore[arg-type]
+        if self.family.on_tree and prompt.unexpanded_ids.count(self.image_id) != len(pictures):
             raise UserError(f"the chat template did not place the row's {len(pictures)} images")
         if problem := self.family.mismatch(prompt, self.reconcile):
             raise UserError(problem)
@@ -129,7 +129,7 @@ class Encoder:
         """Add `text` to the prompt, with each image placeholder expanded."""
         ids = self._tokenize(text)
         if self.family.on_tree or not prompt.pictures:
-            pictures = iter(prompt.pictures[prompt.unexpanded_ids.count(self.image_id) :])  # type: ignore[arg-type]
+            pictures = iter(prompt.pictures[prompt.unexpanded_ids.count(self.image_id) :])
             for token in ids:
                 picture = next(pictures, None) if token == self.image_id else None
                 prompt.ids += picture.ids if picture else [token]

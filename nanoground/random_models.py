@@ -76,14 +76,14 @@ def _vision(hidden: int = 64, mlp: int = 128, layers: int = 2, heads: int = 2) -
     return {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "num_attention_heads": heads}
 
 
-def _lfm2_vl(text: tuple[int, ...] = (), vision: tuple[int, ...] = (), mlp: int = 0) -> tuple[Any, Any]:
+def _lfm2_vl(text: tuple[int, ...] = (128, 4, 4, 4), vision: tuple[int, ...] = (), mlp: int = 0) -> tuple[Any, Any]:
     """With no arguments the tiny one; otherwise one of LFM2.5-VL's shapes."""
-    tiny = not text
+    tiny = not vision
     marks = {"image_start_token": "<|image_start|>", "image_end_token": "<|image_end|>"}
     marks["image_thumbnail_token"] = "<|img_thumbnail|>"
     tiles = [f"<|img_row_{row}_col_{col}|>" for row in range(1, 11) for col in range(1, 10 // row + 1)]
     tokenizer = _tokenizer("<image>", [*marks.values(), *tiles], 0 if tiny else 65536, **marks)
-    text_config = _text(tokenizer, 128, 4, 4, 4) if tiny else _text(tokenizer, *text, 16)
+    text_config = _text(tokenizer, *text)
     hidden = text_config["hidden_size"]
     text_config |= {
         "full_attn_idxs": [1, 3] if tiny else [2, 5, 8, 10, 12, 14],
@@ -144,8 +144,8 @@ def _llama() -> tuple[Any, Any]:
 
 SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {
     "lfm2-vl-tiny": _lfm2_vl,
-    "lfm2-vl-450m": partial(_lfm2_vl, (1024, 16, 8), (768, 3072, 12, 12), 6656),
-    "lfm2-vl-1.6b": partial(_lfm2_vl, (2048, 32, 8), (1152, 4304, 27, 16), 12288),
+    "lfm2-vl-450m": partial(_lfm2_vl, (1024, 16, 8, 16), (768, 3072, 12, 12), 6656),
+    "lfm2-vl-1.6b": partial(_lfm2_vl, (2048, 32, 8, 16), (1152, 4304, 27, 16), 12288),
     "smolvlm-tiny": _smolvlm,
     "qwen2.5-vl-tiny": _qwen25_vl,
     "llama-tiny": _llama,
@@ -160,32 +160,59 @@ def describe(name: str) -> tuple[Any, Any]:
     return SHAPES[match[1]]()
 
 
-def build(name: str, auto_class: Any, config: Any) -> Any:
+def build(name: str, auto_class: Any) -> Any:
+    """The model `random:NAME@SEED`."""
+    config, processor = describe(name)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(int(name.partition("@")[2]))
         model = auto_class.from_config(config, dtype=torch.float32)
         if "-tiny" in name:
-            _initialise_to_learn(model)
+            _initialise_to_learn(
+                model, getattr(processor, "tokenizer", processor).convert_tokens_to_ids([*"0123456789"])
+            )
     return model
 
 
-def _initialise_to_learn(model: Any) -> None:
-    """transformers' default, std 0.02 everywhere, suits wide models. From it a tiny one ignores image and question."""
-    embeddings = model.get_input_embeddings().weight
+def _waves(points: int, count: int) -> torch.Tensor:
+    """[points, count] the slowest cosines over a line; the first is constant."""
+    return torch.cos(math.pi * torch.arange(count) * (torch.arange(points)[:, None] + 0.5) / points)
+
+
+def _mix(basis: torch.Tensor, width: int, std: float) -> torch.Tensor:
+    """[n, k] → [n, width]: random vectors that are alike where the basis's rows are."""
+    mixed = basis @ torch.randn(basis.shape[1], width)
+    return mixed * std / mixed.std()
+
+
+def _initialise_to_learn(model: Any, digits: list[int]) -> None:
+    """transformers' default, std 0.02 everywhere, suits wide models; from it a tiny one ignores image and question.
+
+    These weights are still random and know no task, but they are smooth: nearby places, nearby pixels and nearby
+    digits start alike, so what is learned about one carries over to its neighbours.
+    """
     for name, module in model.named_modules():
         in_tower = ("vision" in name or "visual" in name) and "merger" not in name
         if isinstance(module, (nn.Linear, nn.Conv1d)) and not in_tower:
             # Keep the signal's size from layer to layer, but let convolutions and MLPs start quiet beside attention.
             quiet = name.endswith(("conv.out_proj", "feed_forward.w2", "mlp.down_proj"))
             module.weight.normal_(std=(0.1 if quiet else 1) / math.sqrt(module.weight[0].numel()))
+        elif name.endswith(("self_attn.out_proj", "mlp.fc2")):
+            module.weight *= 0.1  # the tower starts by passing colour and place through
         elif name.endswith(("q_layernorm", "k_layernorm")):
             module.weight.fill_(1.3)  # attention sharp enough to tell tokens apart
         elif name.endswith("embedding_norm"):
             module.weight.fill_(0.3)  # the head is the embedding, which is large
         elif name.endswith("position_embedding"):
-            # A random mix of slow 2-D waves, so that nearby patches have similar positions from the start.
-            side = math.isqrt(module.num_embeddings)
-            waves = torch.cos(math.pi * torch.arange(4) * (torch.arange(side)[:, None] + 0.5) / side)  # [side, 4]
-            basis = torch.einsum("ya,xb->yxab", waves, waves).reshape(side * side, 16)[:, 1:]
-            module.weight.copy_(basis @ torch.randn(15, module.embedding_dim) * 0.25)
-    embeddings.normal_(std=0.5)
+            waves = _waves(math.isqrt(module.num_embeddings), 4)
+            speed = (torch.arange(4)[:, None] + torch.arange(4)).clamp(min=1)
+            basis = (torch.einsum("ya,xb->yxab", waves, waves) / speed**2).reshape(-1, 16)[:, 1:]
+            module.weight.copy_(_mix(basis, module.embedding_dim, 0.6))
+        elif name.endswith("patch_embedding") and isinstance(module, nn.Linear):
+            # Each filter reads a patch's mean colour, more its hue than its brightness, and the colour's slopes.
+            waves = _waves(16, 2)
+            mix = torch.randn(module.out_features, 2, 2, 3)
+            mix[:, 0, 0] -= 0.7 * mix[:, 0, 0].mean(-1, keepdim=True)
+            module.weight.copy_(torch.einsum("oabc,ya,xb->oyxc", mix, waves, waves).flatten(1) * 0.7 / 256)
+    embeddings = model.get_input_embeddings().weight.normal_(std=0.5)
+    by_value = _mix(_waves(10, 4)[:, 1:] * torch.tensor([1, 0.8, 0.5]), embeddings.shape[1], 0.5)
+    embeddings[digits] = 0.9 * by_value + 0.44 * embeddings[digits]

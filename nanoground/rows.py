@@ -222,10 +222,15 @@ def _write_parquet(path: Path, records: Iterable[dict]) -> None:
             writer.write_table(pa.concat_tables(tables, promote_options="permissive"))
 
 
+def as_written(rows: Sequence[Row]) -> Iterable[Row]:
+    """For a pass over all rows that opens no photo: it does not look for them on the disk either."""
+    return map(rows.as_written, range(len(rows))) if isinstance(rows, Rows) else rows
+
+
 def data_hash(rows: Sequence[Row]) -> str:
     """A fingerprint of the ids, texts, columns and image file names, in order. Moving the folder keeps it."""
     digest = hashlib.sha256()
-    for row in map(rows.as_written, range(len(rows))) if isinstance(rows, Rows) else rows:
+    for row in as_written(rows):
         messages = _with_paths(row.messages, lambda image: image.replace("\\", "/").rpartition("/")[2].strip().lower())
         columns = {name: value for name, value in row.columns.items() if value is not None}
         digest.update(json.dumps([row.id, row.task, messages, columns], sort_keys=True, default=str).encode())

@@ -51,6 +51,8 @@ class Run(ExitStack):
         self.line: Line = {}
         self.scores: dict[int, float] = {}  # by step, of --metric_for_best_model
         self.start, self.finished = self.world.on_main(self._open)
+        for stop in (signal.SIGTERM, signal.SIGUSR1):
+            self.callback(signal.signal, stop, signal.signal(stop, lambda *_: setattr(self, "stop_asked", True)))
 
     def _open(self) -> tuple[int, bool]:
         self.enter_context(run_folder.lock(self.folder))
@@ -101,12 +103,10 @@ class Run(ExitStack):
         args, world = self.args, self.world
         self.validation, self.watch, self.dropped = self.enter_context(validation), Watch(), 0
         world.on_main(self._begin_log)
-        for stop in (signal.SIGTERM, signal.SIGUSR1):
-            self.callback(signal.signal, stop, signal.signal(stop, lambda *_: setattr(self, "stop_asked", True)))
         numbers = range(self.start + 1, self.total_steps + 1)
         batches = self.enter_context(
             closing(prefetch(Steps(self.rows, self.schedule, self.policy), numbers, self.policy))
-        )  # type: ignore[type-var]
+        )
         world.on_main(lambda: validation.resume(self.start))
         self._evaluate(self.start, only_if_unscored=True)
         bar = tqdm(
@@ -147,7 +147,7 @@ class Run(ExitStack):
         world.say(f"saved {self.folder / 'final'}" + (f"; {self.dropped} rows were dropped" if self.dropped else ""))
 
     def _begin_log(self) -> None:
-        facts = {"stage": self.stage, "data_hash": self.data_hash, "model_hash": self.policy.fingerprint}
+        facts: Line = {"stage": self.stage, "data_hash": self.data_hash, "model_hash": self.policy.fingerprint}
         facts |= {"rows": len(self.rows), "total_steps": self.total_steps, "processes": self.world.size}
         run_id = run_folder.write_record(self.folder, self.args, self.start, **facts)
         self.log = Log(self.folder / run_folder.METRICS, self.args, run_id, self.start)

@@ -100,5 +100,5 @@ class Validation(ExitStack):
     def best_key(self, line: Line) -> str:
         """The figure that decides which checkpoint is the best."""
         stem = Path(self.args.eval_data[0]).stem if self.args.eval_data else ""
-        keys = [f"eval/{stem}/{name}" for name in ("iou_f1", "reward", "exact_match")]
+        keys = [f"eval/{stem}/{name}" for name in ("iou_f1", "reward")]
         return self.args.metric_for_best_model or next((key for key in keys if key in line), keys[0])

@@ -12,54 +12,69 @@ from nanoground.targets import Box
 
 COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (40, 80, 230), "yellow": (235, 200, 30)}
 SHAPES = ("circle", "square", "triangle")
-KINDS = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
 BACKGROUND = (240, 240, 240)
-SIDES = (0.22, 0.42)  # of a shape, as shares of the image's side
+SIDES = (0.28, 0.45)  # of a shape, as shares of the image's side
 MAX_COUNT = 5
 
 
 def read(
-    folder: Path, num_scenes: int, tasks: Sequence[str], size: int, seed: int, labels: Sequence[str], negatives: float
+    folder: Path,
+    num_scenes: int,
+    tasks: Sequence[str],
+    size: int,
+    seed: int,
+    labels: Sequence[str],
+    negatives: float,
+    colours: Sequence[str] = tuple(COLOURS),
+    shapes: Sequence[str] = SHAPES,
 ) -> Iterator[Example]:
     """Draw the scenes into `folder`, taking the tasks in turn. `labels` limits what is asked for."""
-    asked = _kinds_named(labels)
+    colours, shapes = list(dict.fromkeys(colours)), list(dict.fromkeys(shapes))
+    if len(colours) < 2:
+        raise UserError("--colours needs at least two, or no question would have to choose a shape")
+    asked = _kinds_named(labels, colours, shapes)
     folder.mkdir(parents=True, exist_ok=True)
     for index in range(num_scenes):
         rng = random.Random(f"{seed}/{index}")
         name, task, label = f"scene-{index:06d}", tasks[index % len(tasks)], rng.choice(asked)
-        scenes = _contents(task, label, rng)
+        scenes = _contents(task, label, colours, shapes, rng)
         images, boxes = [], []
         for image_id, kinds in enumerate(scenes):
             images.append(str(folder / f"{name}-{image_id}.png"))
             for kind, bbox in zip(kinds, _draw(kinds, size, rng, images[-1])):
-                if kind == label:
-                    boxes.append(Box(label, bbox, image_id if len(scenes) > 1 else None))
+                boxes.append(Box(kind, bbox, image_id if len(scenes) > 1 else None))
         if task == "count":
             yield Example(name, task, images, str(len(scenes[0])), question="How many shapes?", where=name)
+        elif task == "refer":
+            # Every shape is asked for. With one question a scene, a small model long guesses from the picture alone.
+            for number, box in enumerate(box for box in boxes if box.label in asked):
+                yield Example(f"{name}-{number}", task, images, [box], label=box.label, where=name)
         else:
-            yield Example(name, task, images, sorted(boxes), label=label, where=name)
+            targets = sorted(box for box in boxes if box.label == label)
+            yield Example(name, task, images, targets, label=label, where=name)
         absent = [kind for kind in asked if all(kind not in kinds for kinds in scenes)]
         if absent and rng.random() < negatives:
             yield Example(f"{name}-absent", "absent", images, [], label=rng.choice(absent), where=name)
 
 
-def _kinds_named(labels: Sequence[str]) -> list[str]:
-    named = {label: [kind for kind in KINDS if label.strip().lower() in (kind, *kind.split())] for label in labels}
+def _kinds_named(labels: Sequence[str], colours: list[str], shapes: list[str]) -> list[str]:
+    known = [f"{colour} {shape}" for colour in colours for shape in shapes]
+    named = {label: [kind for kind in known if label.strip().lower() in (kind, *kind.split())] for label in labels}
     for label, kinds in named.items():
         if not kinds:
-            raise UserError(f"--labels {label!r}: scenes hold {', '.join(COLOURS)} shapes: {', '.join(SHAPES)}")
-    return sorted({kind for kinds in named.values() for kind in kinds}) or KINDS
+            raise UserError(f"--labels {label!r}: scenes hold {', '.join(colours)} shapes: {', '.join(shapes)}")
+    return sorted({kind for kinds in named.values() for kind in kinds}) or known
 
 
-def _contents(task: str, label: str, rng: random.Random) -> list[list[str]]:
+def _contents(task: str, label: str, colours: list[str], shapes: list[str], rng: random.Random) -> list[list[str]]:
     """The kinds of shape in each image of a scene."""
 
     def others(count: int) -> list[str]:
-        colours = [colour for colour in COLOURS if colour != label.split()[0]]
-        return [f"{colour} {rng.choice(SHAPES)}" for colour in rng.sample(colours, count)]
+        rest = [colour for colour in colours if colour != label.split()[0]]
+        return [f"{colour} {rng.choice(shapes)}" for colour in rng.sample(rest, min(count, len(rest)))]
 
     if task == "count":
-        return [rng.choices(KINDS, k=rng.randint(1, MAX_COUNT))]
+        return [[f"{rng.choice(colours)} {rng.choice(shapes)}" for _ in range(rng.randint(1, MAX_COUNT))]]
     if task == "multi":
         return [[label] * rng.randint(2, 3) + others(1)]
     if task == "absent":

@@ -1,0 +1,26 @@
+"""`nanoground grpo ...` and `accelerate launch -m nanoground grpo ...`: the stage scripts, from any folder."""
+
+import runpy
+import sys
+from pathlib import Path
+
+STAGES = ("prepare_data", "prepare_evals", "sft", "grpo", "evaluate")
+
+
+def main() -> None:
+    usage = f"usage: nanoground {{{','.join(STAGES)}}} [flags]; each stage has its own --help"
+    if sys.argv[1:] in (["-h"], ["--help"]):
+        print(usage)
+        return
+    if len(sys.argv) < 2 or sys.argv[1] not in STAGES:
+        sys.exit(usage)
+    # A wheel carries the scripts in nanoground/stages; a checkout has them beside the package.
+    package = Path(__file__).resolve().parent
+    folder = package / "stages" if (package / "stages").is_dir() else package.parent
+    sys.path.insert(0, str(folder))
+    script = str(folder / f"{sys.argv.pop(1)}.py")
+    runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""nanoground against TRL: `python -m scripts.benchmark`."""

@@ -1,0 +1,179 @@
+"""One side's turn in the benchmark, in a process of its own."""
+
+import json
+import os
+import sys
+import time
+import zlib
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanoground.metrics import memory
+from nanoground.rows import read_rows
+
+LENGTH, BETA, LEARNING_RATE = 36, 0.01, 1e-6
+ON_GPU = torch.cuda.is_available()
+
+
+@dataclass
+class Work:
+    model: str
+    data: str
+    batch: int  # prompts a step
+    generations: int  # 0 for SFT
+    steps: int
+    vllm: bool
+    budget: int = 0  # our tokens in a micro-batch, if not the default
+    micro_batch: int = 0  # TRL's rows in one
+
+
+def checksum(completions: list[Any], **_: Any) -> list[float]:
+    """A reward that costs nothing, and has a spread in every group, so that no work is skipped."""
+    return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
+
+
+def export(work: Work, _: Path) -> dict[str, Any]:
+    import evaluate
+    import utils
+    from nanoground.parallel import World
+    from nanoground.policy import Policy
+
+    folder = Path(work.data) / "model"
+    args = evaluate.build_parser().parse_args(["--model", work.model, "--precision", "fp32"])
+    Policy(args, World(), utils.reconcile_image_tokens).save(folder)
+    return {"folder": str(folder)}
+
+
+def _count_first_step(counts: dict[str, float], folder: Path) -> None:
+    """During the warm-up step, count the FLOPs of the training pass's linear layers, and what it saves for backward."""
+    from nanoground.policy import Policy
+
+    real = Policy.run
+
+    def run(policy: Policy, model: Any, batch: Any) -> Any:
+        if (folder / "metrics.jsonl").stat().st_size:
+            return real(policy, model, batch)
+        saved: dict[int, int] = {}
+
+        def multiply(layer: Any, inputs: Any) -> None:
+            counts["flops"] += 2 * inputs[0].numel() * layer.out_features * (3 if torch.is_grad_enabled() else 1)
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+                hooks.enter_context(layer.register_forward_pre_hook(multiply))
+            scores = real(policy, model, batch)
+        weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+        activations = sum(size for pointer, size in saved.items() if pointer not in weights)
+        counts["activation_bytes"] = max(counts["activation_bytes"], activations)
+        return scores
+
+    Policy.run = run  # type: ignore[method-assign, assignment]
+
+
+def ours(work: Work, folder: Path) -> dict[str, Any]:
+    import grpo
+    import sft
+
+    flags: list[Any] = ["--model", work.model, "--data", work.data, "--output_dir", folder / "run", "--save_steps", 0]
+    flags += ["--max_steps", work.steps, "--learning_rate", LEARNING_RATE]
+    if work.generations:
+        flags += ["--prompts_per_step", work.batch, "--num_generations", work.generations, "--beta", BETA]
+        flags += ["--max_completion_length", LENGTH, "--no-mask_truncated_completions"]
+        flags += ["--reward", f"{__file__}::checksum", "--rollout", "vllm" if work.vllm else "transformers"]
+        flags += ["--max_prompt_length", 512]
+    else:
+        flags += ["--batch_size", work.batch]
+    if work.budget:
+        flags += ["--max_tokens_per_batch", work.budget]
+    counts = {"flops": 0.0, "activation_bytes": 0.0}
+    _count_first_step(counts, folder / "run")
+    (grpo if work.generations else sft).main([str(flag) for flag in flags])
+    lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()][1:]
+    times = {key: [line[key] for line in lines] for key in lines[0] if key.startswith("time/")}
+    length = lines[-1].get("completions/mean_length") or lines[-1]["tokens"] / work.batch
+    return times | counts | {"peak_gb": lines[-1]["memory/peak_gb"], "length": length}
+
+
+def trl(work: Work, folder: Path) -> dict[str, Any]:
+    import datasets
+    import transformers
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+    from nanoground.vllm_engine import engine_options
+
+    device, ends, peaks = torch.device("cuda" if ON_GPU else "cpu"), [], []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if ON_GPU:
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+            peaks.append(memory(device)["memory/peak_gb"])
+
+    records = []
+    for row in read_rows(work.data):
+        record = {"images": row.images, "prompt": [{"role": "user", "content": row.prompt[0]["content"][-1]["text"]}]}
+        records.append(
+            record if work.generations else record | {"completion": [{"role": "assistant", "content": row.solution}]}
+        )
+    data = datasets.Dataset.from_list(records).cast_column("images", datasets.List(datasets.Image()))
+    settings = {
+        "output_dir": str(folder / "run"),
+        "model_init_kwargs": {"dtype": "float32"},
+        "use_cpu": not ON_GPU,
+        "bf16": ON_GPU,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "learning_rate": LEARNING_RATE,
+        "max_steps": work.steps,
+        "per_device_train_batch_size": work.micro_batch,
+        "gradient_accumulation_steps": work.batch * max(1, work.generations) // work.micro_batch,
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "report_to": "none",
+    }
+    if work.generations:
+        if work.vllm:
+            _give_vllm(engine_options(not ON_GPU))
+            settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 512 + LENGTH}
+            settings |= {"vllm_importance_sampling_mode": "token_truncate", "vllm_gpu_memory_utilization": 0.25}
+        config = GRPOConfig(
+            **settings,
+            num_generations=work.generations,
+            max_completion_length=LENGTH,
+            beta=BETA,
+            use_bias_correction_kl=False,
+        )
+        trainer = GRPOTrainer(work.model, checksum, config, data, callbacks=[Clock()])
+    else:
+        trainer = SFTTrainer(
+            work.model, SFTConfig(**settings, max_length=None), train_dataset=data, callbacks=[Clock()]
+        )
+    trainer.train()
+    log = trainer.state.log_history[-2]
+    length = log.get("completions/mean_length") or len(trainer.processing_class.tokenizer.encode(row.solution)) + 1
+    return {"time/step": [b - a for a, b in zip(ends, ends[1:])], "peak_gb": peaks[-1], "length": length}
+
+
+def _give_vllm(options: dict[str, Any]) -> None:
+    """TRL has no way to pass what vLLM's CPU build needs, so lend it our engine's options, and fp32."""
+    if options:
+        import vllm
+
+        real = vllm.LLM.__init__
+        vllm.LLM.__init__ = lambda llm, *args, **given: real(llm, *args, **given | options | {"dtype": "float32"})
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+
+
+if __name__ == "__main__":
+    side, work, folder = sys.argv[1], Work(**json.loads(sys.argv[2])), Path(sys.argv[3])
+    result = {"export": export, "ours": ours, "trl": trl}[side](work, folder)
+    (folder / "result.json").write_text(json.dumps(result))

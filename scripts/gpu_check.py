@@ -1,0 +1,117 @@
+"""The two halves of scripts/gpu_check.sh."""
+
+import json
+import math
+import os
+import statistics
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import grpo
+import utils
+from nanoground.errors import UserError, run_main
+from nanoground.parallel import World
+from nanoground.policy import Policy
+from nanoground.preflight import preflight
+from nanoground.rollout import start_engine
+from nanoground.samples import Prompt, Sample, Sampling
+
+TIMED_STEPS = 4
+
+
+def check(name: str, value: float, limit: float) -> bool:
+    print(f"{'ok  ' if value <= limit else 'FAIL'} {name}: {value:.1e} (at most {limit:.0e})", flush=True)
+    return value <= limit
+
+
+def logprobs(policy: Policy, samples: list[Sample], backward: bool = False) -> Tensor:
+    """All the samples' raw log-probs, end to end."""
+    found = {}
+    for batch in policy.micro_batches(samples):
+        with torch.set_grad_enabled(backward):
+            scores = policy(batch)
+        if backward:
+            (scores.logp * batch.mask).sum().backward()
+        found |= {i: row[mask].cpu() for i, row, mask in zip(batch.index.tolist(), scores.raw_logp, batch.mask)}
+    return torch.cat([found[i] for i in sorted(found)])
+
+
+def tree_against_plain(policy: Policy, samples: list[Sample], exact: bool) -> list[bool]:
+    results = []
+    for policy.on_tree in (False, True):
+        values = logprobs(policy, samples, backward=True)
+        results.append((values, [p.grad.cpu() for p in policy.trained().values() if p.grad is not None]))
+        policy.zero_grad()
+    (plain, plain_grads), (tree, tree_grads) = results
+    norm = torch.nn.utils.get_total_norm
+    error = norm(a - b for a, b in zip(tree_grads, plain_grads, strict=True)) / norm(plain_grads)
+    return [
+        check("tree against plain, mean log-prob gap", (tree - plain).abs().mean().item(), 1e-4 if exact else 0.05),
+        check("tree against plain, relative gradient error", error.item(), 1e-3 if exact else 0.2),
+    ]
+
+
+def agree(args: Namespace) -> None:
+    rows, _ = preflight(args)
+    policy = Policy(args, World(), utils.reconcile_image_tokens, rows)
+    prompts = [prompt for prompt in policy.encoder.encode_all(rows[:4]) if isinstance(prompt, Prompt)]
+    if not prompts:
+        raise UserError(policy.encoder.encode_all(rows[:1])[0])
+    if policy.world.device.type == "cuda" and args.rollout in ("auto", "vllm") and not policy.source.quantized:
+        args.rollout, args.vllm_sleep = "vllm", True
+    engine, exact = start_engine(policy), policy.dtype == torch.float32
+    limit = 1e-3 if exact else args.max_logprob_gap
+    sampling = Sampling(min(32, args.max_completion_length), n=2, temperature=1.0)
+
+    def gap(samples: list[Sample]) -> float:
+        theirs = torch.tensor([value for sample in samples for value in sample.logprobs])
+        return (logprobs(policy, samples) - theirs).abs().mean().item()
+
+    samples = engine.generate(prompts, sampling)
+    passed = [check("engine against trainer at the start", gap(samples), limit)]
+    engine.rest()
+    if policy.family.on_tree:
+        passed += tree_against_plain(policy, samples[:4], exact)
+
+    # Shake the weights until stale ones could not pass: first the vision tower's alone, for the same photos.
+    for part in ("vision", "language"):
+        weights = [p for name, p in policy.trained().items() if policy.family.part_of(name) == part]
+        if not weights or (part == "vision" and not any(prompt.pictures for prompt in prompts)):
+            continue
+        for size in (1e-3 * 2**n for n in range(10)):
+            for weight in weights:
+                weight.data.add_(torch.randn_like(weight), alpha=size)
+            if (stale := gap(samples)) > 2 * limit:
+                break
+        engine.update()
+        samples = engine.generate(prompts, sampling)
+        engine.rest()
+        after = "sleep, wake and " * args.vllm_sleep + f"an update of the {part} weights"
+        passed.append(
+            check(f"engine against trainer after {after} (stale: {stale:.1e})", gap(samples), min(limit, stale / 2))
+        )
+    if not args.vllm_sleep:
+        print("skip sleep and wake: they need vLLM on a GPU")
+    if not all(passed):
+        raise UserError("a check failed; do not start the long run")
+
+
+def speed(args: Namespace) -> None:
+    asked, args.max_steps = args.max_steps, 1 + TIMED_STEPS
+    args.save_steps, args.eval_data, args.eval_on_start, args.wandb_project = 0, [], False, None
+    grpo.train(args)
+    folder, processes = Path(args.output_dir), int(os.environ.get("PROCESSES", "1"))
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    seconds = statistics.median(line["time/step"] for line in lines[1:])
+    rows = json.loads((folder / "run.json").read_text())["rows"]
+    steps = asked or math.ceil(args.epochs * math.ceil(rows / (args.prompts_per_step * processes)))
+    print(f"{seconds:.2f} s a step, {lines[-1]['memory/peak_gb']:.1f} GB at the peak")
+    print(f"{steps:,} steps on {processes} process(es): {steps * seconds / 3600:.1f} hours, before their communication")
+
+
+if __name__ == "__main__":
+    run_main(lambda: {"agree": agree, "speed": speed}[sys.argv[1]](grpo.build_parser().parse_args(sys.argv[2:])))

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Sourced by quickstart.sh and test.sh: makes .venv if it is missing, and activates it.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+if [ ! -x "$ROOT/.venv/bin/python" ]; then
+  python=${PYTHON:-$(command -v python3.11 || command -v python3)}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "error: Python 3.11 is needed; set PYTHON to its path" >&2
+    exit 1
+  fi
+  "$python" -m venv "$ROOT/.venv"
+fi
+export VIRTUAL_ENV="$ROOT/.venv" PATH="$ROOT/.venv/bin:$PATH"
+
+# install NAME REQUIREMENTS [pip flags]: installs them, unless the same text was installed under that name before.
+install() {
+  local stamp="$VIRTUAL_ENV/$1.txt" wanted=$2
+  [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || return 0
+  echo "installing $1 into .venv" >&2
+  echo "$wanted" > "$stamp.new"
+  # uv is many times faster; pip knows the user's own index settings.
+  { python -m pip install -q uv && python -m uv pip install -q -r "$stamp.new" "${@:3}"; } ||
+    python -m pip install -q -r "$stamp.new" "${@:3}"
+  mv "$stamp.new" "$stamp"
+}
+
+install requirements "$(grep -v '^vllm' "$ROOT/requirements.txt")"
