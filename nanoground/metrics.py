@@ -157,5 +157,5 @@ class Watch:
             if self.best - recent > max(abs(self.best) / 2, 0.05):
                 found["collapse"] = f"the reward is collapsing, from {self.best:.2f} to {recent:.2f}: {gentler}"
         fresh = [kind for kind in found if line["step"] - self.said.get(kind, -self.QUIET) >= self.QUIET]
-        self.said.update(dict.fromkeys(fresh, line["step"]))
+        self.said.update(dict.fromkeys(fresh, int(line["step"])))
         return [f"step {line['step']}: {found[kind]}" for kind in fresh]

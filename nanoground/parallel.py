@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -82,8 +82,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """The full tensor. For a sharded one, every process must make this call."""
-    tensor = tensor.detach()
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
 
 
 def placed_like(full: Tensor, like: Tensor) -> Tensor:

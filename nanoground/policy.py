@@ -92,6 +92,9 @@ class Policy(nn.Module):
         if self.sharded:
             blocks = module.model.named_modules()
             layers = [m for name, m in blocks if isinstance(m, Block) and self.family.part_of(name) == "language"]
+            # FSDP2 reduces a layer's gradients when its input's is known. Were that to depend on whether a process
+            # has an image, as it does when the embeddings are frozen, their collectives would fall out of step.
+            module.model.get_input_embeddings().register_forward_hook(_always_with_gradient)
             shard(module, layers, self.world, self.dtype, self.args.fsdp_offload)
         else:
             module.to(self.world.device)
@@ -173,10 +176,7 @@ class Policy(nn.Module):
     def save(self, folder: Path, merged: bool = True, dtype: torch.dtype = torch.float32, final: bool = False) -> None:
         """A folder that `--model` takes. Unless `merged`, a LoRA policy writes only its adapter."""
         adapters = None if merged else self.adapters
-        if adapters:
-            tensors = self.collect(adapters.weights())
-        else:
-            tensors = self.collect(self.weights(), dtype)
+        tensors = self.collect(adapters.weights()) if adapters else self.collect(self.weights(), dtype)
 
         def write() -> None:
             self.describe(folder, dtype, with_config=not adapters)
@@ -219,6 +219,10 @@ class _Frozen(nn.Module):
 
     def forward(self, batch: MicroBatch) -> Scores:
         return self.run(self.model, batch)
+
+
+def _always_with_gradient(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output
 
 
 def writing(folder: Path, write: Callable[[], None]) -> None:

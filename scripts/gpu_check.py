@@ -30,7 +30,7 @@ def check(name: str, value: float, limit: float) -> bool:
 
 def logprobs(policy: Policy, samples: list[Sample], backward: bool = False) -> Tensor:
     """All the samples' raw log-probs, end to end."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for batch in policy.micro_batches(samples):
         with torch.set_grad_enabled(backward):
             scores = policy(batch)

@@ -28,10 +28,11 @@ words=" ${data_flags[*]:-} "
 if [ "$source" = synthetic ]; then
   scenes=(--num_scenes 4000 --tasks refer --colours red green blue --shapes square)
   # SFT is short on purpose: trained to its limit, the model would leave GRPO little to show.
-  sft=(--max_steps 600) grpo=(--max_steps 200 --learning_rate 2e-4)
+  sft=(--max_steps 450) grpo=(--max_steps 250 --learning_rate 2e-4)
 else
   scenes=()
-  sft=(--max_steps 900) grpo=(--max_steps 100 --learning_rate 5e-5)
+  # Without strong weight decay the model learns a few hundred photos by heart.
+  sft=(--max_steps 600 --weight_decay 1.5) grpo=(--max_steps 100 --learning_rate 5e-5)
 fi
 read -ra more_sft <<< "${SFT_FLAGS:-}"
 read -ra more_grpo <<< "${GRPO_FLAGS:-}"

@@ -157,7 +157,7 @@ def test_the_token_budget_and_the_path_change_nothing(tmp_path, data, monkeypatc
         monkeypatch.setattr(
             Encoder, "__init__", lambda self, *a: real(self, *a) or self.stop_ids.extend(range(100, 140))
         )
-        flags += ["--mask_truncated_completions"]
+        flags += ["--mask_truncated_completions", "--temperature", 3]
     grads = []
     for name, more in enumerate(
         (
