@@ -165,9 +165,8 @@ def compare(run: Run, samples: list[Sample], rewards: list[float]) -> tuple[Tens
     weights = token_weights(all_lengths, args.loss_type, args.max_completion_length)
     groups = all_rewards.reshape(-1, args.num_generations)  # [P, G]
     advantages = group_advantages(groups, args.scale_rewards) if everyone else groups
-    run.report(
-        {"tokens": int(all_lengths.sum()), "frac_reward_zero_std": (advantages == 0).all(1).double().mean().item()}
-    )
+    no_spread = (advantages == 0).all(1).double().mean().item()
+    run.report({"tokens": int(all_lengths.sum()), "frac_reward_zero_std": no_spread})
     mine = ranks == run.world.rank
     return advantages.flatten()[mine].float(), weights[mine].float()
 
@@ -177,15 +176,18 @@ def learn(
 ) -> None:
     """`--num_iterations` updates of the policy on one step's completions."""
     args, optimizer, meter = run.args, run.optimizer, run.meter
+    cap = args.vllm_importance_sampling_clip_max
     advantages, weights = compare(run, samples, rewards)
 
     # What has no gradient is not run, though it has counted in the denominators. Where that is everything, one
     # completion runs all the same: it keeps the engine's log-probs checked against the trainer's.
-    useful = ((weights > 0) & ((advantages != 0) | (args.beta > 0))).nonzero()[:, 0].tolist() or [0][: len(samples)]
+    useful = [i for i in range(len(samples)) if weights[i] and (advantages[i] or args.beta)]
+    if samples and not useful:
+        useful = [0]
     samples = [samples[i] for i in useful]
     advantages, weights = advantages[useful].to(run.world.device), weights[useful].to(run.world.device)
 
-    fixed = []  # for each micro-batch, what the later passes keep from the first
+    fixed = []  # old_logp, ref_logp and the correction of each micro-batch: later passes keep those of the first
     for iteration in range(args.num_iterations):
         with run.timed("train"):
             to_ask = reference if iteration == 0 else None
@@ -195,9 +197,7 @@ def learn(
                 if iteration == 0:  # the policy is still the one that sampled, so π_old costs no forward pass
                     old_logp = scores.logp.detach()
                     engine_logp = batch.padded([sample.logprobs for sample in batch.samples])
-                    correction = rollout_correction(
-                        scores.raw_logp, engine_logp, args.vllm_importance_sampling_clip_max
-                    )
+                    correction = rollout_correction(scores.raw_logp, engine_logp, cap)
                     fixed.append((old_logp, old_logp if ref_logp is None else ref_logp, correction))
                     meter.add("rollout/logprob_gap", (scores.raw_logp - engine_logp).abs(), batch.mask)
 
@@ -206,33 +206,13 @@ def learn(
                 optimizer.scale(loss).backward()
 
                 meter.add_loss(loss / args.num_iterations)
-                for name, values in (
-                    ("kl", kl * bool(reference)),
-                    ("clip_fraction", clipped),
-                    ("entropy", scores.entropy),
-                ):
-                    meter.add(name, values, batch.mask)
+                meter.add("kl", kl if reference else 0 * kl, batch.mask)
+                meter.add("clip_fraction", clipped, batch.mask)
+                meter.add("entropy", scores.entropy, batch.mask)
 
         with run.timed("optimizer"):
             run.report({"grad_norm": optimizer.clip()})
             optimizer.step(step)
-
-
-def log_completions(run: Run, step: int, samples: list[Sample], texts: list[str], scored: dict[str, list]) -> None:
-    for name, values in scored.items():
-        run.meter.add(name, values)
-    run.meter.add("completions/mean_length", [len(sample.ids) for sample in samples])
-    run.meter.add("completions/truncated", [sample.truncated for sample in samples])
-    if run.args.log_completions_steps and (step - 1) % run.args.log_completions_steps == 0:
-        rows = [sample.prompt.row for sample in samples[: run.args.num_generations]]
-        shown = zip(rows, texts, (None if reward != reward else reward for reward in scored["reward"]))
-        run.report(
-            {
-                "completions": [
-                    {"id": row.id, "solution": row.solution, "completion": t, "reward": r} for row, t, r in shown
-                ]
-            }
-        )
 
 
 def train(args: argparse.Namespace) -> None:
@@ -242,6 +222,7 @@ def train(args: argparse.Namespace) -> None:
         rewards.check(as_written(each))
 
     # Imported late, so that --help and a mistake in the data do not wait for torch.
+    from nanoground.metrics import show_completions
     from nanoground.optimizer import Optimizer
     from nanoground.policy import Policy
     from nanoground.rollout import start_engine
@@ -274,9 +255,10 @@ def train(args: argparse.Namespace) -> None:
             with run.timed("reward"):
                 texts = [policy.encoder.decode(sample) for sample in samples]
                 totals, by_name = rewards(texts, [sample.prompt.row for sample in samples])
-                scored: dict[str, list] = {"reward": totals, **{f"reward/{name}": v for name, v in by_name.items()}}
-                scored["completions/parsed"] = [utils.parse_boxes(rewards.answer(text)) is not None for text in texts]
-                log_completions(run, step, samples, texts, scored)
+                parsed = [utils.parse_boxes(rewards.answer(text)) is not None for text in texts]
+                run.meter.add_rollouts(samples, totals, by_name, parsed)
+                if args.log_completions_steps and (step - 1) % args.log_completions_steps == 0:
+                    run.report(show_completions(samples[: sampling.n], texts, totals))
 
             learn(run, step, policy, reference, samples, totals)
 

@@ -63,6 +63,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--format_hint", action=argparse.BooleanOptionalAction, default=True,
         help='open each question with the answer format and vary the wording; without, ask just "Find LABEL"')
     add("--question_first", action=argparse.BooleanOptionalAction, default=False, help="put the text before the images")
+    add("--answer_tag", metavar="NAME", help="write each answer as <NAME>answer</NAME>, so that SFT teaches the tag")
 
     add = parser.add_argument_group("--source synthetic").add_argument
     add("--num_scenes", type=int, default=2000, help="how many scenes to draw (default: 2000)")
@@ -150,7 +151,7 @@ def write_split(split: str, examples: Iterable[Example], args: argparse.Namespac
         for example in tqdm(examples, desc=f"writing {split}", unit=" rows", disable=None, leave=False):
             tasks[example.task] += 1
             wording = 0 if split == "test" else stable_hash(args.seed, example.id)
-            yield to_row(example, wording, args.format_hint, args.question_first)
+            yield to_row(example, wording, args.format_hint, args.question_first, args.answer_tag)
 
     write_rows(args.output / f"{split}.parquet", rows())
     return {"rows": tasks.total(), "tasks": dict(sorted(tasks.items()))}

@@ -30,7 +30,13 @@ class Example:
 _FIELDS = attrgetter(*(f.name for f in fields(Example)))
 
 
-def to_row(example: Example, wording: int = 0, format_hint: bool = True, question_first: bool = False) -> Row:
+def to_row(
+    example: Example,
+    wording: int = 0,
+    format_hint: bool = True,
+    question_first: bool = False,
+    answer_tag: str | None = None,
+) -> Row:
     """Word an example as a chat. Any integer picks a wording, and 0 is the pinned one."""
     hint_index, question_index = divmod(wording, len(phrasings.QUESTIONS))
     if example.question or not example.label:
@@ -49,6 +55,7 @@ def to_row(example: Example, wording: int = 0, format_hint: bool = True, questio
 
     messages = []
     for asked, answered in [*example.history, (question, answer)]:
+        answered = f"<{answer_tag}>{answered}</{answer_tag}>" if answer_tag else answered
         messages.append({"role": "user", "content": [text_part(asked)]})
         messages.append({"role": "assistant", "content": [text_part(answered)]})
     images, text = [image_part(path) for path in example.images], list(messages[0]["content"])

@@ -50,6 +50,10 @@ class Family:
         if min_tokens or max_tokens:
             raise UserError(f"--min_image_tokens and --max_image_tokens do not apply to {self.config.model_type}")
 
+    def vllm_obstacle(self) -> str | None:
+        """Why vLLM cannot run the model as it is configured, if it cannot."""
+        return None
+
     def target_size(self, size: Size) -> Size | None:
         """The one size that the processor resizes an image to, if there is one."""
         return None
@@ -194,6 +198,12 @@ class Idefics3(Family):
 
     def _token_pixels(self) -> int:
         return self.config.vision_config.patch_size * self.config.scale_factor
+
+    def vllm_obstacle(self) -> str | None:
+        resized = self.images.max_image_size["longest_edge"] != self.config.vision_config.image_size
+        return (
+            "vLLM takes SmolVLM's tiles only at their own size, which --max_image_tokens changed" if resized else None
+        )
 
     def estimate_tokens(self, size: Size) -> int:
         return self.processor.image_seq_len * (1 + 12 * self.images.do_image_splitting)

@@ -15,7 +15,7 @@ from nanoground.loader import prefetch
 from nanoground.parallel import World
 from nanoground.policy import Policy
 from nanoground.prompts import Encoder
-from nanoground.rollout import Engine, start_engine
+from nanoground.rollout import Engine, check_gap, start_engine
 from nanoground.rows import Row
 from nanoground.samples import Prompt, Sample, Sampling
 
@@ -68,10 +68,22 @@ class Answerer:
         self.dropped = 0
 
     def answer(self, rows: Sequence[Row]) -> list[str]:
-        self.engine = self.engine or start_engine(self.policy)
+        if self.engine is None:
+            self.engine = start_engine(self.policy)
+            self._check(self.engine, rows[:1])
         texts, dropped = answer(self.engine, rows)
         self.dropped += dropped
         return texts
+
+    @torch.no_grad()
+    def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
+        """An engine that runs the model wrongly would give low scores, and no error."""
+        policy = self.policy
+        prompts = [prompt for prompt in policy.encoder.encode_all(rows) if isinstance(prompt, Prompt)]
+        samples = engine.generate(prompts, Sampling(min(16, policy.args.max_completion_length)))
+        for batch in policy.micro_batches(samples):
+            theirs = batch.padded([sample.logprobs for sample in batch.samples])
+            check_gap((policy(batch).raw_logp - theirs)[batch.mask].abs().mean().item(), policy.args.max_logprob_gap)
 
     @torch.no_grad()
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:

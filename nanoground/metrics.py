@@ -16,6 +16,7 @@ from torch import Tensor
 from nanoground.errors import UserError
 from nanoground.files import replacing
 from nanoground.parallel import World
+from nanoground.samples import Sample
 
 Line = dict[str, Any]
 
@@ -23,8 +24,8 @@ Line = dict[str, Any]
 class Meter:
     """Means over a step's micro-batches and processes. The sums stay on the device until `result`."""
 
-    def __init__(self, *names: str):
-        self.sums: dict[str, list[Any]] = {name: [0.0, 0.0] for name in names}
+    def __init__(self) -> None:
+        self.sums: dict[str, list[Any]] = {}  # name → [total, count]
 
     def add(self, name: str, values: Any, mask: Tensor | None = None) -> None:
         """`values`: a list, or a tensor with its mask. None and NaN mean "not measured"."""
@@ -41,6 +42,14 @@ class Meter:
         """A micro-batch's part of the step's loss."""
         self.sums.setdefault("loss", [0.0, 0.0])[0] += part.detach()
 
+    def add_rollouts(self, samples: list[Sample], totals: list[float], by_name: dict, parsed: list[bool]) -> None:
+        self.add("reward", totals)
+        for name, values in by_name.items():
+            self.add(f"reward/{name}", values)
+        self.add("completions/mean_length", [len(sample.ids) for sample in samples])
+        self.add("completions/truncated", [sample.truncated for sample in samples])
+        self.add("completions/parsed", parsed)
+
     def result(self, world: World) -> Line:
         everyone = world.gather([{name: [float(x) for x in pair] for name, pair in self.sums.items()}])
         line: Line = {"loss": 0.0}
@@ -48,6 +57,14 @@ class Meter:
             total, count = (sum(sums[name][i] for sums in everyone if name in sums) for i in (0, 1))
             line[name] = total if name == "loss" else total / count if count else None
         return line
+
+
+def show_completions(samples: list[Sample], texts: list[str], rewards: list[float]) -> Line:
+    shown = [
+        {"id": row.id, "solution": row.solution, "completion": text, "reward": None if math.isnan(reward) else reward}
+        for row, text, reward in zip((sample.prompt.row for sample in samples), texts, rewards)
+    ]
+    return {"completions": shown}
 
 
 def memory(device: torch.device) -> Line:

@@ -39,6 +39,14 @@ def check_prompt(prompt: Prompt, engine_ids: list[int]) -> None:
         )
 
 
+def check_gap(gap: float, limit: float) -> None:
+    if gap > limit:
+        raise UserError(
+            f"the rollout engine's log-probs are {gap:.3f} from the trainer's, over --max_logprob_gap {limit}: "
+            "it runs other weights, or sees other pixels. --rollout transformers avoids it"
+        )
+
+
 def _vllm_obstacle(policy: Policy) -> str | None:
     if not find_spec("vllm"):
         return "vLLM is not installed"
@@ -47,7 +55,7 @@ def _vllm_obstacle(policy: Policy) -> str | None:
     )
     if cpu_build != (policy.world.device.type == "cpu"):
         return "the installed vLLM is built for a " + ("CPU" if cpu_build else "GPU, and there is none")
-    return None
+    return policy.family.vllm_obstacle()
 
 
 def _choose(policy: Policy) -> tuple[str, str]:

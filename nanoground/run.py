@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -22,12 +21,14 @@ from nanoground.loader import Schedule, Steps, prefetch
 from nanoground.metrics import Line, Log, Meter, Watch, memory
 from nanoground.optimizer import Optimizer
 from nanoground.parallel import World
+from nanoground.rollout import check_gap
 from nanoground.rows import Row, data_hash
 from nanoground.samples import Prompt
 from nanoground.settings import read_versioned
 from nanoground.validation import Validation
 
 SHOWN = ("loss", "reward", "kl")  # in the progress bar
+NAMED_DROPS = 20  # dropped rows that are named on the terminal; metrics.jsonl names them all
 
 
 class Run(ExitStack):
@@ -167,19 +168,14 @@ class Run(ExitStack):
         line |= {"dropped_rows": len(dropped), **self.times, **memory(self.world.device)}
         if dropped:
             line["dropped"] = dropped
-        gap, max_gap = line.get("rollout/logprob_gap") or 0, self.args.max_logprob_gap
-        if step == self.start + 1 and gap > max_gap:
-            raise UserError(
-                f"the rollout engine's log-probs are {gap:.3f} from the trainer's, over --max_logprob_gap {max_gap}: "
-                "it runs other weights, or sees other pixels. Nothing was saved; --rollout transformers avoids it"
-            )
+        max_gap = self.args.max_logprob_gap
+        if step == self.start + 1:
+            check_gap(line.get("rollout/logprob_gap") or 0, max_gap)
 
         def write() -> None:
             self.log.append(line)
-            for message in [
-                *(f"dropped {reason}" for reason in dropped[: max(0, 20 - self.dropped)]),
-                *self.watch.check(line, max_gap),
-            ]:
+            named = [f"dropped {reason}" for reason in dropped[: max(0, NAMED_DROPS - self.dropped)]]
+            for message in named + self.watch.check(line, max_gap):
                 with tqdm.external_write_mode():
                     warn(message)
             self.dropped += len(dropped)
@@ -223,6 +219,6 @@ class Run(ExitStack):
         limit = self.args.save_total_limit
         self.world.on_main(lambda: checkpoints.prune(self.folder, step, limit, self.scores, self.validation.awaited()))
 
-    def _plot(self) -> Any:
+    def _plot(self) -> None:
         if self.log.path.stat().st_size:
             plot_curves(self.log.path, self.folder / "curves.png")

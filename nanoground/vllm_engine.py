@@ -12,7 +12,7 @@ from nanoground.rollout import Engine, check_prompt
 from nanoground.samples import Prompt, Sample, Sampling
 
 
-def sampling_parameters(prompt: Prompt, sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:
+def sampling_parameters(sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:
     return {
         "n": sampling.n,
         "max_tokens": sampling.max_tokens,
@@ -21,7 +21,6 @@ def sampling_parameters(prompt: Prompt, sampling: Sampling, stop_ids: list[int])
         "top_k": sampling.top_k,
         "min_p": 0.0,
         "repetition_penalty": sampling.repetition_penalty,
-        "seed": prompt.seed,
         "stop_token_ids": stop_ids,
         "logprobs": 0,  # of the sampled token only
         "detokenize": False,
@@ -57,6 +56,7 @@ class VllmEngine(Engine):
             options["distributed_executor_backend"] = "external_launcher"
         if policy.source.sees:
             options |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
+            options["mm_device_do_normalize"] = False  # its mean and std are buffers, which the dummy load scrambles
         from vllm import LLM
 
         # The engine reads only the policy's config and processor. Its weights always come by `update`, so the path
@@ -88,8 +88,10 @@ class VllmEngine(Engine):
         for request, prompt in zip(requests, prompts):
             if prompt.pictures:
                 request["multi_modal_data"] = {"image": [picture.image for picture in prompt.pictures]}
-        stop_ids = self.policy.encoder.stop_ids
-        parameters = [SamplingParams(**sampling_parameters(prompt, sampling, stop_ids)) for prompt in prompts]
+        if self.on_cpu and prompts:  # its CPU build fails on a seeded request whose prefill comes in chunks
+            torch.manual_seed(prompts[0].seed)
+        shared = sampling_parameters(sampling, self.policy.encoder.stop_ids)
+        parameters = [SamplingParams(**shared, seed=None if self.on_cpu else prompt.seed) for prompt in prompts]
         samples = []
         for prompt, output in zip(prompts, self.llm.generate(requests, parameters, use_tqdm=False) if prompts else ()):
             check_prompt(prompt, list(output.prompt_token_ids))

@@ -66,7 +66,7 @@ class ServerEngine(Engine):
             body = {
                 "token_ids": prompt.unexpanded_ids,
                 "content_parts": [{"type": "image_url", "url": _data_url(picture)} for picture in prompt.pictures],
-                "sampling_params": sampling_parameters(prompt, sampling, self.policy.encoder.stop_ids),
+                "sampling_params": sampling_parameters(sampling, self.policy.encoder.stop_ids),
                 "return_token_ids": True,
             }
             answer = self._post("/inference/v1/generate", body)

@@ -68,8 +68,11 @@ def parsed(call):
     return name, args
 
 
+@pytest.mark.slow
 def test_shellcheck():
-    done = subprocess.run(["shellcheck", *ROOT.glob("scripts/**/*.sh")], capture_output=True, text=True)
+    done = subprocess.run(
+        ["shellcheck", ".ci/run", *ROOT.glob("scripts/**/*.sh")], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout
 
 

@@ -59,7 +59,7 @@ def follow_updates(folder, model, *flags):
         row("2", "Is", c, "in", a, "<image>?"),
         row("3", "No photo"),
     ]
-    prompts, engine = encode(policy, rows[2:3] if model == REAL else rows), start_engine(policy)
+    prompts, engine = encode(policy, rows[:1] if model == REAL else rows), start_engine(policy)
 
     def measure():
         return engine_gap(policy, engine.generate(prompts, WARPED))
@@ -93,7 +93,7 @@ def follow_updates(folder, model, *flags):
         [LFM2, "--image_splitting"],
         [SMOL, "--image_splitting"],
         [QWEN],
-        pytest.param([REAL, "--max_image_tokens", 16], marks=pytest.mark.realdata),
+        pytest.param([REAL], marks=pytest.mark.realdata),
     ],
     ids=["lfm2", "lfm2-tiled", "smolvlm-tiled", "qwen", "real-smolvlm"],
 )
@@ -190,6 +190,9 @@ def test_a_server_is_trained_against_and_its_death_leaves_a_resumable_run(tmp_pa
         while not (run / "checkpoint-4").exists() and trainer.poll() is None and server.poll() is None:
             time.sleep(0.1)
     finally:
+        if server.poll() is not None:
+            trainer.kill()
+            pytest.fail((tmp_path / "server.log").read_text()[-3000:])
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
     output = finish(trainer, code=1)
