@@ -1,5 +1,6 @@
 """All that differs between model families. A new family is one subclass, and one entry in FAMILIES."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+from transformers.vision_utils import get_vision_position_ids
 
 from nanoground.errors import UserError
 from nanoground.samples import Picture, Prompt
@@ -283,7 +285,11 @@ class Qwen25Vl(Family):
         tower = model.model.visual
         patches = _batch([picture.inputs["pixel_values"] for picture in pictures], tower.patch_embed.proj.weight)
         grids = torch.from_numpy(np.concatenate([picture.inputs["image_grid_thw"] for picture in pictures]))
-        return [tower(patches, grid_thw=grids.to(patches.device)).pooler_output]
+        # The grid stays on the host, where every block reads its windows' lengths without waiting for the GPU.
+        where = get_vision_position_ids(grids, tower.spatial_merge_size).to(patches.device, non_blocking=True)
+        # In fp16 the 3B model's last block can overflow; vLLM clamps at the same place.
+        with tower.merger.register_forward_pre_hook(lambda _, inputs: inputs[0].nan_to_num(math.nan)):
+            return [tower(patches, grid_thw=grids, position_ids=where).pooler_output]
 
     def project(self, model: Any, pictures: list[Picture], seen: list[Tensor]) -> Tensor:
         return seen[0]

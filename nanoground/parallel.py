@@ -29,6 +29,8 @@ class World:
         self.rank: int = state.process_index
         self.size: int = state.num_processes
         self.is_main = self.rank == 0
+        # cuDNN's attention plans anew, and keeps the plan, for every shape; trees and decoding rarely repeat one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def gather(self, items: list[Any]) -> list[Any]:
         """Every process's items, in the order of the ranks."""

@@ -1,12 +1,17 @@
 """What a rollout engine is, and which one runs."""
 
+import math
 from importlib import metadata
 from importlib.util import find_spec
+
+import torch
 
 from nanoground.errors import UserError
 from nanoground.policy import Policy
 from nanoground.samples import Prompt, Sample, Sampling
 from nanoground.tree import common_prefix
+
+VLLM_WORKING_MEMORY = 2e9  # bytes beside its weights, at the least
 
 
 class Engine:
@@ -25,7 +30,12 @@ class Engine:
     def rest(self) -> None:
         """No sampling comes before the next `update`, so memory may be given back."""
 
-    def sample(self, prompt: Prompt, ids: list[int], logprobs: list[float]) -> Sample:
+    def sample(self, prompt: Prompt, ids: list[int], logprobs: list[float] | None) -> Sample:
+        """`logprobs` is None where the engine cannot give raw ones; they then count as not measured."""
+        if logprobs is None:
+            logprobs = [math.nan] * len(ids)
+        elif math.isnan(sum(logprobs)):
+            raise UserError(f"{prompt.row.where}: the model's output is not a number; try a wider --precision")
         return Sample(prompt, ids, logprobs, truncated=ids[-1] not in self.policy.encoder.stop_ids)
 
 
@@ -55,6 +65,11 @@ def _vllm_obstacle(policy: Policy) -> str | None:
     )
     if cpu_build != (policy.world.device.type == "cpu"):
         return "the installed vLLM is built for a " + ("CPU" if cpu_build else "GPU, and there is none")
+    if not cpu_build:
+        share = policy.args.vllm_gpu_memory_utilization
+        needed = policy.model.num_parameters() * policy.dtype.itemsize + VLLM_WORKING_MEMORY
+        if needed > share * torch.cuda.get_device_properties(policy.world.device).total_memory:
+            return f"vLLM needs {needed / 1e9:.0f} GB, more than --vllm_gpu_memory_utilization {share} gives it"
     return policy.family.vllm_obstacle()
 
 

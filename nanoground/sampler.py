@@ -239,7 +239,6 @@ class PagedEngine(TransformersEngine):
         groups = {}
         for prompt, pairs in groupby(zip(each, outputs.values()), key=lambda pair: pair[0]):
             groups[prompt] = [
-                self.sample(prompt, out.generated_tokens, out.logprobs if raw else [math.nan] * len(out.logprobs))
-                for _, out in pairs
+                self.sample(prompt, out.generated_tokens, out.logprobs if raw else None) for _, out in pairs
             ]
         return groups

@@ -1,5 +1,6 @@
 """Rollouts from vLLM inside the training process: one engine on each process's own device."""
 
+import hashlib
 import os
 import tempfile
 from pathlib import Path
@@ -36,8 +37,28 @@ def engine_options(on_cpu: bool) -> dict[str, Any]:
         return {}
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    # The CPU build's rotary kernel gives wrong queries for LFM2.
-    return {"enforce_eager": True, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+    return {
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},  # that kernel is wrong for LFM2
+        "block_size": 32,  # a group shares its prompt up to the last whole block; the default here is 128
+    }
+
+
+def _description(policy: Policy) -> Path:
+    """The policy's config and processor, in a folder named by their content: the path keys vLLM's compile cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanoground" / "vllm"
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        draft = Path(scratch) / "model"
+        policy.describe(draft, policy.dtype)
+        content = b"".join(path.read_bytes() for path in sorted(draft.rglob("*")) if path.is_file())
+        folder = cache / hashlib.sha256(content).hexdigest()[:16]
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # else an earlier run, or another process, has written the same
+                raise
+    return folder
 
 
 class VllmEngine(Engine):
@@ -61,12 +82,10 @@ class VllmEngine(Engine):
 
         # The engine reads only the policy's config and processor. Its weights always come by `update`, so the path
         # that every step depends on is the one that the first step's log-prob check tests.
-        self.folder = tempfile.TemporaryDirectory(prefix="nanoground-vllm-")
-        policy.describe(Path(self.folder.name), policy.dtype)
         longest = getattr(policy.model.config.get_text_config(), "max_position_embeddings", 2**31)
         threads = torch.get_num_threads()
         self.llm = LLM(
-            self.folder.name,
+            str(_description(policy)),
             load_format="dummy",
             dtype=policy.dtype,
             seed=args.seed,
@@ -79,6 +98,7 @@ class VllmEngine(Engine):
         )
         torch.set_num_threads(threads)
         self.asleep = False
+        self.rest()  # so that the first step's check covers sleeping and waking too
         self.update()
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Sample]:

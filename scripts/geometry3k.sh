@@ -14,6 +14,7 @@ out=$1
 shift
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=${PYTHON:-python}
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}  # time to save after SIGTERM
 
 prepare=("$python" "$root/prepare_data.py" --source qa --input "${DATA:-hiyouga/geometry3k}")
 if [[ ! -f $out/test/summary.json ]]; then

@@ -27,12 +27,14 @@ words=" ${data_flags[*]:-} "
 
 if [ "$source" = synthetic ]; then
   scenes=(--num_scenes 4000 --tasks refer --colours red green blue --shapes square)
-  # SFT is short on purpose: trained to its limit, the model would leave GRPO little to show.
-  sft=(--max_steps 450) grpo=(--max_steps 250 --prompts_per_step 8 --learning_rate 2e-4)
+  # SFT stops early and without decay, on purpose: trained to its limit, the model would leave GRPO little to show.
+  sft=(--max_steps 700 --learning_rate 1e-3 --lr_scheduler_type constant)
+  grpo=(--max_steps 200 --prompts_per_step 8 --learning_rate 1.5e-4)
 else
   scenes=()
   # Without strong weight decay the model learns a few hundred photos by heart.
-  sft=(--max_steps 450 --weight_decay 1.5) grpo=(--max_steps 100 --prompts_per_step 16 --learning_rate 6e-5)
+  sft=(--max_steps 450 --learning_rate 2e-3 --weight_decay 1.5)
+  grpo=(--max_steps 100 --prompts_per_step 16 --learning_rate 6e-5)
 fi
 read -ra more_sft <<< "${SFT_FLAGS:-}"
 read -ra more_grpo <<< "${GRPO_FLAGS:-}"
@@ -46,7 +48,7 @@ stage prepare_data.py --source synthetic --no-format_hint --question_first ${sce
   ${data_flags[@]+"${data_flags[@]}"} --output "$out/data"
 
 stage sft.py "${common[@]}" --model random:lfm2-vl-tiny --data "$out/data/sft.parquet" --output_dir "$out/sft" \
-  --box_decimals 2 --batch_size 16 --learning_rate 2e-3 --adam_beta2 0.95 "${sft[@]}" ${more_sft[@]+"${more_sft[@]}"}
+  --box_decimals 2 --batch_size 16 --adam_beta2 0.95 "${sft[@]}" ${more_sft[@]+"${more_sft[@]}"}
 
 stage grpo.py "${common[@]}" --model "$out/sft/final" --data "$out/data/grpo.parquet" --output_dir "$out/grpo" \
   --rollout "${ROLLOUT:-transformers}" --num_generations 8 "${grpo[@]}" \

@@ -88,6 +88,13 @@ def test_a_second_stop_token_is_not_truncation(tmp_path):
     assert line["tokens"] == 8 * line["completions/mean_length"] and line["grad_norm"] > 0
 
 
+def test_a_model_that_gives_nan_stops_the_run():
+    policy = make_policy(TEXT)
+    policy.model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(UserError, match="row 0: the model's output is not a number"):
+        start_engine(policy).generate(encode(policy, [row("0", "Find it")]), Sampling(2, temperature=1.0))
+
+
 def test_another_prompt_in_the_engine_stops_the_run():
     (prompt,) = encode(make_policy(TEXT), [row("0", "Find it")])
     with pytest.raises(UserError, match="row 0.*differ from token 3"):

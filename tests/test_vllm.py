@@ -103,6 +103,30 @@ def test_vllm_builds_the_trainers_prompts_and_follows_its_weights(tmp_path, argv
     assert max(gaps.values()) < 1e-3
 
 
+def count_work(folder, model):
+    """What vLLM computes for one prompt with eight completions of one token."""
+    policy = make_policy(model, "--rollout", "vllm", "--max_prompt_length", 512, "--max_image_tokens", 256)
+    (prompt,), engine = encode(policy, [row("0", photo(folder, "a", (576, 416)), "Find it")]), start_engine(policy)
+    work = {"prompt": len(prompt.ids), "tokens": 0, "images": 0}
+
+    def count(kind, amount):
+        return lambda *arguments: work.update({kind: work[kind] + amount(arguments[-1])})
+
+    def watch(model):
+        model.vision_tower.register_forward_hook(count("images", lambda _: 1))
+        model.language_model.model.layers[0].feed_forward.register_forward_hook(count("tokens", len))
+
+    engine.llm.apply_model(watch)
+    engine.generate([prompt], Sampling(1, n=8, temperature=1.0))
+    return work
+
+
+def test_vllm_encodes_and_prefills_once_for_a_group(tmp_path):
+    work = in_a_process("count_work", tmp_path, LFM2)
+    assert work["images"] == 1
+    assert work["tokens"] <= work["prompt"] + 7 * 32  # each sibling repeats what follows the last whole cache block
+
+
 def load_in_stock_vllm(folder, final):
     from nanoground.vllm_engine import engine_options
 
