@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from nanoground.augment import with_flips
+from nanoground.augment import COPIES, with_copies
 from nanoground.errors import UserError, run_main, warn
 from nanoground.examples import Example, Tally, to_row
 from nanoground.files import fresh_output, write_json
@@ -59,7 +59,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("questions").add_argument
     add("--labels", nargs="+", default=[], help="ask only for these classes (default: all)")
     add("--negatives", type=float, default=0.0, help="add this many rows about an absent class per row (default: 0)")
-    add("--augment", choices=["none", "flip"], default="none", help="flip: add mirrored copies to sft and grpo")
+    add("--augment", choices=COPIES, default="none", help="for sft and grpo. flip: a mirrored copy; turns: all 7")
     add("--format_hint", action=argparse.BooleanOptionalAction, default=True,
         help='open each question with the answer format and vary the wording; without, ask just "Find LABEL"')
     add("--question_first", action=argparse.BooleanOptionalAction, default=False, help="put the text before the images")
@@ -144,8 +144,8 @@ def read_source(args: argparse.Namespace, tally: Tally) -> Iterable[Example]:
 def write_split(split: str, examples: Iterable[Example], args: argparse.Namespace, tally: Tally) -> dict:
     """Word and write one split. Training rows vary their wording; test rows all take the pinned one."""
     tasks: Counter[str] = Counter()
-    if args.augment == "flip" and split != "test":
-        examples = with_flips(examples, args.output / "flipped" / split, tally)
+    if split != "test":
+        examples = with_copies(examples, args.augment, args.output / "flipped" / split, tally)
 
     def rows() -> Iterator[Row]:
         for example in tqdm(examples, desc=f"writing {split}", unit=" rows", disable=None, leave=False):

@@ -52,6 +52,9 @@ class Family:
         if min_tokens or max_tokens:
             raise UserError(f"--min_image_tokens and --max_image_tokens do not apply to {self.config.model_type}")
 
+    def fit(self, model: Any) -> None:
+        """Adapt a model that was just loaded to what `configure` set."""
+
     def vllm_obstacle(self) -> str | None:
         """Why vLLM cannot run the model as it is configured, if it cannot."""
         return None
@@ -201,11 +204,31 @@ class Idefics3(Family):
     def _token_pixels(self) -> int:
         return self.config.vision_config.patch_size * self.config.scale_factor
 
+    def _cells(self, tower: Any, side: int) -> Tensor:
+        """[side²] each patch's row in the position table: that of the cell which the patch starts in.
+
+        Worked out on the host: the stock embedding layer does it with boolean indexing, which waits for the GPU.
+        """
+        cells = tower.embeddings.num_patches_per_side
+        starts = torch.arange(side) * (1 / torch.tensor(side))
+        cell = torch.bucketize(starts, torch.arange(1 / cells, 1, 1 / cells), right=True)
+        return (cell[:, None] * cells + cell).flatten()
+
+    def fit(self, model: Any) -> None:
+        """Make the tile's size the model's own, as vLLM demands, by keeping the positions that such a tile uses."""
+        vision, pixels = model.config.vision_config, self.images.max_image_size["longest_edge"]
+        if pixels != vision.image_size and not self.vllm_obstacle():
+            embeddings, side = model.model.vision_model.embeddings, pixels // vision.patch_size
+            rows = embeddings.position_embedding.weight.detach()[self._cells(model.model.vision_model, side)]
+            embeddings.position_embedding = torch.nn.Embedding.from_pretrained(rows, freeze=False)
+            embeddings.num_patches_per_side, vision.image_size = side, pixels
+
     def vllm_obstacle(self) -> str | None:
-        resized = self.images.max_image_size["longest_edge"] != self.config.vision_config.image_size
-        return (
-            "vLLM takes SmolVLM's tiles only at their own size, which --max_image_tokens changed" if resized else None
-        )
+        # In a table whose side is no power of two, transformers and vLLM round a patch into different cells.
+        vision, pixels = self.config.vision_config, self.images.max_image_size["longest_edge"]
+        if pixels == vision.image_size or (pixels // vision.patch_size).bit_count() == 1:
+            return None
+        return "vLLM takes SmolVLM's tiles only at their own size, or with --max_image_tokens 1, 4, 16, 64 or 256"
 
     def estimate_tokens(self, size: Size) -> int:
         return self.processor.image_seq_len * (1 + 12 * self.images.do_image_splitting)
@@ -226,13 +249,7 @@ class Idefics3(Family):
         tower = model.model.vision_model
         table = tower.embeddings.position_embedding
         hidden = tower.embeddings.patch_embedding(_batch([p.inputs["pixel_values"] for p in pictures], table.weight))
-        # A patch takes the position of the table's cell that it starts in. Worked out on the host: the stock
-        # embedding layer does it with boolean indexing, which waits for the GPU.
-        side, cells = hidden.shape[-1], tower.embeddings.num_patches_per_side
-        cell = torch.bucketize(
-            torch.arange(side) * (1 / torch.tensor(side)), torch.arange(1 / cells, 1, 1 / cells), right=True
-        )
-        where = table((cell[:, None] * cells + cell).flatten().to(hidden.device, non_blocking=True))
+        where = table(self._cells(tower, hidden.shape[-1]).to(hidden.device, non_blocking=True))
         hidden = tower.encoder(inputs_embeds=hidden.flatten(2).transpose(1, 2) + where).last_hidden_state
         return [tower.post_layernorm(hidden)]
 

@@ -84,6 +84,7 @@ class Policy(nn.Module):
 
     def load_base(self, dtype: torch.dtype) -> Any:
         model = self.source.load(dtype, self.dtype, self.world.device)
+        self.family.fit(model)
         if self.family.on_tree:
             teach_trees(model.get_submodule(self.family.decoder))
         return model

@@ -78,6 +78,16 @@ def test_flips_mirror_photo_and_box_in_training_splits_only(tmp_path):
     assert counts(summary) == {"mirrored copy of a class that names left or right": 9}
 
 
+def test_turns_give_eight_different_photos_with_the_box_on_the_object(tmp_path):
+    image = Image.new("RGB", (100, 50))
+    image.paste("white", (10, 5, 40, 15))
+    image.save(tmp_path / "a.png")
+    write(tmp_path / "a.xml", voc_xml("a.png", [("cat", (10, 5, 40, 15))]))
+    rows = prepare(tmp_path / "out", "voc", "--input", tmp_path, "--augment", "turns")[0]["sft"]
+    assert len(rows) == len({row.id for row in rows}) == len({row.solution for row in rows}) == 8
+    assert all(boxes(row) == [pytest.approx(white_part(row.images[0]))] for row in rows)
+
+
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("tool_turns_photos", [True, False])
 def test_a_sideways_photo_keeps_its_box_on_the_object(tmp_path, orientation, tool_turns_photos):

@@ -20,10 +20,11 @@ from training import (
     relative_error,
     row,
 )
+from transformers import AutoModelForImageTextToText
 
 from nanoground import logprobs as head
 from nanoground.images import load_image
-from nanoground.logprobs import split
+from nanoground.logprobs import split, stock_batch
 from nanoground.samples import Sample
 
 
@@ -59,6 +60,21 @@ def test_the_tree_equals_the_plain_path(tmp_path, model, flags):
     assert gap(tree, plain) < 1e-4
     assert relative_error(tree_grads, plain_grads) < 1e-4
     assert tree_grads.keys() == policy.trained().keys()
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 9, 64])
+def test_smolvlm_at_another_tile_size_scores_as_the_stock_model_does_also_once_saved(tmp_path, tokens):
+    make_policy(SMOL).save(tmp_path / "stock")
+    policy = make_policy(tmp_path / "stock", "--max_image_tokens", tokens)
+    policy.save(tmp_path / "saved")
+    (prompt,) = encode(policy, [row("0", photo(tmp_path, "a"), "Find it")])
+    inputs = stock_batch(policy.family, [prompt], [[40]], "cpu")
+    for name in ("stock", "saved"):
+        model = AutoModelForImageTextToText.from_pretrained(tmp_path / name)
+        expected = model(**inputs).logits[0, -2].log_softmax(-1)[40]
+        assert gap(logprobs(policy, [Sample(prompt, [40])]), [expected]) < 1e-5
+    its_own = model.config.vision_config.image_size == inputs["pixel_values"].shape[-1]
+    assert its_own == (policy.family.vllm_obstacle() is None) == (tokens != 9)
 
 
 @pytest.mark.realdata

@@ -91,7 +91,7 @@ def follow_updates(folder, model, *flags):
     [
         [LFM2],
         [LFM2, "--image_splitting"],
-        [SMOL, "--image_splitting"],
+        [SMOL, "--image_splitting", "--max_image_tokens", 4],
         [QWEN],
         pytest.param([REAL], marks=pytest.mark.realdata),
     ],
