@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer as Block
 
+from nanoground import cpu_linear
 from nanoground.errors import UserError
 from nanoground.families import Reconcile
 from nanoground.loading import Source, compute_dtype
@@ -85,6 +86,8 @@ class Policy(nn.Module):
     def load_base(self, dtype: torch.dtype) -> Any:
         model = self.source.load(dtype, self.dtype, self.world.device)
         self.family.fit(model)
+        if self.world.device.type == "cpu" and self.dtype == torch.float32:
+            cpu_linear.speed_up(model)
         if self.family.on_tree:
             teach_trees(model.get_submodule(self.family.decoder))
         return model

@@ -1,8 +1,9 @@
-"""The commands of the manual, as users type them."""
+"""The commands, as users type them: --help, the quick start, the check before a long run, the wheel."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import site
 import statistics
@@ -15,6 +16,7 @@ import pytest
 from training import LFM2, ROOT, metrics, mixed_rows, rows_file, train
 
 import evaluate
+import grpo
 import prepare_data
 from nanoground.__main__ import STAGES
 
@@ -41,16 +43,6 @@ def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_links_in_the_manual_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            assert path.exists(), (page, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
-
-
 @pytest.mark.slow
 def test_the_quick_start_runs_through(tmp_path):
     out = tmp_path / "my run"
@@ -64,34 +56,16 @@ def test_the_quick_start_runs_through(tmp_path):
 
 
 @pytest.mark.slow
-def test_grpo_teaches_counting_with_the_tag_and_exact_match_rewards(tmp_path):
-    scenes = [
-        "--source",
-        "synthetic",
-        "--tasks",
-        "count",
-        "--shapes",
-        "square",
-        "--num_scenes",
-        "1500",
-        "--answer_tag",
-        "answer",
-    ]
-    prepare_data.main([*scenes, "--output", str(tmp_path / "data")])
-    common = ["--max_completion_length", 12, "--save_steps", 0]
-    flags = ["--max_steps", 60, "--batch_size", 16, "--learning_rate", 2e-3, "--adam_beta2", 0.95]
-    train("sft", tmp_path / "data/sft.parquet", tmp_path / "sft", *common, *flags)
-    rewards = ["--reward", "tag_format", "exact_match", "--think_tag", ""]
-    flags = [
-        "--model",
-        tmp_path / "sft/final",
-        "--data",
-        tmp_path / "data/grpo.parquet",
-        "--output_dir",
-        tmp_path / "grpo",
-    ]
-    flags += ["--max_steps", 80, "--prompts_per_step", 8, "--num_generations", 8, "--learning_rate", 2e-4]
-    __import__("grpo").main([str(flag) for flag in (*flags, *common, *rewards, "--rollout", "transformers")])
+def test_grpo_teaches_counting_with_the_tag_and_exact_match_rewards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scenes = "--source synthetic --tasks count --shapes square --num_scenes 1500 --answer_tag answer"
+    prepare_data.main(shlex.split(f"{scenes} --output data"))
+    common = "--max_completion_length 12 --save_steps 0"
+    flags = f"{common} --max_steps 60 --batch_size 16 --learning_rate 2e-3 --adam_beta2 0.95"
+    train("sft", "data/sft.parquet", "sft", *flags.split())
+    rewards = "--reward tag_format exact_match --think_tag '' --rollout transformers"
+    flags = f"{common} {rewards} --max_steps 80 --prompts_per_step 8 --num_generations 8 --learning_rate 2e-4"
+    grpo.main(shlex.split(f"--model sft/final --data data/grpo.parquet --output_dir grpo {flags}"))
     lines = metrics(tmp_path / "grpo")
     first, last = (
         {
@@ -102,19 +76,7 @@ def test_grpo_teaches_counting_with_the_tag_and_exact_match_rewards(tmp_path):
     )
     print(first, last)
     assert last["reward"] > first["reward"] + 0.1
-    evaluate.main(
-        [
-            "--model",
-            str(tmp_path / "grpo/final"),
-            "--data",
-            str(tmp_path / "data/test.parquet"),
-            "--rollout",
-            "transformers",
-            *rewards,
-            "--output_dir",
-            str(tmp_path / "eval"),
-        ]
-    )
+    evaluate.main(shlex.split(f"--model grpo/final --data data/test.parquet --output_dir eval {rewards}"))
     assert json.loads((tmp_path / "eval/scores.json").read_text())["test"]["reward/exact_match"] > 0.3  # chance is 0.2
 
 

@@ -84,7 +84,8 @@ def write_data(folder: Path, count: int, photos: int, questions: int, describe: 
 def run_side(side: str, work: Work) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "scripts.benchmark.sides", side, json.dumps(asdict(work)), folder]
-        done = subprocess.run(command, capture_output=True, text=True)
+        # Huge pages make torch's large CPU tensors cheaper to allocate, for both sides alike.
+        done = subprocess.run(command, capture_output=True, text=True, env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ})
         if done.returncode == 0:
             return json.loads((Path(folder) / "result.json").read_text())
     errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]

@@ -1,0 +1,83 @@
+"""The manual: its links lead somewhere, its commands parse, and those that need no GPU or download run."""
+
+import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from data_helpers import photo, voc_xml, write
+from training import LFM2, ROOT, metrics
+
+import evaluate
+import grpo
+import prepare_data
+import prepare_evals
+import sft
+from nanoground.flags import check_flags
+from nanoground.rows import read_rows, write_rows
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STAGES = {stage.__name__: stage for stage in (prepare_data, prepare_evals, sft, grpo, evaluate)}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """The page's calls of a stage, as (its module, its flags). Dots stand for the required flags."""
+    for line in "".join(blocks(page, "bash|sh")).replace("\\\n", " ").splitlines():
+        if call := re.search(rf"\b({'|'.join(STAGES)})\.(?:py|sh) (.*)", line):
+            flags = re.sub(r"^(…|\.\.\.)", "--data data/grpo.parquet --output_dir runs/more", call[2])
+            yield STAGES[call[1]], shlex.split(flags, comments=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_scripts_exist_and_flags_parse(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    for script in re.findall(r"\b(?:scripts|tests|nanoground)/[\w/]+\.(?:sh|py)\b", text):
+        assert (ROOT / script).is_file()
+    for stage, flags in commands(page):
+        check_flags(stage.parse_args(flags) if hasattr(stage, "parse_args") else stage.build_parser().parse_args(flags))
+
+
+def test_the_commands_from_labels_to_scores_run_as_written(tmp_path, monkeypatch):
+    """Only the model, and the lengths of the runs, are made smaller."""
+    monkeypatch.chdir(tmp_path)
+    for number in range(12):
+        photo(tmp_path / f"BCCD/JPEGImages/{number}.jpg", number)
+        write(tmp_path / f"BCCD/Annotations/{number}.xml", voc_xml(f"{number}.jpg", [("WBC", (10, 5, 40, 20))]))
+    stage, flags = next(commands("docs/data.md"))
+    stage.main(flags)
+    shutil.copytree("data/wbc", "data", dirs_exist_ok=True)
+
+    short = ["--max_completion_length", "8", "--rollout", "transformers"]
+    training = [*short, "--max_steps", "1", "--dataloader_num_workers", "0"]
+    for stage, flags in commands("docs/training.md"):
+        stage.main(["--model", LFM2, *flags, *training])
+    assert len(metrics("runs/sft")) == len(metrics("runs/grpo")) == 1
+
+    photo(tmp_path / "street.jpg")
+    for stage, flags in commands("docs/evaluation.md"):
+        if "--predictions" in flags:
+            shutil.copy("eval/sft/predictions.jsonl", "answers.jsonl")
+        stage.main(flags if "--predictions" in flags else [*flags, *short])
+    scores = {path.parent.name: json.loads(path.read_text())["test"] for path in tmp_path.glob("eval/*/scores.json")}
+    assert scores.keys() == {"sft", "grpo", "theirs"} and "baseline" in scores["grpo"]
+
+    write(tmp_path / "my_rewards.py", blocks("docs/rewards.md", "python")[0])
+    rows = [replace(row, columns={"difficulty": "easy"}) for row in read_rows("data/grpo.parquet")]
+    Path("data/grpo.parquet").unlink()
+    write_rows(Path("data/grpo.parquet"), rows)
+    (flags,) = (flags for _, flags in commands("docs/rewards.md") if "my_rewards.py" in " ".join(flags))
+    grpo.main(["--model", LFM2, *flags, *training])
+    assert "reward/brevity" in metrics("runs/more")[0]
