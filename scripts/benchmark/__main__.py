@@ -1,6 +1,6 @@
 """Time our real scripts against TRL's trainers, on the same model, rows, precision and lengths.
 
-    python -m scripts.benchmark                        every case; about 35 minutes and 21 GB on 2 CPU cores
+    python -m scripts.benchmark                        every case; about an hour and 22 GB on 2 CPU cores
     python -m scripts.benchmark --cases grpo4 --rounds 3
 
 The two sides alternate, each in a process of its own. A side's first step is warm-up and is not timed.
@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
@@ -31,6 +31,7 @@ from scripts.benchmark.sides import Work
 Result = dict[str, Any]
 ON_GPU = torch.cuda.is_available()
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SPARE_MEMORY = 2**30  # a side that leaves less is stopped: a machine without swap would hang
 CASES = {
     "grpo4": "whole GRPO step, 4 completions",
     "grpo8": "whole GRPO step, 8 completions",
@@ -82,14 +83,22 @@ def write_data(folder: Path, count: int, photos: int, questions: int, describe: 
 
 
 def run_side(side: str, work: Work) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, "-m", "scripts.benchmark.sides", side, json.dumps(asdict(work)), folder]
         # Huge pages make torch's large CPU tensors cheaper to allocate, for both sides alike.
-        done = subprocess.run(command, capture_output=True, text=True, env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ})
-        if done.returncode == 0:
+        child = psutil.Popen(command, stdout=log, stderr=log, env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ})
+        while child.poll() is None:
+            time.sleep(0.1)
+            if psutil.virtual_memory().available < SPARE_MEMORY:
+                for process in (*child.children(recursive=True), child):
+                    process.kill()
+                child.wait()
+                return {"failed": "out of memory"}
+        if child.returncode == 0:
             return json.loads((Path(folder) / "result.json").read_text())
-    errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
-    return {"failed": errors[-1][:200] if errors else f"exit {done.returncode}, perhaps out of memory"}
+        log.seek(0)
+        errors = [line.strip() for line in log if "error" in line.lower()]
+    return {"failed": errors[-1][:200] if errors else f"exit {child.returncode}, perhaps out of memory"}
 
 
 def run_trl(work: Work) -> Result:
