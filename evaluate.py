@@ -26,22 +26,12 @@ from nanoground.examples import Example, to_row
 from nanoground.files import fresh_output, write_json
 from nanoground.flags import COUNT, NATURAL, add_model_flags, add_rollout_flags, check_flags
 from nanoground.images import check_image, image_size
+from nanoground.predictions import Prediction, format_predictions, read_baseline, read_predictions
 from nanoground.report import build_report, draw_answer
-from nanoground.rewards import Rewards, Tags, add_reward_flags, exact_match
+from nanoground.rewards import Rewards, add_reward_flags
 from nanoground.rows import Row, data_hash, read_rows
-from nanoground.scores import (
-    FORMAT_VERSION,
-    MIGBENCH,
-    Graded,
-    Prediction,
-    Table,
-    difference,
-    format_predictions,
-    format_scores,
-    read_baseline,
-    read_predictions,
-    summarize,
-)
+from nanoground.scores import FORMAT_VERSION, LOST, MIGBENCH, Graded, Table, difference, format_scores, summarize
+from nanoground.text_rewards import Tags, exact_match
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -103,9 +93,9 @@ def reaches(overlap: float, threshold: float) -> float:
     return float(overlap >= threshold - 1e-9)  # half of a box can come out as 0.4999999999999999
 
 
-def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards | None) -> list[Graded]:
+def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards) -> list[Graded]:
     """Each row's own figures. A file's scores are their means."""
-    tags = rewards.tags if rewards else Tags()
+    tags = rewards.tags
     graded = []
     for row, completion in zip(rows, completions, strict=True):
         answer, targets = tags.read(completion), read_targets(row, tags)
@@ -115,7 +105,7 @@ def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards | None) 
             picked, right = answer.strip(), tags.read(row.solution).strip()
             figures["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
         graded.append(Graded(completion, targets, predicted, figures))
-    if rewards and rewards.names:
+    if rewards.names:
         totals, values = rewards(completions, list(rows))
         for i, one in enumerate(graded):
             own = {"reward": totals[i]} | {f"reward/{name}": values[name][i] for name in rewards.names}
@@ -126,8 +116,9 @@ def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards | None) 
 def score(rows: Sequence[Row], completions: list[str], rewards: Rewards | None = None) -> dict[str, float]:
     """Flat scores, with no intervals and no files. A figure that applies to no row is left out."""
     rows = list(rows)
-    if rewards is None and all(read_targets(row, Tags()) is None for row in rows):
-        rewards = Rewards(build_parser().parse_args(["--model", ""]), utils.BOX_REWARDS, default=["exact_match"])
+    rewards = rewards or Rewards(build_parser().parse_args(["--model", ""]), utils.BOX_REWARDS)
+    if all(read_targets(row, rewards.tags) is None for row in rows):
+        rewards = rewards.or_else("exact_match")
     return {"n": len(rows), **Table(rows, [one.figures for one in grade(rows, completions, rewards)]).points()}
 
 
@@ -155,13 +146,14 @@ def load_model(args: argparse.Namespace) -> Any:
     return Answerer(args, reconcile=utils.reconcile_image_tokens)
 
 
-def run_model(model: Any, rows: list[Row], choices: list[list[str]]) -> list[Prediction | None]:
+def run_model(model: Any, rows: list[Row], choices: list[list[str]], tags: Tags) -> list[Prediction | None]:
     """Greedy answers; for a row with choices, the option with the highest summed log-probability."""
     answers: dict[int, str] = {}
     if written := [i for i in range(len(rows)) if not choices[i]]:
         answers |= zip(written, model.answer([rows[i] for i in written]), strict=True)
     if picked := [i for i in range(len(rows)) if choices[i]]:
-        logprobs = model.option_logprobs([rows[i] for i in picked], [choices[i] for i in picked])
+        options = [[tags.like(rows[i].solution, choice) for choice in choices[i]] for i in picked]
+        logprobs = model.option_logprobs([rows[i] for i in picked], options)
         for i, own in zip(picked, logprobs, strict=True):
             best = max(own, default=-math.inf)
             answers[i] = choices[i][own.index(best)] if math.isfinite(best) else ""
@@ -207,11 +199,11 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
     for row in itertools.chain(*data.values()):
         check_choices(row, rewards.tags)
     rewards.check(itertools.chain(*data.values()))
-    rewards_of = {stem: choose_rewards(args, rewards, rows) for stem, rows in data.items()}
+    rewards_of = {stem: choose_rewards(rewards, rows) for stem, rows in data.items()}
     baseline = read_baseline(args.baseline, data, hashes) if args.baseline else {}
 
     # 2. The answers, with boxes in 0-1.
-    predictions, dropped = {}, dict.fromkeys(data, 0)
+    predictions, lost = {}, {stem: dict.fromkeys(LOST, 0) for stem in data}
     try:
         if args.predictions:
             for stem, given in read_predictions(args.predictions, data).items():
@@ -221,8 +213,9 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
             model = (load or load_model)(args)
             for stem, rows in data.items():
                 options = [read_choices(row) if args.multiple_choice == "logprob" else [] for row in rows]
-                predictions[stem] = run_model(model, rows, options)
-                dropped[stem] = model.dropped - sum(dropped.values())
+                model.lost.clear()
+                predictions[stem] = run_model(model, rows, options, rewards.tags)
+                lost[stem] |= model.lost
 
         # 3. The scores, and their paired difference from the baseline's.
         scores, graded, before = {}, {}, {}
@@ -232,7 +225,7 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
             if "iou_f1" in scores[stem]:
                 scores[stem].setdefault("acc@0.5", None)  # no row has exactly one target
             missing = predictions[stem].count(None)
-            scores[stem] |= {"missing": missing, "dropped": dropped[stem]}
+            scores[stem] |= {"missing": missing, **lost[stem]}
             scores[stem] |= {"data_hash": hashes[stem], "format_version": FORMAT_VERSION}
             if stem in baseline:
                 before[stem] = grade(rows, baseline[stem], rewards_of[stem])
@@ -258,13 +251,13 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
     print(format_scores(scores))
 
 
-def choose_rewards(args: argparse.Namespace, rewards: Rewards, rows: list[Row]) -> Rewards:
+def choose_rewards(rewards: Rewards, rows: list[Row]) -> Rewards:
     """Those of `--reward`. Without it, a file that holds no boxes is scored by exact match."""
     text_rows = [row for row in rows if read_targets(row, rewards.tags) is None]
     if rewards.names or not text_rows:
         return rewards
     if len(text_rows) == len(rows):
-        return Rewards(args, utils.BOX_REWARDS, default=["exact_match"])
+        return rewards.or_else("exact_match")
     warn(
         f"{len(text_rows)} of {len(rows)} answers are not boxes, and are left out of the box scores (the first: "
         f"{text_rows[0].where}). --reward scores them."

@@ -16,7 +16,6 @@ Shapes: P prompts, G completions of each, N = P·G; in a micro-batch, B completi
 from __future__ import annotations
 
 import argparse
-from functools import partial
 from typing import TYPE_CHECKING
 
 import evaluate
@@ -245,7 +244,7 @@ def train(args: argparse.Namespace) -> None:
             args.top_k,
             args.repetition_penalty,
         )
-        validation = Validation(policy, eval_sets, partial(evaluate.score, rewards=rewards), engine)
+        validation = Validation(policy, eval_sets, evaluate, rewards, engine)
 
         for step, prompts in run.steps(validation):
             with run.timed("rollout"):
@@ -254,8 +253,9 @@ def train(args: argparse.Namespace) -> None:
 
             with run.timed("reward"):
                 texts = [policy.encoder.decode(sample) for sample in samples]
-                totals, by_name = rewards(texts, [sample.prompt.row for sample in samples])
-                parsed = [utils.parse_boxes(rewards.answer(text)) is not None for text in texts]
+                asked = [sample.prompt.row for sample in samples]
+                totals, by_name = rewards(texts, asked)
+                parsed = [utils.parse_boxes(answer) is not None for answer in map(rewards.answer, texts, asked)]
                 run.meter.add_rollouts(samples, totals, by_name, parsed)
                 if args.log_completions_steps and (step - 1) % args.log_completions_steps == 0:
                     run.report(show_completions(samples[: sampling.n], texts, totals))

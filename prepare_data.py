@@ -178,7 +178,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     shares = {split: share / sum(args.shares) for split, share in zip(SPLITS, args.shares)}
     tally = Tally(skip_bad=args.skip_bad or args.source == "mgrounding")  # its millions of photos are not the user's
-    with fresh_output(args.output) as output, tempfile.TemporaryFile(dir=output) as spool:
+    with (
+        fresh_output(args.output, args.download_dir, args.images) as output,
+        tempfile.TemporaryFile(dir=output) as spool,
+    ):
         # Read the source, check its photos, and group the examples that share one.
         excluded = evaluation_photos(args.exclude, by_content=not args.skip_image_check)
         splitter = Splitter(spool, excluded, not args.skip_image_check, tally)

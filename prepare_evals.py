@@ -86,7 +86,7 @@ def main(argv: list[str] | None = None) -> None:
     files: dict[str, dict] = {}
     checked: set[str] = set()
     folders: set[str] = set()
-    with fresh_output(args.output) as output:
+    with fresh_output(args.output, args.download_dir, args.images) as output:
         for name, place, found in read_benchmarks(args, tally):
             if name in files:
                 raise UserError(f"{files[name]['input']} and {place} would both become {name}.jsonl; rename one")

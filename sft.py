@@ -19,6 +19,7 @@ import utils
 from nanoground import flags
 from nanoground.errors import run_main
 from nanoground.preflight import preflight
+from nanoground.rewards import Rewards, add_reward_flags
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,7 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--adam_beta2", type=flags.ADAM_BETA, default=0.999, help="decay of its square's mean")
 
     flags.add_training_machinery(parser)
-    parser.set_defaults(rollout="transformers")  # only --eval_data samples here
+    add_reward_flags(parser)  # only --eval_data is sampled and scored here
+    parser.set_defaults(rollout="transformers")
     return parser
 # fmt: on
 
@@ -66,6 +68,9 @@ def cross_entropy(logp: Tensor, mask: Tensor, step_tokens: int) -> Tensor:
 
 def train(args: argparse.Namespace) -> None:
     rows, eval_sets = preflight(args)
+    rewards = Rewards(args, utils.BOX_REWARDS)
+    for each in eval_sets.values():
+        rewards.check(each)
 
     # Imported late, so that --help and a mistake in the data do not wait for torch.
     from nanoground.optimizer import Optimizer
@@ -81,7 +86,7 @@ def train(args: argparse.Namespace) -> None:
         optimizer = Optimizer(policy, args, run.total_steps)
         run.restore(optimizer)
 
-        for step, prompts in run.steps(Validation(policy, eval_sets, evaluate.score)):
+        for step, prompts in run.steps(Validation(policy, eval_sets, evaluate, rewards)):
             samples = [Sample(prompt, prompt.answer, also_scored=prompt.earlier_answers) for prompt in prompts]
             step_tokens = sum(run.world.gather([len(sample.scored) for sample in samples]))
 

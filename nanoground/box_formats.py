@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any, TypeGuard
 
 from nanoground.errors import UserError, warn
-from nanoground.phrasings import FORMAT_HINTS, format_hint
+from nanoground.phrasings import HINT_KINDS, format_hint
 
 BOX_FORMATS = ("bbox", "bbox_2d", "pixels")
 Sizes = Sequence[Sequence[int]]  # (width, height) of each image, as the model sees it
@@ -143,8 +143,8 @@ def _round_edges(low: float, high: float, steps: int) -> tuple[int, int]:
 @cache
 def _hints(name: str) -> list[tuple[str, str]]:
     """Each hint as rows hold it and as this format words it; longest first, since one may begin with another."""
-    kinds = [(index, several) for index in range(len(FORMAT_HINTS)) for several in (True, False)]
-    return sorted(((format_hint(*kind), format_hint(*kind, name)) for kind in kinds), key=lambda pair: -len(pair[0]))
+    pairs = [(format_hint(*kind), format_hint(*kind, name)) for kind in HINT_KINDS]
+    return sorted(pairs, key=lambda pair: -len(pair[0]))
 
 
 @cache

@@ -35,6 +35,8 @@ def normalise_chat(messages: Any) -> list[dict]:
     chat = [_message(message) for message in messages]
     if chat[-1]["role"] != "assistant":
         raise UserError("the last message must be the assistant's answer")
+    if "weight" in chat[-1]:
+        raise UserError('the last message is the answer to learn, so its "weight" cannot be 0')
     if len(chat) < 2 or chat[-2]["role"] != "user":
         raise UserError("the answer must follow a user's message")
 
@@ -66,7 +68,10 @@ def _message(message: Any) -> dict:
     parts = content if isinstance(content, list) else [content]
     if role == "assistant" and all(isinstance(part, dict) and {"bbox", "bbox_2d"} & part.keys() for part in parts):
         parts = [json.dumps(parts, ensure_ascii=False, default=str)]  # the target as JSON itself, not as its text
-    return {"role": role, "content": [_part(part) for part in parts]}
+    weight = message.get("weight")
+    if weight not in (None, 0, 1):
+        raise UserError(f'a message\'s "weight" is 0 (context only) or 1, not {excerpt(weight)}')
+    return {"role": role, "content": [_part(part) for part in parts]} | ({"weight": 0} if weight == 0 else {})
 
 
 def _part(part: Any) -> dict:

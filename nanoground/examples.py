@@ -53,11 +53,13 @@ def to_row(
             hint = phrasings.format_hint(hint_index % len(phrasings.FORMAT_HINTS), len(example.images) > 1)
             question = f"{hint}\n{question}"
 
-    messages = []
+    messages: list[dict] = []
     for asked, answered in [*example.history, (question, answer)]:
         answered = f"<{answer_tag}>{answered}</{answer_tag}>" if answer_tag else answered
         messages.append({"role": "user", "content": [text_part(asked)]})
         messages.append({"role": "assistant", "content": [text_part(answered)]})
+    for earlier in messages[1:-1:2]:  # only context: an earlier answer with boxes has a row of its own
+        earlier["weight"] = 0
     images, text = [image_part(path) for path in example.images], list(messages[0]["content"])
     messages[0]["content"] = text + images if question_first else images + text
     return Row(example.id, messages, example.task, example.columns, example.where)

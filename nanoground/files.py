@@ -168,8 +168,14 @@ def claim_output(folder: str | Path) -> Path:
 
 
 @contextmanager
-def fresh_output(folder: str | Path) -> Iterator[Path]:
-    """Claim a folder, and leave it as it was found if the work fails, so that the corrected command can run."""
+def fresh_output(folder: str | Path, *lasting: str | Path | None) -> Iterator[Path]:
+    """Claim a folder, and leave it as it was found if the work fails, so that the corrected command can run.
+
+    `lasting` are places for downloads, which must outlive a failure.
+    """
+    for place in filter(None, lasting):
+        if Path(place).resolve().is_relative_to(Path(folder).resolve()):
+            raise UserError(f"{place} is inside {folder}, which a failed run empties. Keep downloads outside it.")
     existed = os.path.isdir(folder)
     folder = claim_output(folder)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop counts as failing too

@@ -73,7 +73,7 @@ def add_training_machinery(parser: ArgumentParser) -> None:
 def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what the model sees (unset: as the checkpoint was trained)").add_argument
     add("--box_format", choices=BOX_FORMATS, help="bbox: 0-1 (default); bbox_2d: 0-1000; pixels: of the resized image")
-    add("--box_decimals", type=bounded(int, 1, 6), help="digits after the point in the bbox format (default 4)")
+    add("--box_decimals", type=bounded(int, 1, 8), help="digits after the point in the bbox format (default 4)")
     add("--system_prompt", help="opens every row that has no system message of its own")
     add("--image_splitting", action=BooleanOptionalAction, help="cut large images into tiles (default: one tile)")
     add("--min_image_tokens", type=COUNT, help="smaller images are scaled up")

@@ -55,7 +55,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     top = float(values.max())
-    white = 1 if image.mode == "F" and top <= 1 else 255 if top <= 255 else max(top, 65535)
+    whites = (1, 255, 4095, 65535) if image.mode == "F" else (255, 4095, 65535)  # cameras put 12 bits into 16
+    white = next((white for white in whites if top <= white), top)
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 

@@ -34,6 +34,9 @@ class Adapters:
                     raise UserError(f"--{flag} {given} contradicts the {stored} of the adapter {source.adapter}")
             config.lora_dropout = 0.0
             peft = PeftModel.from_pretrained(model, source.adapter, config=config, is_trainable=True)
+            adapted = {source.family.part_of(name) for name, m in model.named_modules() if isinstance(m, LoraLayer)}
+            if getattr(args, "lora_vision", False) and not adapted & {"vision", "projector"}:
+                raise UserError(f"--lora_vision contradicts the adapter {source.adapter}, which has no vision layers")
             if getattr(args, "beta", 0):  # the starting policy is the base plus a frozen copy of this adapter
                 peft.add_adapter(REFERENCE, deepcopy(config))
                 tensors = dict(model.named_parameters())

@@ -37,6 +37,7 @@ _BOX_FORMATS = {
     "bbox_2d": ("bbox_2d", "integer coordinates from 0 to 1000"),
     "pixels": ("bbox_2d", "coordinates in pixels of the image"),
 }
+HINT_KINDS = [(index, several) for index in range(len(FORMAT_HINTS)) for several in (True, False)]
 
 
 def format_hint(index: int, several_images: bool, box_format: str = "bbox") -> str:

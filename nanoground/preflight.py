@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from nanoground.errors import UserError
@@ -13,6 +14,8 @@ from nanoground.run_folder import check_free
 def preflight(args: Namespace) -> tuple[Sequence[Row], dict[str, Sequence[Row]]]:
     """Check the flags, the output folder and the data. Returns the training rows, and the evaluation rows by stem."""
     check_flags(args)
+    if args.rollout == "vllm" and not find_spec("vllm"):
+        raise UserError("--rollout vllm: vLLM is not installed. Use --rollout transformers")
     check_free(Path(args.output_dir), args.resume)
     stems = [Path(path).stem for path in args.eval_data]
     if len(set(stems)) < len(stems):

@@ -110,7 +110,7 @@ class Encoder:
             stop = next((i for i, token in enumerate(ids) if token in self.stop_ids), None)
             prompt.answer = ids + self.stop_ids[:1] if stop is None else ids[: stop + 1]
             if turn < len(messages) - 1:
-                scored = min(len(ids), len(prompt.answer))
+                scored = min(len(ids), len(prompt.answer)) if messages[turn].get("weight", 1) else 0
                 prompt.earlier_answers += range(len(prompt.ids), len(prompt.ids) + scored)
                 prompt.ids += ids
                 prompt.unexpanded_ids += ids

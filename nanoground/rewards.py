@@ -1,19 +1,13 @@
-"""Rewards by name or from a user's file, weighted and summed; and the built-in rewards for answers that are text.
+"""Rewards by name or from a user's file, checked, weighted and summed.
 
 A reward is `fn(completions, solution, **columns)` and returns a number for each completion, or None where it does
 not apply. The box rewards live in utils.py, and the scripts hand them down.
 """
 
 import argparse
-import hashlib
-import importlib
 import importlib.util
 import inspect
 import math
-import re
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +16,10 @@ from typing import Any, Literal
 from nanoground.chats import text_of
 from nanoground.errors import UserError, warn
 from nanoground.judge import Judge, add_judge_flags
+from nanoground.reward_files import describe, load_function
 from nanoground.rows import Row
+from nanoground.targets import closing_tag
+from nanoground.text_rewards import Tags, exact_match, math_match
 
 TEXT_REWARDS = ("tag_format", "exact_match", "math", "judge")
 GIVEN = ("completions", "solution", "prompts", "id", "task", "images")  # what every reward may ask for by keyword
@@ -40,71 +37,6 @@ def add_reward_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--think_tag", help="name of the tag around the reasoning; '' for none (default: think)")
     group.add_argument("--answer_tag", help="name of the tag around the answer (default: answer)")
     add_judge_flags(parser)
-
-
-# ----------------------------------------------------------------------------------------------------------------------
-# Built-in rewards
-
-
-@dataclass(frozen=True)
-class Tags:
-    """The layout `<think>reasoning</think><answer>answer</answer>`, under any two names."""
-
-    think: str = "think"
-    answer: str = "answer"
-
-    def inside(self, text: str) -> str | None:
-        """The text of the last answer tag, so that a list of guesses earns one guess's reward."""
-        before, closed, _ = text.rpartition(f"</{self.answer}>")
-        _, opened, inside = before.rpartition(f"<{self.answer}>")
-        return inside.strip() if opened and closed else None
-
-    def read(self, text: str) -> str:
-        """The answer in a text: what is in its tag, or lacking one, what follows the reasoning."""
-        inside = self.inside(text)
-        return text.rpartition(f"</{self.think}>")[2] if inside is None else inside
-
-    def reward(self, completions: Sequence[str]) -> list[float]:
-        """1 for the exact layout. Short of it, up to 0.5 for tags that stand once: a slope for a weak model."""
-        marks = [mark for name in (self.think, self.answer) if name for mark in (f"<{name}>", f"</{name}>")]
-        pairs = [f"{re.escape(start)}.*{re.escape(end)}" for start, end in zip(marks[::2], marks[1::2])]
-        layout = re.compile(r"\s*".join(pairs), re.DOTALL)
-        rewards = []
-        for text in completions:
-            share = sum(text.count(mark) == 1 for mark in marks) / len(marks)
-            rewards.append(1.0 if share == 1 and layout.fullmatch(text.strip()) and self.inside(text) else share / 2)
-        return rewards
-
-
-def exact_match(completions: Sequence[str], solution: Sequence[str]) -> list[float]:
-    """1 where the answer is the solution, but for case, spacing and a closing full stop."""
-
-    def plain(text: str) -> str:
-        return " ".join(text.casefold().split()).removesuffix(".")
-
-    return [float(plain(answer) == plain(target)) for answer, target in zip(completions, solution)]
-
-
-def math_match(completions: Sequence[str], solution: Sequence[str]) -> list[float | None]:
-    """1 where math-verify finds the answer equal to the solution; None where the solution is not mathematics."""
-    import math_verify
-
-    limit: Any = 5 if threading.current_thread() is threading.main_thread() else None  # its time limit is a signal
-
-    def parse(text: str) -> list:
-        # math-verify finds LaTeX only between delimiters, and would read a bare `2\sqrt{3}` as 2.
-        marked_or_prose = re.search(r"\$|\\boxed|\\[(\[]|(?<![\\{a-zA-Z])[a-zA-Z]{3}", text)
-        return math_verify.parse(text if marked_or_prose else f"${text.strip()}$", parsing_timeout=limit)
-
-    targets = {text: parse(text) for text in set(solution)}
-    return [
-        float(math_verify.verify(targets[text], parse(answer), timeout_seconds=limit)) if targets[text] else None
-        for answer, text in zip(completions, solution)
-    ]
-
-
-# ----------------------------------------------------------------------------------------------------------------------
-# The weighted sum
 
 
 @dataclass(frozen=True)
@@ -127,7 +59,7 @@ class Rewards:
 
     def __init__(self, args: argparse.Namespace, box_rewards: dict, default: Sequence[str] = ()) -> None:
         self.tags = _read_tags(args)
-        self.box_rewards = box_rewards
+        self.args, self.box_rewards = args, box_rewards
         self.rewards = [self._load(spec, args) for spec in args.reward or default]
         self.names = [reward.name for reward in self.rewards]
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
@@ -135,9 +67,14 @@ class Rewards:
         self.tags_in_use = "tag_format" in self.names or args.think_tag is not None or args.answer_tag is not None
         self.columns: set[str] = set()  # of all rows checked, so that a batch which lacks one still passes it
 
-    def answer(self, completion: str) -> str:
-        """The text inside the answer tag when tags are in use, else the completion."""
-        return self.tags.read(completion) if self.tags_in_use else completion
+    def answer(self, completion: str, row: Row) -> str:
+        """Where boxes are read. Tags that neither a flag nor the row asked for make an array no longer bare."""
+        asked = self.tags_in_use or self.tags.inside(row.solution) is not None
+        return self.tags.read(completion) if asked else completion
+
+    def or_else(self, name: str) -> "Rewards":
+        """These rewards; or, if there are none, the one of that name."""
+        return self if self.names else Rewards(self.args, self.box_rewards, [name])
 
     def check(self, rows: Iterable[Row]) -> None:
         """Refuse rows that the rewards cannot score."""
@@ -147,6 +84,8 @@ class Rewards:
         for row in rows:
             total += 1
             self.columns.update(row.columns)
+            if (tag := closing_tag(row.solution)) not in (None, self.tags.answer) and '"bbox"' in row.solution:
+                raise UserError(f"{row.where}: the answer's boxes stand in <{tag}>; give --answer_tag {tag}")
             if for_boxes and not self._has_boxes(row):
                 first, not_boxes = first or row, not_boxes + 1
         if first and (not for_text or not_boxes == total):
@@ -165,14 +104,17 @@ class Rewards:
                 warn(f"{reward.name} gets the built-in {min(hidden)!r}, not the rows' column; rename it to pass it")
 
     def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float | None]]]:
-        """For one row per completion: the weighted totals (NaN where no reward applies), and each reward's values."""
+        """For one row per completion: the weighted totals (NaN where there is none), and each reward's values."""
         if len(completions) != len(rows):
             raise ValueError(f"{len(completions)} completions for {len(rows)} rows")
         values = {reward.name: self._values(reward, completions, rows) for reward in self.rewards}
+        # Beside answers that were graded, the sum without a failed call to the judge would act as a grade of 0.
+        grades = next((values[r.name] for r in self.rewards if isinstance(r.function, Judge)), [])
+        failed = {i for i, grade in enumerate(grades) if grade is None} if set(grades) != {None} else set()
         totals = []
         for i in range(len(rows)):
             terms = [r.weight * value for r in self.rewards if (value := values[r.name][i]) is not None]
-            totals.append(sum(terms) if terms else math.nan)
+            totals.append(sum(terms) if terms and i not in failed else math.nan)
         return totals, values
 
     def _values(self, reward: Reward, completions: list[str], rows: list[Row]) -> list[float | None]:
@@ -188,11 +130,8 @@ class Rewards:
         }
         if reward.reads in ("boxes", "answer"):
             given["solution"] = [self.tags.read(row.solution) for row in rows]
-            # Tags that nobody asked for make an array no longer bare, so the box rewards do not look inside those.
             given["completions"] = [
-                self.tags.read(text)
-                if reward.reads == "answer" or self.tags.inside(row.solution) is not None
-                else self.answer(text)
+                self.tags.read(text) if reward.reads == "answer" else self.answer(text, row)
                 for text, row in zip(completions, rows)
             ]
         values = _call(reward, given, rows)
@@ -215,7 +154,7 @@ class Rewards:
         if not math.isfinite(weight):
             raise UserError(f"--reward {spec}: {number!r} is not a weight. Write NAME:0.5 or file.py::function:0.5")
         if file:
-            return Reward(name, _load_function(Path(file).expanduser(), name), weight, "everything")
+            return Reward(name, load_function(Path(file).expanduser(), name), weight, "everything")
         name = name.removesuffix("_reward")
         if name in self.box_rewards:
             return Reward(name, self.box_rewards[name], weight, "boxes")
@@ -247,7 +186,7 @@ def _call(reward: Reward, given: dict[str, list], rows: list[Row]) -> list[float
     try:
         result = reward.function(**{name: value for name, value in given.items() if takes is None or name in takes})
     except Exception as error:
-        raise UserError(f"the reward {reward.name} raised {_describe(error)}") from error
+        raise UserError(f"the reward {reward.name} raised {describe(error)}") from error
     values = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
     if not isinstance(values, list | tuple):
         raise UserError(f"the reward {reward.name} must return a list, but returned {type(result).__name__}")
@@ -264,44 +203,3 @@ def _call(reward: Reward, given: dict[str, list], rows: list[Row]) -> list[float
                 "Return a finite number, or None where the reward does not apply."
             )
     return [None if value is None else float(value) for value in values]
-
-
-def _load_function(file: Path, name: str) -> Callable[..., Any]:
-    if not file.is_file() or file.suffix != ".py":
-        raise UserError(f"--reward {file}::{name}: {file} is not an existing .py file")
-    file = file.resolve()
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # for the file's own imports, and for processes that it spawns
-    importlib.invalidate_caches()
-    try:
-        module = _import_file(file)
-    except Exception as error:
-        raise UserError(f"--reward {file}::{name}: importing the file raised {_describe(error)}") from error
-    function = getattr(module, name, None)
-    if not callable(function):
-        functions = ", ".join(key for key, value in vars(module).items() if inspect.isfunction(value)) or "none"
-        raise UserError(f"--reward {file}::{name}: the file has no such function (it has: {functions})")
-    if inspect.iscoroutinefunction(function):
-        raise UserError(f"--reward {file}::{name}: the function is async; wrap it in one that calls asyncio.run")
-    return function
-
-
-def _import_file(file: Path) -> Any:
-    """Import under the file's own name, unless that means another module here, as `utils` or `math` would."""
-    found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
-    if found and found.origin and Path(found.origin).resolve() == file:
-        return importlib.import_module(file.stem)
-    name = "reward_" + hashlib.sha256(bytes(file)).hexdigest()[:12]
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
-
-
-def _describe(error: Exception) -> str:
-    """An exception and where it was raised, in one line. A SyntaxError names its own place."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"

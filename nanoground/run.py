@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from nanoground.background_eval import FAILED, SKIPPED
 from nanoground.curves import plot_curves
 from nanoground.errors import UserError, warn
 from nanoground.loader import Schedule, Steps, prefetch
-from nanoground.metrics import Line, Log, Meter, Watch, memory
+from nanoground.metrics import Line, Log, Meter, memory
 from nanoground.optimizer import Optimizer
 from nanoground.parallel import World
 from nanoground.rollout import check_gap
@@ -26,6 +27,7 @@ from nanoground.rows import Row, data_hash
 from nanoground.samples import Prompt
 from nanoground.settings import read_versioned
 from nanoground.validation import Validation
+from nanoground.watch import Watch
 
 SHOWN = ("loss", "reward", "kl")  # in the progress bar
 NAMED_DROPS = 20  # dropped rows that are named on the terminal; metrics.jsonl names them all
@@ -130,6 +132,9 @@ class Run(ExitStack):
                 checkpoints.save(self.folder, step, self.optimizer)
             if not stopping:
                 self._evaluate(step)
+            if not saving and args.save_steps and args.eval_data and world.on_main(partial(self._is_best, step)):
+                checkpoints.save(self.folder, step, self.optimizer)
+                saving = True
             if saving:
                 self._prune(step)
             if stopping:
@@ -214,6 +219,9 @@ class Run(ExitStack):
         if (value := line.get(self.validation.best_key(line))) is not None:
             self.scores[step] = value
         return value is not None
+
+    def _is_best(self, step: int) -> bool:
+        return step == max(filter(None, self.scores), key=self.scores.__getitem__, default=None)  # step 0 is --model
 
     def _prune(self, step: int) -> None:
         limit = self.args.save_total_limit

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanoground.errors import UserError
+from nanoground.errors import UserError, warn
 from nanoground.files import write_json
-from nanoground.phrasings import FORMAT_HINTS, format_hint
+from nanoground.phrasings import HINT_KINDS, format_hint
 from nanoground.rows import Row
 
 FILE = "nanoground.json"
@@ -33,6 +33,21 @@ def write_versioned(path: Path, content: dict[str, Any]) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, **content})
 
 
+def _stored(model: str) -> Path | None:
+    """Where a model's nanoground.json would be: in its folder, or fetched from the hub."""
+    if Path(model).is_dir() or model.startswith("random:"):
+        return Path(model) / FILE
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, FILE))
+    except errors.EntryNotFoundError:  # also offline, where the cache has none
+        return None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        warn(f"{model}: could not look for its {FILE} ({type(error).__name__}), so the flags and defaults hold")
+        return None
+
+
 @dataclass(frozen=True)
 class Settings:
     box_format: str = "bbox"
@@ -46,14 +61,13 @@ class Settings:
     @staticmethod
     def of(args: Namespace, rows: Sequence[Row] = ()) -> "Settings":
         """The model's own settings, then the flags that were given, then the wording of the training rows."""
-        path = Path(args.model) / FILE
-        settings = Settings(**read_versioned(path)) if path.is_file() else Settings()
+        path = _stored(args.model)
+        settings = Settings(**read_versioned(path)) if path and path.is_file() else Settings()
         given = {name: getattr(args, name) for name in SET_BY_FLAGS if getattr(args, name) is not None}
         if rows:
             parts = [part for message in rows[0].prompt if message["role"] == "user" for part in message["content"]]
             text = "".join(part.get("text", "") for part in parts)
-            hints = [format_hint(i, several) for i in range(len(FORMAT_HINTS)) for several in (False, True)]
-            given["format_hint"] = any(hint in text for hint in hints)
+            given["format_hint"] = any(format_hint(*kind) in text for kind in HINT_KINDS)
             given["question_first"] = parts[0]["type"] == "text" and parts[-1]["type"] == "image"
         return replace(settings, **given)
 

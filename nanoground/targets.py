@@ -12,7 +12,6 @@ from nanoground.files import excerpt
 DECIMALS = 4
 OVERSHOOT = 0.1  # a box may reach this share of the photo beyond an edge, and is clipped
 
-_WRAPPED = re.compile(r"(?:<answer>|```(?:json)?)(?=\s*[\[{])")
 _BOX_KEY = re.compile(r"""["']?\bbbox(?:_2d)?["']?\s*:|["']label["']\s*:""")
 
 
@@ -62,14 +61,21 @@ def is_far_outside(bbox: Sequence[float]) -> bool:
     return min(bbox) < -OVERSHOOT or max(bbox) > 1 + OVERSHOOT
 
 
+def closing_tag(text: str) -> str | None:
+    """The name of the tag that an answer ends with, such as "answer"."""
+    found = re.fullmatch(r"([^<>/]+)>\s*", text.rpartition("</")[2])
+    return found[1] if found and f"<{found[1]}>" in text else None
+
+
 def check_target(text: str, num_images: int) -> str:
     """Check an answer that holds boxes, and return it with harmless slips mended. Any other answer passes as it is."""
     start, end = 0, len(text)
     if not text.lstrip().startswith(("[", "{")):
-        if not (wrapper := _WRAPPED.search(text)):
+        tag = closing_tag(text) or "answer"
+        if not (wrapper := re.search(rf"(?:<{re.escape(tag)}>|```(?:json)?)(?=\s*[\[{{])", text)):
             return text
         start = wrapper.end()
-        end = close if (close := text.find("</answer>" if wrapper[0] == "<answer>" else "```", start)) > 0 else end
+        end = close if (close := text.find(f"</{tag}>" if wrapper[0] == f"<{tag}>" else "```", start)) > 0 else end
     body = text[start:end]
     if not _BOX_KEY.search(body) or ("bbox" not in body and not body.lstrip().startswith("[")):
         return text

@@ -1,13 +1,12 @@
 """Evaluation during training: in the training processes themselves, or beside them on staged weights."""
 
-import inspect
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -17,18 +16,24 @@ from nanoground.eval_jobs import WEIGHTS, Runner, SlurmJob, Worker, evaluate_fla
 from nanoground.inference import answer
 from nanoground.metrics import Line
 from nanoground.policy import Policy
+from nanoground.rewards import Rewards
 from nanoground.rollout import Engine, start_engine
 from nanoground.rows import Row
-
-Score = Callable[[Sequence[Row], list[str]], dict[str, float]]  # evaluate.score
 
 
 class Validation(ExitStack):
     """Every process calls `submit`; only the main one calls `resume`, `collect` and `awaited`."""
 
-    def __init__(self, policy: Policy, sets: dict[str, Sequence[Row]], score: Score, engine: Engine | None = None):
+    def __init__(
+        self,
+        policy: Policy,
+        sets: dict[str, Sequence[Row]],
+        evaluate: ModuleType,  # evaluate.py: its `score` is called here, and its file is run in the background
+        rewards: Rewards,
+        engine: Engine | None = None,
+    ):
         super().__init__()
-        self.policy, self.sets, self.score, self.engine = policy, sets, score, engine
+        self.policy, self.sets, self.evaluate, self.rewards, self.engine = policy, sets, evaluate, rewards, engine
         self.args: Namespace = policy.args
         self.owns_engine = engine is None  # GRPO lends its own, which it keeps up to date
         self.results: dict[int, Line] = {}
@@ -36,14 +41,13 @@ class Validation(ExitStack):
         self.callback(self.queue.close)
         if self.args.eval_mode != "sync":
             policy.world.on_main(self._choose_runner)
+        elif sets and self.owns_engine:  # now, so that an engine which cannot start costs no training
+            self.engine = start_engine(policy)
+            self.engine.rest()
 
     def _choose_runner(self) -> None:
-        # evaluate.py is where the score function comes from, in a checkout as in an installed package.
-        function, bound = (
-            (self.score.func, self.score.keywords) if isinstance(self.score, partial) else (self.score, {})
-        )
-        rewards = [f"{one.name}:{one.weight}" for one in bound["rewards"].rewards] if bound.get("rewards") else []
-        command = [sys.executable, os.path.abspath(inspect.getfile(function)), *evaluate_flags(self.args, rewards)]
+        rewards = [f"{one.name}:{one.weight}" for one in self.rewards.rewards]
+        command = [sys.executable, os.path.abspath(str(self.evaluate.__file__)), *evaluate_flags(self.args, rewards)]
         args, gpus = self.args, torch.cuda.device_count()
         runner: Runner
         if SlurmJob.wanted(args):
@@ -74,17 +78,14 @@ class Validation(ExitStack):
             on_main(lambda: self.queue.fail(folder, cause))
 
     def _evaluate_here(self, step: int) -> None:
-        if self.engine is None:
-            self.engine = start_engine(self.policy)
-        elif self.owns_engine:
+        assert self.engine
+        if self.owns_engine:
             self.engine.update()
         self.results[step] = {}
         for stem, rows in self.sets.items():
-            completions, dropped = answer(self.engine, rows)
-            scores = self.policy.world.on_main(lambda: self.score(rows, completions))  # noqa: B023
-            self.results[step] |= {
-                f"eval/{stem}/{name}": value for name, value in (scores | {"dropped": dropped}).items()
-            }
+            completions, lost = answer(self.engine, rows)
+            scores = self.policy.world.on_main(lambda: self.evaluate.score(rows, completions, self.rewards))  # noqa: B023
+            self.results[step] |= {f"eval/{stem}/{name}": value for name, value in (scores | lost).items()}
         if self.owns_engine:
             self.engine.rest()
 

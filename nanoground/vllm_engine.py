@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nanoground.download import cache_folder
 from nanoground.policy import Policy
 from nanoground.rollout import Engine, check_prompt
 from nanoground.samples import Prompt, Sample, Sampling
@@ -46,7 +47,7 @@ def engine_options(on_cpu: bool) -> dict[str, Any]:
 
 def _description(policy: Policy) -> Path:
     """The policy's config and processor, in a folder named by their content: the path keys vLLM's compile cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanoground" / "vllm"
+    cache = cache_folder() / "vllm"
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         draft = Path(scratch) / "model"

@@ -102,7 +102,10 @@ def agree(args: Namespace) -> None:
 
 def speed(args: Namespace) -> None:
     asked, args.max_steps = args.max_steps, 1 + TIMED_STEPS
-    args.save_steps, args.eval_data, args.eval_on_start, args.wandb_project = 0, [], False, None
+    args.save_steps, default = 0, grpo.build_parser().get_default
+    for name in vars(args):
+        if name.startswith(("eval_", "metric_", "wandb_")):
+            setattr(args, name, default(name))
     grpo.train(args)
     folder, processes = Path(args.output_dir), int(os.environ.get("PROCESSES", "1"))
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -11,5 +11,5 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
 
 # Two processes, since vLLM cannot be started twice in one.
-python -m scripts.gpu_check agree "$@" --output_dir "$scratch/agree"
-python -m scripts.gpu_check speed "$@" --output_dir "$scratch/speed"
+"${PYTHON:-python}" -m scripts.gpu_check agree "$@" --output_dir "$scratch/agree"
+"${PYTHON:-python}" -m scripts.gpu_check speed "$@" --output_dir "$scratch/speed"

@@ -83,6 +83,7 @@ def test_grpo_teaches_counting_with_the_tag_and_exact_match_rewards(tmp_path, mo
 @pytest.mark.slow
 def test_the_check_before_a_long_run_passes_on_a_cpu(tmp_path):
     flags = ["--model", LFM2, "--data", rows_file(tmp_path), "--max_completion_length", 6, "--rollout", "transformers"]
+    flags += ["--eval_data", "rows.jsonl", "--eval_mode", "sidecar"]  # the long run's own flags
     output = run(ROOT / "scripts/gpu_check.sh", *flags, "--no-mask_truncated_completions", cwd=tmp_path)
     assert output.count("\nok  ") == 5 and "s a step" in output and "hours" in output
 

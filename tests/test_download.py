@@ -12,7 +12,8 @@ from generated_mgrounding import box, record
 
 import prepare_evals
 from nanoground import download as module
-from nanoground.download import download, unpack
+from nanoground.archives import unpack
+from nanoground.download import download
 from nanoground.errors import UserError
 from nanoground.rows import read_rows
 

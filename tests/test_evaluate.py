@@ -235,3 +235,36 @@ def test_the_benchmarks_own_targets_score_100_percent(real_data, source, inputs,
     for scores in scores_in("out").values():
         assert scores["acc@0.9"] == scores["iou_f1"] == 1
         assert scores.get("migbench") == (1 if source == "migbench" else None)
+
+
+def test_predictions_of_a_file_with_another_name_are_warned_of(capsys):
+    write("test.jsonl", [record("0", answer(A))])
+    write("given.jsonl", [{"id": "0", "data": "val", "completion": answer(A)}])
+    evaluate.main(["--predictions", "given.jsonl", "--data", "test.jsonl", "--output_dir", "out"])
+    assert "answers a file called val, and is scored against test" in capsys.readouterr().err
+
+
+def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
+    records, given = [record("a", f"<box>{answer(A)}</box>")], {"a": f"<box>{answer(HALF)}</box>"}
+    with pytest.raises(UserError, match="row 1: .* give --answer_tag box"):
+        run(records, given)
+    assert run(records, given, "--answer_tag", "box")["mean_iou"] == pytest.approx(0.5)
+    with pytest.raises(UserError, match="is in pixels"):
+        run([record("a", f"<box>{answer([10, 20, 300, 400])}</box>")], given, "--answer_tag", "box", out="bad")
+
+
+def test_options_are_ranked_in_the_tag_that_the_model_was_taught():
+    class Model:
+        def option_logprobs(self, rows, options):
+            return [[-float(option != "<answer>B</answer>") for option in own] for own in options]
+
+    rows = list(read_rows(write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])))
+    assert evaluate.run_model(Model(), rows, [["A", "B"]], evaluate.Tags())[0].completion == "B"
+
+
+def test_answers_that_hit_the_length_limit_are_counted(capsys):
+    flags = ["--model", "random:llama-tiny", "--rollout", "transformers", "--max_completion_length", "2"]
+    files = [write(f"{count}.jsonl", [record(str(i), "3", []) for i in range(count)]) for count in (2, 1)]
+    evaluate.main([*flags, "--data", *files, "--output_dir", "out"])
+    assert [scores["truncated"] for scores in scores_in("out").values()] == [2, 1]
+    assert "2 of 2 answers were cut at --max_completion_length 2" in capsys.readouterr().err

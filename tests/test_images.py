@@ -18,10 +18,11 @@ from nanoground.images import check_image, image_size, load_image, pixel_hash
         ("palette.gif", Image.new("RGB", (4, 4), (255, 0, 0)), (255, 0, 0)),
         ("deep.png", Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), (100, 100, 100)),
         ("deep.tif", Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), (100, 100, 100)),
+        ("twelve-bit.png", Image.fromarray(np.full((4, 4), 1606, np.uint16)), (100, 100, 100)),
         ("float.tif", Image.new("F", (4, 4), 0.2), (51, 51, 51)),
     ],
 )
-def test_every_mode_becomes_the_rgb_that_a_viewer_shows(tmp_path, name, image, colour):
+def test_every_mode_becomes_8_bit_rgb(tmp_path, name, image, colour):
     image.save(tmp_path / name)
     assert load_image(tmp_path / name).getpixel((1, 1)) == colour
 

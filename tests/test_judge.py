@@ -96,3 +96,12 @@ def test_a_silent_server_times_out(server, capsys):
     assert judge(server, reply, ["3"], "--judge_timeout", "0.1", "--judge_retries", "0") == [None]
     release.set()
     assert "Timeout" in capsys.readouterr().err
+
+
+def test_a_failed_call_is_no_penalty_beside_another_reward(server):
+    server.reply = lambda candidate: 401 if candidate == "3." else "1"
+    flags = ["--judge_url", f"http://127.0.0.1:{server.server_port}/v1", "--judge_model", "grader"]
+    rewards = build("--reward", "exact_match:0.25", "judge", *flags)
+    totals = rewards(["3", "3.", "4"], [row("3")] * 3)[0]
+    assert totals[::2] == [1.25, 1] and math.isnan(totals[1])
+    assert rewards(["3."], [row("3")])[0] == [0.25]  # a judge that is down leaves the other rewards to teach

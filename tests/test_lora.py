@@ -76,6 +76,8 @@ def test_grpo_on_an_sft_adapter_is_held_to_that_adapter(tmp_path):
     assert lines[0]["kl"] < 1e-9 < lines[1]["kl"]
     with pytest.raises(UserError, match="--lora_rank 8 contradicts"):
         make_policy(adapter, "--lora_rank", 8)
+    with pytest.raises(UserError, match="--lora_vision contradicts"):
+        make_policy(adapter, "--lora_vision")
 
 
 def test_a_hundred_weight_updates_in_bf16_leave_the_base_bit_identical(tmp_path):

@@ -235,3 +235,26 @@ def test_coco_keeps_every_box_but_the_crowds(tmp_path, real_data):
     splits, summary = prepare(tmp_path / "out", "coco", "--input", real_data / "coco")
     assert counts(summary) == {"crowd box": 17, "photo with no box of a wanted class": 3}
     assert sum(len(boxes(row)) for row in by_id(splits).values()) == 1389 - 17
+
+
+def test_a_missing_photo_is_not_replaced_by_its_namesake(tmp_path):
+    photo(tmp_path / "in/cam1/1.jpg")
+    images = [{"id": i, "file_name": f"cam{i}/1.jpg", "width": 100, "height": 50} for i in (2, 1)]
+    labels = [{"image_id": i, "category_id": 1, "bbox": [10 * i, 10, 20, 20]} for i in (2, 1)]
+    write(tmp_path / "in/all.json", {"images": images, "annotations": labels, "categories": [{"id": 1, "name": "a"}]})
+    for camera in (1, 2):
+        write(tmp_path / f"in/cam{camera}/1.xml", voc_xml("1.jpg", [("a", (10 * camera, 10, 30, 30))]))
+    for source in ("coco", "voc"):
+        with pytest.raises(UserError, match="its image seems to be missing"):
+            prepare(tmp_path / source, source, "--input", tmp_path / "in")
+        splits, summary = prepare(tmp_path / source, source, "--input", tmp_path / "in", "--skip_bad")
+        assert [boxes(row) for row in by_id(splits).values()] == [[[0.1, 0.2, 0.3, 0.6]]]
+        assert counts(summary) == {"missing photo with a namesake": 1}
+
+
+@pytest.mark.parametrize("flag", ["--download_dir", "--images"])
+@pytest.mark.parametrize(("script", "source"), [("prepare_data", "mgrounding"), ("prepare_evals", "refcoco")])
+def test_downloads_may_not_lie_in_the_folder_that_a_failure_empties(tmp_path, script, source, flag):
+    flags = ["--source", source, "--input", tmp_path, "--output", tmp_path / "out", flag, tmp_path / "out/photos"]
+    with pytest.raises(UserError, match="Keep downloads outside"):
+        __import__(script).main(list(map(str, flags)))

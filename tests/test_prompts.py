@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from PIL import Image
-from training import BOX, FAMILIES, LFM2, QWEN, encode, make_policy, photo, row, turn
+from training import BOX, FAMILIES, LFM2, QWEN, encode, make_policy, photo, row, rows_file, turn
 
 from nanoground import random_models
-from nanoground.rows import Row
+from nanoground.examples import Example, to_row
+from nanoground.rows import Row, read_rows
 from nanoground.samples import Sample
 
 
@@ -23,6 +24,14 @@ def test_only_answers_and_one_terminator_each_are_scored(tmp_path, model):
     ids = prompt.ids + sample.ids
     assert text(policy, [ids[at] for at in sample.scored]) == "first<|im_end|>second<|im_end|>"
     assert len(prompt.slots) == sum(picture.features for picture in prompt.pictures)
+
+
+def test_the_turns_that_a_row_keeps_as_context_are_not_learnt_again(tmp_path):
+    example = Example("0", "", [photo(tmp_path, "a")], "second", question="two?", history=[("one?", "first")])
+    policy = make_policy()
+    (prompt,) = encode(policy, list(read_rows(rows_file(tmp_path, [to_row(example)]))))
+    assert "first" in text(policy, prompt.ids) and not prompt.earlier_answers
+    assert text(policy, prompt.answer) == "second<|im_end|>"
 
 
 def test_a_length_limit_drops_the_row_and_never_cuts_it(tmp_path):

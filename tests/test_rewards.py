@@ -12,6 +12,8 @@ from nanoground.errors import UserError
 from nanoground.rewards import Rewards, add_reward_flags
 from nanoground.rows import Row
 
+ROOTS = (r"2\sqrt{3} units", "2*sqrt(3)", "2√3", r"The answer is 2 \sqrt{3} cm.")
+
 
 def build(*argv, default=()):
     parser = argparse.ArgumentParser()
@@ -135,9 +137,9 @@ def test_boxes_are_read_from_the_answer_tag():
     rewards = build("--reward", "tag_format", "format", "iou_f1", "--think_tag", "why", "--answer_tag", "<box>")
     texts = [f"<why>```{answer(B)}```</why><box>{answer(A)}</box>", f"<why>```{answer(A)}```</why>"]
     assert rewards(texts, [row(answer(A))] * 2)[0] == [3, 0.25]
-    assert rewards.answer(texts[0]) == answer(A)
+    assert rewards.answer(texts[0], row(answer(A))) == answer(A)
     tagged, plain = f"<answer>{answer(A)}</answer>", build("--reward", "format")
-    assert plain.answer(tagged) == tagged
+    assert [plain.answer(tagged, row(solution)) for solution in (answer(A), tagged)] == [tagged, answer(A)]
     assert plain([tagged] * 2, [row(answer(A)), row(tagged)])[0] == [0, 1]
 
 
@@ -154,6 +156,12 @@ def test_math_compares_values():
         (r"2\sqrt{3}", "2", 0),
         ("12", "The answer is 12.", 1),
         ("12", "", 0),
+        ("12", "12 square units", 1),
+        ("2", r"\sqrt{4} equals 2", 1),
+        *((r"2\sqrt{3}", text, 1) for text in ROOTS),
+        *(("2", text, 0) for text in ROOTS),
+        (r"6\pi", r"6\pi square units", 1),
+        ("6", r"6\pi square units", 0),
         ("a triangle", "12", None),
     ]
     rewards, (solutions, texts, expected) = build("--reward", "math"), zip(*cases)

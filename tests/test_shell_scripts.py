@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,17 @@ def test_shellcheck():
 )
 def test_without_arguments_nothing_runs(calls_of, script):
     assert calls_of(script, status=2) == calls_of(script, "--help", status=2) == []
+
+
+def test_a_run_that_is_already_finished_is_not_requeued(calls_of, tmp_path):
+    """Its run.json is newer than final/ if it was once made longer, and failed before the next checkpoint."""
+    (tmp_path / "run/final").mkdir(parents=True)
+    for age, name in enumerate(("final/state.json", "run.json")):
+        (tmp_path / "run" / name).touch()
+        os.utime(tmp_path / "run" / name, (age, age))
+    for name in ("srun", "scontrol", "squeue"):
+        (tmp_path / name).symlink_to(shutil.which("true"))
+    calls_of("slurm/train.sh", "sft", "--output_dir", "run", status=0, SLURM_JOB_ID="1", SLURM_JOB_NODELIST="a")
 
 
 def test_the_server_listens_on_loopback_unless_told_otherwise(calls_of):

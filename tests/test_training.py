@@ -32,11 +32,12 @@ import sft
 from nanoground import checkpoints
 from nanoground.errors import UserError
 from nanoground.loader import Schedule, balance
-from nanoground.metrics import Watch
 from nanoground.optimizer import Optimizer, schedule
 from nanoground.policy import Policy
 from nanoground.prompts import Encoder
 from nanoground.sampler import TransformersEngine
+from nanoground.settings import Settings
+from nanoground.watch import Watch
 
 both = pytest.mark.parametrize("script", ["sft", "grpo"])
 
@@ -285,25 +286,40 @@ def test_resume_passes_over_a_damaged_checkpoint_and_refuses_another_run(tmp_pat
     assert len(train("sft", data, folder, *flags, "--resume", "--max_steps", 5)) == 5
 
 
-def test_the_best_checkpoint_outlives_the_limit(tmp_path, data, monkeypatch):
+@pytest.mark.parametrize("save_steps", [1, 4])
+def test_the_best_checkpoint_is_saved_and_outlives_the_limit(tmp_path, data, monkeypatch, save_steps):
     scores = iter([0.1, 0.9, 0.3, 0.2])
     monkeypatch.setattr(sft.evaluate, "score", lambda *_, **__: {"iou_f1": next(scores)})
-    train(
-        "sft",
-        data,
-        tmp_path / "run",
-        "--max_steps",
-        4,
-        "--save_steps",
-        1,
-        "--save_total_limit",
-        1,
-        "--eval_data",
-        data,
-        "--eval_steps",
-        1,
-    )
+    flags = ["--max_steps", 4, "--save_steps", save_steps, "--save_total_limit", 1]
+    train("sft", data, tmp_path / "run", *flags, "--eval_data", data, "--eval_steps", 1)
     assert checkpoints.steps_in(tmp_path / "run") == [2, 4]
+
+
+def test_sft_finds_out_before_training_that_its_evaluation_cannot_sample(tmp_path, data):
+    with pytest.raises(UserError, match="paged"):
+        train("sft", data, tmp_path / "run", "--eval_data", data, "--rollout", "paged")
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_sft_scores_boxes_in_a_tag_of_the_users(tmp_path):
+    data = rows_file(tmp_path, [row("0", "Find it", answer="<box>[]</box>")])
+    (line,) = train("sft", data, tmp_path / "run", "--eval_data", data, "--answer_tag", "box")
+    assert "eval/rows/iou_f1" in line
+
+
+def test_a_model_on_the_hub_brings_its_settings(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    cached = tmp_path / "models--me--model"
+    (snapshot := cached / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    args = sft.build_parser().parse_args(["--model", "me/model", "--data", "-", "--output_dir", "-"])
+    assert Settings.of(args) == Settings()
+    Settings(box_format="pixels").save(snapshot)
+    assert Settings.of(args).box_format == "pixels"
 
 
 def test_a_full_disk_is_a_clear_error_that_leaves_the_last_checkpoint_whole(tmp_path, data, monkeypatch):

@@ -148,8 +148,9 @@ def load_in_stock_vllm(folder, final):
     )
 
 
-def test_stock_vllm_loads_a_final_model(tmp_path):
-    train("sft", rows_file(tmp_path), tmp_path / "run", "--max_steps", 1)
+@pytest.mark.parametrize(("model", "flags"), [(LFM2, []), (SMOL, ["--max_image_tokens", 1])])
+def test_stock_vllm_loads_a_final_model(tmp_path, model, flags):
+    train("sft", rows_file(tmp_path), tmp_path / "run", "--max_steps", 1, *flags, model=model)
     assert in_a_process("load_in_stock_vllm", tmp_path, tmp_path / "run/final") < 1e-3
 
 

@@ -40,8 +40,8 @@ def read(source: Path, images: Path | None, tally: Tally) -> list[Photo]:
             if (key := to_id(_field(image, "id"))) in photos:
                 raise UserError(f"another image has the id {key} too")
             url = str(image.get("coco_url") or "")
-            path = index.find([str(image.get("file_name") or url or _field(image, "file_name"))], near=home)
-            photos[key] = Photo(key, path, _size(image), where, coco_id=coco_id(url))
+            name = str(image.get("file_name") or url or _field(image, "file_name"))
+            photos[key] = Photo(key, index.find([name], home), _size(image), where, coco_id=coco_id(url), name=name)
         except UserError as error:
             tally.reject("coco", "unreadable image entry or missing photo", f"{where}: {error}")
             photos[key or where] = None

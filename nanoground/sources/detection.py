@@ -21,6 +21,7 @@ class Photo:
     where: str
     objects: list[tuple[str, list[float] | None]] = field(default_factory=list)  # class, xyxy or None for a crowd
     coco_id: int | None = None
+    name: str = ""  # the path by which the labels know it
 
 
 def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
@@ -59,12 +60,12 @@ class PhotoIndex:
     def find(self, names: Sequence[str], near: Path) -> str:
         """The photo with the first of `names` that any has. Of namesakes, the one whose path fits best."""
         for name in names:
-            parts = name.strip().replace("\\", "/").casefold().split("/")
+            parts = _parts(name)
             stem, suffix = os.path.splitext(parts[-1])
             fits = {
                 str(path): (
-                    _shared(path.as_posix().casefold().split("/")[-2::-1], parts[-2::-1]),  # the folders in the name
-                    _shared(path.parent.parts, near.parts),  # nearness to the labels
+                    _folders_in_common(str(path), name),
+                    len(os.path.commonprefix([path.parent.parts, near.parts])),  # nearness to the labels
                     path.parent.name == near.name,  # images/val for labels/val
                     path.suffix.casefold() == suffix,
                 )
@@ -78,8 +79,29 @@ class PhotoIndex:
         raise UserError(f"the image {names[0]} is missing from {self.folder} (--images names the photos' folder)")
 
 
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
+def _parts(name: str) -> list[str]:
+    return name.strip().replace("\\", "/").casefold().split("/")
+
+
+def _folders_in_common(path: str, name: str) -> int:
+    return len(os.path.commonprefix([_parts(path)[-2::-1], _parts(name)[-2::-1]]))
+
+
+def _without_impostors(photos: Sequence[Photo], task: str, tally: Tally) -> Iterator[Photo]:
+    """Leave out a missing cam2/1.jpg for which the search has come up with cam1/1.jpg, which has its own labels."""
+    claims: dict[str, list[Photo]] = {}
+    for photo in photos:
+        claims.setdefault(photo.path, []).append(photo)
+    for photo in photos:
+        rivals = [other for other in claims[photo.path] if _parts(other.name) != _parts(photo.name)]
+        fit = _folders_in_common(photo.path, photo.name)
+        if rival := next((other for other in rivals if _folders_in_common(photo.path, other.name) > fit), None):
+            problem = f"{photo.where}: its image seems to be missing; {photo.path} is also that of {rival.where}"
+            tally.reject(task, "missing photo with a namesake", problem)
+            continue
+        if rivals and photo is not claims[photo.path][0]:
+            tally.mend(task, "second set of labels for one photo; both were kept", photo.where)
+        yield photo
 
 
 def examples(
@@ -88,7 +110,7 @@ def examples(
     """A question for each class in each photo, then `negatives` times as many about classes that are absent."""
     classes = _classes(photos, labels)
     usable, positives = [], 0
-    for photo in photos:
+    for photo in _without_impostors(photos, task, tally):
         try:
             boxes = _boxes(photo, classes, task, tally)
         except UserError as error:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from nanoground.download import HubRepo, cache_folder, find_folder, is_hub_name, seven_zip, unpack
+from nanoground.archives import find_folder, seven_zip, unpack
+from nanoground.download import HubRepo, cache_folder, is_hub_name
 from nanoground.errors import UserError
 from nanoground.examples import Example, Tally
 from nanoground.files import read_records

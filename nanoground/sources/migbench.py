@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from nanoground.download import HubRepo, is_hub_name, unpack
+from nanoground.archives import unpack
+from nanoground.download import HubRepo, is_hub_name
 from nanoground.errors import UserError
 from nanoground.examples import Example, Tally
 from nanoground.files import excerpt, read_records

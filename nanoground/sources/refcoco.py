@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanoground.download import download, unpack
+from nanoground.archives import unpack
+from nanoground.download import download
 from nanoground.errors import UserError, warn
 from nanoground.examples import Example, Tally
 from nanoground.files import data_name, excerpt, parse_json

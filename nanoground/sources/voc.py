@@ -41,7 +41,8 @@ def read(source: Path, images: Path | None, tally: Tally) -> list[Photo]:
         except UserError as error:
             tally.reject("voc", "unreadable annotation or missing photo", f"{file}: {error}")
             continue
-        photos.append(Photo(file.relative_to(root).as_posix()[:-4], path, _size(tree), str(file), objects))
+        name = file.relative_to(root).as_posix()[:-4]
+        photos.append(Photo(name, path, _size(tree), str(file), objects, name=name))
     if not photos:
         raise UserError("\n".join([f"{source}: found no usable Pascal VOC annotation (.xml)", *tally.lines()]))
 

@@ -30,6 +30,8 @@ trap : TERM
 task='export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
 export LOCAL_WORLD_SIZE=$(((SLURM_NTASKS + SLURM_NNODES - 1) / SLURM_NNODES))
 exec "$@"'
+record_time() { stat -c %y "$output_dir/run.json" 2> /dev/null || true; }
+before=$(record_time)
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     bash -c "$task" task "${PYTHON:-python}" "$root/$stage.py" --resume "$@" &
 step=$!
@@ -38,8 +40,8 @@ while kill -0 "$step" 2>/dev/null; do  # a trapped signal ends `wait` early
 done
 wait "$step"  # its exit status
 
-# Every start rewrites run.json, so an older final/ is that of a run which is now being made longer.
-if [[ $output_dir/final/state.json -nt $output_dir/run.json ]]; then
+# A run with steps left rewrites run.json as it starts, so an older final/ is that of a run which is being made longer.
+if [[ $(record_time) == "$before" || $output_dir/final/state.json -nt $output_dir/run.json ]]; then
     exit 0
 fi
 if [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then  # not cancelled, nor requeued already
