@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from training import make_policy, perturb
 
 import evaluate
 import grpo
@@ -281,10 +282,14 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     data = tmp_path / "data"
     prepare_data.main(["--source", "synthetic", "--num_scenes", "40", "--no-format_hint", "--output", str(data)])
     (tmp_path / "sums.py").write_text(CHECKSUM_REWARD)
+    start = make_policy()
+    perturb(start.parameters(), by=0.2)  # as initialised, its greedy answer only repeats the prompt's last token
+    start.save(tmp_path / "start")
 
     def train(name, *flags):
         grpo.main(
             [*TINY, f"--data={data}/grpo.parquet", f"--output_dir={tmp_path / name}", "--max_steps=3"]
+            + [f"--model={tmp_path}/start"]
             + [f"--eval_data={data}/test.parquet", "--eval_steps=1", "--eval_on_start", "--system_prompt=Be brief."]
             + ["--reward", f"{tmp_path}/sums.py::checksum:2", "format", "--lora_rank=4", "--save_steps=0", *flags]
         )
