@@ -24,7 +24,7 @@ from nanoground.flags import check_flags
 ROOT = Path(__file__).parents[1]
 SKIPPED, FAILED = {"eval/skipped": 1, "eval/failed": 0}, {"eval/skipped": 0, "eval/failed": 1}
 TINY = (
-    *("--model", "random:lfm2-vl-tiny", "--rollout", "transformers", "--dataloader_num_workers", "0"),
+    *("--rollout", "transformers", "--dataloader_num_workers", "0"),
     *("--prompts_per_step", "2", "--num_generations", "2", "--max_completion_length", "6", "--beta", "0"),
     *("--learning_rate", "1e-2", "--lr_scheduler_type", "constant", "--no-mask_truncated_completions"),
 )
@@ -36,6 +36,15 @@ import zlib
 def checksum(completions):
     return [zlib.crc32(text.encode()) / 2**32 for text in completions]
 """
+
+
+def talkative_model(folder):
+    """The flag for a model whose greedy answers vary. As initialised, it only repeats the prompt's last token."""
+    policy = make_policy()
+    perturb(policy.parameters(), by=0.2)
+    policy.save(folder / "start")
+    return f"--model={folder}/start"
+
 
 # The real worker loop. Its "weights" name their step and what to do: score, crash, or wait for a file.
 STAND_IN = f"""
@@ -282,14 +291,11 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     data = tmp_path / "data"
     prepare_data.main(["--source", "synthetic", "--num_scenes", "40", "--no-format_hint", "--output", str(data)])
     (tmp_path / "sums.py").write_text(CHECKSUM_REWARD)
-    start = make_policy()
-    perturb(start.parameters(), by=0.2)  # as initialised, its greedy answer only repeats the prompt's last token
-    start.save(tmp_path / "start")
+    start = talkative_model(tmp_path)
 
     def train(name, *flags):
         grpo.main(
-            [*TINY, f"--data={data}/grpo.parquet", f"--output_dir={tmp_path / name}", "--max_steps=3"]
-            + [f"--model={tmp_path}/start"]
+            [*TINY, start, f"--data={data}/grpo.parquet", f"--output_dir={tmp_path / name}", "--max_steps=3"]
             + [f"--eval_data={data}/test.parquet", "--eval_steps=1", "--eval_on_start", "--system_prompt=Be brief."]
             + ["--reward", f"{tmp_path}/sums.py::checksum:2", "format", "--lora_rank=4", "--save_steps=0", *flags]
         )

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from test_background_eval import CHECKSUM_REWARD, TINY, lines_of, stage, until
+from test_background_eval import CHECKSUM_REWARD, TINY, lines_of, stage, talkative_model, until
 
 import evaluate
 import prepare_data
@@ -142,7 +142,8 @@ def test_the_launcher_survives_a_cancelled_sidecar_a_requeue_and_its_time_limit(
     run("scontrol", "update", "PartitionName=eval", "State=DOWN")  # sidecars stay pending
     job = run(
         *("sbatch", "--parsable", "--ntasks-per-node=2", "--gpus-per-node=0", "--cpus-per-task=1", f"--output={log}"),
-        *(ROOT / "scripts/slurm/grpo.sh", *TINY, "--data", work / "data/grpo.parquet", "--output_dir", out),
+        *(ROOT / "scripts/slurm/grpo.sh", *TINY, talkative_model(work)),
+        *("--data", work / "data/grpo.parquet", "--output_dir", out),
         *("--reward", checksum, f"{work}/rewards.py::gate", "--max_steps", 6, "--save_steps", 3),
         *("--save_total_limit", 9, "--eval_data", test_rows, "--eval_steps", 3, "--eval_on_start"),
         *("--eval_mode", "sidecar", "--eval_overlap", "queue", "--eval_sbatch_args=--partition=eval"),
