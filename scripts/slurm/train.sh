@@ -41,7 +41,8 @@ done
 wait "$step"  # its exit status
 
 # A run with steps left rewrites run.json as it starts, so an older final/ is that of a run which is being made longer.
-if [[ $(record_time) == "$before" || $output_dir/final/state.json -nt $output_dir/run.json ]]; then
+final=$output_dir/final/state.json
+if [[ -e $final && ($(record_time) == "$before" || $final -nt $output_dir/run.json) ]]; then
     exit 0
 fi
 if [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then  # not cancelled, nor requeued already
