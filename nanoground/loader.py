@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
+from torch import set_num_threads
 from torch.utils.data import DataLoader, Dataset
 
 from nanoground.errors import UserError
@@ -101,7 +102,7 @@ def prefetch(dataset: Any, keys: Sequence[Any], policy: Policy) -> Generator[Any
         workers = 4 if policy.world.device.type == "cuda" else 1
     workers = min(workers, max(0, len(keys) - 1))
     loader = DataLoader(
-        dataset, None, sampler=keys, num_workers=workers, collate_fn=_as_is, worker_init_fn=_outlast_stops
+        dataset, None, sampler=keys, num_workers=workers, collate_fn=_as_is, worker_init_fn=_start_worker
     )
     items: Any = iter(loader)
     try:
@@ -115,7 +116,9 @@ def _as_is(item: Any) -> Any:
     return item
 
 
-def _outlast_stops(_: int) -> None:
-    """SLURM signals every process of a job. A worker must live on while the trainer ends its step and saves."""
+def _start_worker(_: int) -> None:
+    # With more threads a forked process hangs. torch's loader sets this too, by a name that vLLM's CPU build disables.
+    set_num_threads(1)
+    # SLURM signals every process of a job. A worker must live on while the trainer ends its step and saves.
     for stop in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(stop, signal.SIG_IGN)

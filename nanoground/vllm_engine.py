@@ -84,7 +84,7 @@ class VllmEngine(Engine):
         # The engine reads only the policy's config and processor. Its weights always come by `update`, so the path
         # that every step depends on is the one that the first step's log-prob check tests.
         longest = getattr(policy.model.config.get_text_config(), "max_position_embeddings", 2**31)
-        threads = torch.get_num_threads()
+        set_threads, threads = torch.set_num_threads, torch.get_num_threads()  # its CPU build replaces the function
         self.llm = LLM(
             str(_description(policy)),
             load_format="dummy",
@@ -97,7 +97,7 @@ class VllmEngine(Engine):
             generation_config="vllm",  # not the checkpoint's own top-k or penalty
             **options,
         )
-        torch.set_num_threads(threads)
+        set_threads(threads)
         self.asleep = False
         self.rest()  # so that the first step's check covers sleeping and waking too
         self.update()

@@ -31,7 +31,7 @@ from training import (
 import sft
 from nanoground import checkpoints
 from nanoground.errors import UserError
-from nanoground.loader import Schedule, balance
+from nanoground.loader import Schedule, balance, prefetch
 from nanoground.optimizer import Optimizer, schedule
 from nanoground.policy import Policy
 from nanoground.prompts import Encoder
@@ -426,3 +426,18 @@ def test_a_collapsing_reward_and_a_runaway_kl_are_warned_of():
         for m in watch.check({"step": step, "reward": 0.8 if step < 30 else 0.1, "kl": step / 50}, 0.1)
     ]
     assert len(said) == 2 and "collapsing" in said[0] and "runaway KL" in said[1]
+
+
+def test_a_loader_worker_has_one_thread_also_where_vllm_has_disabled_the_setting(monkeypatch):
+    class Threads:
+        def __getitem__(self, _):
+            return torch.get_num_threads()
+
+    policy, before = make_policy(), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "set_num_threads", lambda _: None)
+            assert list(prefetch(Threads(), range(2), policy)) == [1, 1]
+    finally:
+        torch.set_num_threads(before)
