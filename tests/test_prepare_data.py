@@ -258,3 +258,11 @@ def test_downloads_may_not_lie_in_the_folder_that_a_failure_empties(tmp_path, sc
     flags = ["--source", source, "--input", tmp_path, "--output", tmp_path / "out", flag, tmp_path / "out/photos"]
     with pytest.raises(UserError, match="Keep downloads outside"):
         __import__(script).main(list(map(str, flags)))
+
+
+def test_a_single_scene_holds_its_target_and_nothing_else(tmp_path):
+    splits, _ = prepare(tmp_path / "out", "synthetic", "--tasks", "single", "--shapes", "square", "--num_scenes", 6)
+    for row in by_id(splits).values():
+        image = load_image(row.images[0])
+        drawn = image.convert("L").point(lambda value: 255 * (value < 230)).getbbox()
+        assert boxes(row) == [pytest.approx([value / image.width for value in drawn], abs=1e-4)]

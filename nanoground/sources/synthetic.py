@@ -75,6 +75,8 @@ def _contents(task: str, label: str, colours: list[str], shapes: list[str], rng:
 
     if task == "count":
         return [[f"{rng.choice(colours)} {rng.choice(shapes)}" for _ in range(rng.randint(1, MAX_COUNT))]]
+    if task == "single":
+        return [[label]]
     if task == "multi":
         return [[label] * rng.randint(2, 3) + others(1)]
     if task == "absent":

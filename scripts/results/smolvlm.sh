@@ -30,8 +30,14 @@ score=("${common[@]}" --data "$out/data/test.parquet")
 
 stage data/summary.json prepare_data.py --source voc --input "$2" --labels WBC --augment turns --no-format_hint \
   --question_first --output "$out/data"
-stage sft/final sft.py "${train[@]}" --model "$model" --data "$out/data/sft.parquet" --output_dir "$out/sft" \
-  --max_steps 600 --batch_size 8 --learning_rate 1.5e-4 --vision_lr_scale 0.5 ${more_sft[@]+"${more_sft[@]}"}
+# First the language model learns to read a box from the frozen tower, on drawings of one shape. Trained on the photos at
+# once, the tower learns to give them all the same features, and the loss stays at the labels' prior.
+stage shapes/summary.json prepare_data.py --source synthetic --tasks single --labels "blue circle" --num_scenes 1280 \
+  --shares 100 0 0 --no-format_hint --question_first --output "$out/shapes"
+stage warm/final sft.py "${train[@]}" --model "$model" --data "$out/shapes/sft.parquet" --output_dir "$out/warm" \
+  --batch_size 8 --learning_rate 3e-4 --lr_scheduler_type constant --freeze vision embeddings
+stage sft/final sft.py "${train[@]}" --model "$out/warm/final" --data "$out/data/sft.parquet" --output_dir "$out/sft" \
+  --max_steps 220 --batch_size 8 --learning_rate 1.5e-4 --vision_lr_scale 0.1 ${more_sft[@]+"${more_sft[@]}"}
 stage grpo/final grpo.py "${train[@]}" --model "$out/sft/final" --data "$out/data/grpo.parquet" --output_dir "$out/grpo" \
   --max_steps 25 --prompts_per_step 4 --num_generations 4 --learning_rate 3e-6 ${more_grpo[@]+"${more_grpo[@]}"}
 
