@@ -24,7 +24,7 @@ from nanoground.curves import read_curves
 ROOT = Path(__file__).resolve().parents[2]
 FROM_THE_QUICK_START = ("max_steps", "prompts_per_step", "num_generations", "learning_rate", "rollout")
 # With this many steps, more SFT takes about the CPU time that GRPO does; the table shows both.
-MORE_SFT = ["--max_steps", 850, "--batch_size", 16, "--learning_rate", 1e-3, "--adam_beta2", 0.95]
+MORE_SFT = ["--max_steps", 600, "--batch_size", 16, "--learning_rate", 1e-3, "--adam_beta2", 0.95]
 ARMS: dict[str, tuple[str, list[Any]]] = {  # each one's module and flags. The others are compared with the first.
     "grpo": ("grpo", []),
     "more-sft": ("sft", MORE_SFT),

@@ -35,11 +35,11 @@ stage data/summary.json prepare_data.py --source voc --input "$2" --labels WBC -
 stage shapes/summary.json prepare_data.py --source synthetic --tasks single --labels "blue circle" --num_scenes 1280 \
   --shares 100 0 0 --no-format_hint --question_first --output "$out/shapes"
 stage warm/final sft.py "${train[@]}" --model "$model" --data "$out/shapes/sft.parquet" --output_dir "$out/warm" \
-  --batch_size 8 --learning_rate 3e-4 --lr_scheduler_type constant --freeze vision embeddings
+  --max_steps 280 --batch_size 8 --learning_rate 3e-4 --lr_scheduler_type constant --warmup_ratio 0.016 --freeze vision embeddings
 stage sft/final sft.py "${train[@]}" --model "$out/warm/final" --data "$out/data/sft.parquet" --output_dir "$out/sft" \
-  --max_steps 220 --batch_size 8 --learning_rate 1.5e-4 --vision_lr_scale 0.1 ${more_sft[@]+"${more_sft[@]}"}
+  --max_steps 140 --batch_size 8 --learning_rate 1.5e-4 --vision_lr_scale 0.1 ${more_sft[@]+"${more_sft[@]}"}
 stage grpo/final grpo.py "${train[@]}" --model "$out/sft/final" --data "$out/data/grpo.parquet" --output_dir "$out/grpo" \
-  --max_steps 25 --prompts_per_step 4 --num_generations 4 --learning_rate 3e-6 ${more_grpo[@]+"${more_grpo[@]}"}
+  --max_steps 10 --prompts_per_step 4 --num_generations 4 --learning_rate 3e-6 ${more_grpo[@]+"${more_grpo[@]}"}
 
 stage eval-start/scores.json evaluate.py "${score[@]}" --model "$model" --output_dir "$out/eval-start"
 stage eval-sft/scores.json evaluate.py "${score[@]}" --model "$out/sft/final" --output_dir "$out/eval-sft"
