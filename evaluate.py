@@ -30,7 +30,7 @@ from nanoground.predictions import Prediction, format_predictions, read_baseline
 from nanoground.report import build_report, draw_answer
 from nanoground.rewards import Rewards, add_reward_flags
 from nanoground.rows import Row, data_hash, read_rows
-from nanoground.scores import FORMAT_VERSION, LOST, MIGBENCH, Graded, Table, difference, format_scores, summarize
+from nanoground.scores import FORMAT_VERSION, MIGBENCH, Graded, Table, difference, format_scores, summarize
 from nanoground.text_rewards import Tags, exact_match
 
 
@@ -203,7 +203,7 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
     baseline = read_baseline(args.baseline, data, hashes) if args.baseline else {}
 
     # 2. The answers, with boxes in 0-1.
-    predictions, lost = {}, {stem: dict.fromkeys(LOST, 0) for stem in data}
+    predictions, dropped = {}, dict.fromkeys(data, 0)
     try:
         if args.predictions:
             for stem, given in read_predictions(args.predictions, data).items():
@@ -213,9 +213,8 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
             model = (load or load_model)(args)
             for stem, rows in data.items():
                 options = [read_choices(row) if args.multiple_choice == "logprob" else [] for row in rows]
-                model.lost.clear()
                 predictions[stem] = run_model(model, rows, options, rewards.tags)
-                lost[stem] |= model.lost
+                dropped[stem] = model.dropped - sum(dropped.values())
 
         # 3. The scores, and their paired difference from the baseline's.
         scores, graded, before = {}, {}, {}
@@ -225,7 +224,7 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
             if "iou_f1" in scores[stem]:
                 scores[stem].setdefault("acc@0.5", None)  # no row has exactly one target
             missing = predictions[stem].count(None)
-            scores[stem] |= {"missing": missing, **lost[stem]}
+            scores[stem] |= {"missing": missing, "dropped": dropped[stem]}
             scores[stem] |= {"data_hash": hashes[stem], "format_version": FORMAT_VERSION}
             if stem in baseline:
                 before[stem] = grade(rows, baseline[stem], rewards_of[stem])

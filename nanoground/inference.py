@@ -1,7 +1,6 @@
 """A model's greedy answers to rows, and its log-probs of given options."""
 
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -19,7 +18,6 @@ from nanoground.prompts import Encoder
 from nanoground.rollout import Engine, check_gap, start_engine
 from nanoground.rows import Row
 from nanoground.samples import Prompt, Sample, Sampling
-from nanoground.scores import LOST
 
 
 class _Chunks:
@@ -44,22 +42,20 @@ def _encoded(policy: Policy, rows: Sequence[Row], numbers: range) -> Iterator[tu
             yield {i: result for i, result in zip(chunk, results) if isinstance(result, Prompt)}, reasons
 
 
-def answer(engine: Engine, rows: Sequence[Row]) -> tuple[list[str], dict[str, int]]:
-    """Each row's greedy completion, shared out over the processes; and how many were dropped or truncated."""
+def answer(engine: Engine, rows: Sequence[Row]) -> tuple[list[str], int]:
+    """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
     policy, world = engine.policy, engine.policy.world
     texts: list[tuple[int, str]] = []
-    lost = dict.fromkeys(LOST, 0)
+    dropped = cut = 0
     for prompts, reasons in _encoded(policy, rows, range(world.rank, len(rows), world.size)):
         samples = engine.generate(list(prompts.values()), Sampling(policy.args.max_completion_length))
         texts += zip(prompts, map(policy.encoder.decode, samples))
-        lost["dropped"] += len(reasons)
-        lost["truncated"] += sum(sample.truncated for sample in samples)
+        dropped += len(reasons)
+        cut += sum(sample.truncated for sample in samples)
     by_row = dict(world.gather(texts))
-    lost = {name: sum(world.gather([count])) for name, count in lost.items()}
-    if lost["truncated"] and world.is_main:
-        limit = policy.args.max_completion_length
-        warn(f"{lost['truncated']} of {len(rows)} answers were cut at --max_completion_length {limit}")
-    return [by_row.get(i, "") for i in range(len(rows))], lost
+    if (cut := sum(world.gather([cut]))) and world.is_main:
+        warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {policy.args.max_completion_length}")
+    return [by_row.get(i, "") for i in range(len(rows))], sum(world.gather([dropped]))
 
 
 class Answerer:
@@ -72,14 +68,14 @@ class Answerer:
         self.policy = Policy(args, World(), reconcile)
         self.settings = self.policy.settings
         self.engine: Engine | None = None
-        self.lost: Counter[str] = Counter()  # since the caller last cleared it
+        self.dropped = 0
 
     def answer(self, rows: Sequence[Row]) -> list[str]:
         if self.engine is None:
             self.engine = start_engine(self.policy)
             self._check(self.engine, rows[:1])
-        texts, lost = answer(self.engine, rows)
-        self.lost.update(lost)
+        texts, dropped = answer(self.engine, rows)
+        self.dropped += dropped
         return texts
 
     @torch.no_grad()
@@ -98,7 +94,7 @@ class Answerer:
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
         for prompts, reasons in _encoded(policy, rows, range(len(rows))):
-            self.lost["dropped"] += len(reasons)
+            self.dropped += len(reasons)
             places = [(i, j) for i in prompts for j in range(len(options[i]))]
             samples = [Sample(prompts[i], self._as_answer(prompts[i], options[i][j])) for i, j in places]
             for batch in policy.micro_batches(samples):

@@ -11,7 +11,6 @@ from nanoground.rows import Row
 
 FORMAT_VERSION = 1
 RESAMPLES = 2000
-LOST = ("dropped", "truncated")  # counts of rows that the model could not run, and of answers that hit the limit
 MIGBENCH = "migbench"  # the one figure that is a mean of the tasks' means, not of the rows
 
 

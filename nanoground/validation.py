@@ -83,9 +83,10 @@ class Validation(ExitStack):
             self.engine.update()
         self.results[step] = {}
         for stem, rows in self.sets.items():
-            completions, lost = answer(self.engine, rows)
+            completions, dropped = answer(self.engine, rows)
             scores = self.policy.world.on_main(lambda: self.evaluate.score(rows, completions, self.rewards))  # noqa: B023
-            self.results[step] |= {f"eval/{stem}/{name}": value for name, value in (scores | lost).items()}
+            scores["dropped"] = dropped
+            self.results[step] |= {f"eval/{stem}/{name}": value for name, value in scores.items()}
         if self.owns_engine:
             self.engine.rest()
 

@@ -266,5 +266,4 @@ def test_answers_that_hit_the_length_limit_are_counted(capsys):
     flags = ["--model", "random:llama-tiny", "--rollout", "transformers", "--max_completion_length", "2"]
     files = [write(f"{count}.jsonl", [record(str(i), "3", []) for i in range(count)]) for count in (2, 1)]
     evaluate.main([*flags, "--data", *files, "--output_dir", "out"])
-    assert [scores["truncated"] for scores in scores_in("out").values()] == [2, 1]
     assert "2 of 2 answers were cut at --max_completion_length 2" in capsys.readouterr().err
