@@ -253,9 +253,10 @@ def train(args: argparse.Namespace) -> None:
 
             with run.timed("reward"):
                 texts = [policy.encoder.decode(sample) for sample in samples]
-                asked = [sample.prompt.row for sample in samples]
-                totals, by_name = rewards(texts, asked)
-                parsed = [utils.parse_boxes(answer) is not None for answer in map(rewards.answer, texts, asked)]
+                their_rows = [sample.prompt.row for sample in samples]
+                totals, by_name = rewards(texts, their_rows)
+                answers = [rewards.answer(text, row) for text, row in zip(texts, their_rows)]
+                parsed = [utils.parse_boxes(answer) is not None for answer in answers]
                 run.meter.add_rollouts(samples, totals, by_name, parsed)
                 if args.log_completions_steps and (step - 1) % args.log_completions_steps == 0:
                     run.report(show_completions(samples[: sampling.n], texts, totals))

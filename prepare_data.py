@@ -68,7 +68,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("--source synthetic").add_argument
     add("--num_scenes", type=int, default=2000, help="how many scenes to draw (default: 2000)")
     add("--tasks", nargs="+", choices=[*GROUNDING_TASKS, "single", "count"], default=GROUNDING_TASKS,
-        help="the kinds of question, taken in turn (default: all but count)")
+        help="the kinds of question, taken in turn (default: all but single and count)")
     add("--colours", nargs="+", choices=list(synthetic.COLOURS), default=list(synthetic.COLOURS), help="default: all")
     add("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES), help="default: all")
     add("--image_size", type=int, default=128, help="a scene's side in pixels (default: 128)")
