@@ -162,19 +162,9 @@ def read_source(args: argparse.Namespace, tally: Tally) -> Iterable[Example]:
         store = mgrounding.Store(source, args.images, args.download_dir, fetch_photos=not args.skip_image_check)
         return mgrounding.read(store, args.subsets, args.limit, tally)
     if args.source == "qa":
-        columns = qa.Columns(
-            question=args.question_column,
-            answer=args.answer_column,
-            images=args.image_column,
-            choices=args.choices_column,
-            keep=args.keep_columns,
-            answer_pattern=args.answer_pattern,
-            answer_is=args.answer_is,
-        )
-        return islice(qa.read(args.input, args.config, args.split, columns, args.images, folder, tally), args.limit)
+        return islice(qa.read(args, folder, tally), args.limit)
     if args.source == "chats":
-        options = chats.Options(args.images, args.image_column, args.keep_columns, args.boxes_in, args.box_frame)
-        return islice(chats.read(args.input, args.config, args.split, options, folder, tally), args.limit)
+        return islice(chats.read(args, folder, tally), args.limit)
     if args.source == "yolo":
         photos, declared = yolo.read(Path(args.input), tally, args.keep_splits)
     elif args.source == "coco":

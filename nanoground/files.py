@@ -1,6 +1,5 @@
 """Files as users save them, in any Unicode encoding and gzipped or not; and output that overwrites nothing."""
 
-import fcntl
 import gzip
 import io
 import json
@@ -9,24 +8,17 @@ import shutil
 import signal
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+
 from nanoground.errors import UserError, require
 
-MAX_ROW_CHARS = 1_000_000
-MAX_EMBEDDING_ROW_CHARS = 200_000_000  # for another trainer's row, which may hold its images as text
-_CHUNK = 1 << 16
 _LARGE_FILE = 10_000_000  # bytes
-
-
-class RowTooLong(UserError):
-    pass
-
-
-def _too_long(path: str | Path, number: int, max_chars: int) -> RowTooLong:
-    return RowTooLong(f"{path}, row {number}: over the limit of {max_chars:,} characters a row")
+_LOCK = ".lock"  # in an output folder, while a run writes to it
 
 
 @contextmanager
@@ -81,68 +73,44 @@ def read_json(path: str | Path, object_hook: Callable[[dict], Any] | None = None
     return parse_json(text, str(path), object_hook=object_hook)
 
 
-def read_records(path: str | Path, max_chars: int = MAX_ROW_CHARS) -> Iterator[tuple[int, dict]]:
+def read_records(path: str | Path) -> Iterator[tuple[int, dict]]:
     """Stream the objects of a JSON Lines file or a JSON array, each with its line or position, counted from 1."""
     with open_text(path) as file:
         while (first := file.read(1)).isspace():
             pass
-    with open_text(path) as file:
-        for number, record in (_array_items if first == "[" else _lines)(file, path, max_chars):
+        file.seek(0)
+        for number, record in (_array_items if first == "[" else _lines)(file, path):
             if not isinstance(record, dict):
                 raise UserError(f"{path}, row {number}: expected a JSON object, found {excerpt(record)}")
             yield number, record
 
 
-def _lines(file: IO[str], path: str | Path, max_chars: int) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(iter(lambda: file.readline(max_chars + 2), ""), 1):
-        if len(line) > max_chars + 1:
-            raise _too_long(path, number, max_chars)
+def _lines(file: IO[str], path: str | Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file, 1):
         line = line.strip().lstrip("\ufeff")  # `cat` leaves each joined file's BOM in the middle
         if line == "{":  # an object that was indented: it ends at the next brace in the first column
-            parts, size = [line], 1
-            while (more := file.readline(max_chars)) and (size := size + len(more)) <= max_chars:
-                parts.append(more)
-                if more.startswith("}"):
-                    break
-            line = "".join(parts)
-            if size > max_chars:
-                raise _too_long(path, number, max_chars)
+            line += "".join(takewhile(lambda more: not more.startswith("}"), file)) + "}"
         if line.strip("\x1a"):
-            yield number, parse_json(line.rstrip().removesuffix(","), f"{path}, row {number}")
+            yield number, parse_json(line.removesuffix(","), f"{path}, row {number}")
 
 
-def _array_items(file: IO[str], path: str | Path, max_chars: int) -> Iterator[tuple[int, Any]]:
-    ijson = require("ijson", f"{path}: reading a JSON array")
-    # The C parser is ten times as fast, but refuses integers of over 63 bits, and reads half an emoji as "?".
-    backend = ijson if os.path.getsize(path) > _LARGE_FILE else ijson.get_backend("python")
-    items = ijson.sendable_list()
-    parser = backend.items_coro(items, "item", use_float=True)
-    number = pending = 0
+def _array_items(file: IO[str], path: str | Path) -> Iterator[tuple[int, Any]]:
+    if os.path.getsize(path) <= _LARGE_FILE:  # ijson refuses integers of over 63 bits, and reads half an emoji as "?"
+        yield from enumerate(parse_json(file.read(), str(path)), 1)
+        return
+    ijson, number = require("ijson", f"{path}: reading a large JSON array"), 0
+    chunks = ijson.from_iter(iter(lambda: file.read(1 << 16).encode(), b""))
     try:
-        while chunk := file.read(_CHUNK):
-            parser.send(chunk.encode())
-            pending = 0 if items else pending + len(chunk)
-            if pending > max_chars:
-                raise _too_long(path, number + 1, max_chars)
-            yield from enumerate(items, number + 1)
-            number += len(items)
-            items.clear()
-        parser.close()
-    except UnicodeDecodeError:
-        raise  # for `open_text` to explain
-    except (ijson.JSONError, ValueError) as error:
-        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        cause = " ".join(" ".join(cause.splitlines()[:2]).split())  # the second line quotes the place
-        raise UserError(f"{path}, row {number + len(items) + 1}: not valid JSON ({cause})") from None
-    finally:  # left to the garbage collector, a parser that stopped midway would print a traceback
-        with suppress(ijson.JSONError, ValueError):
-            parser.close()
+        for number, item in enumerate(ijson.items(chunks, "item", use_float=True), 1):
+            yield number, item
+    except ijson.JSONError as error:
+        raise UserError(f"{path}, row {number + 1}: not valid JSON ({' '.join(str(error).split())})") from None
 
 
-def read_table(path: str | Path, max_chars: int = MAX_ROW_CHARS) -> Iterator[tuple[int, dict]]:
+def read_table(path: str | Path) -> Iterator[tuple[int, dict]]:
     """Like `read_records`, and parquet too."""
     if not is_parquet(path):
-        yield from read_records(path, max_chars)
+        yield from read_records(path)
         return
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -184,10 +152,12 @@ def cache_folder() -> Path:
 
 def checked_write(folder: Path, write: Callable[[], None]) -> None:
     """Run `write`. Each library reports a full disk in its own way, and tokenizers as a bare Exception."""
+    from safetensors import SafetensorError
+
     try:
         write()
     except Exception as error:
-        if not isinstance(error, OSError) and "os error" not in str(error):
+        if not isinstance(error, OSError | SafetensorError) and type(error) is not Exception:
             raise
         raise UserError(
             f"cannot write {folder}: {error}. Earlier checkpoints are complete: make room, then --resume"
@@ -214,34 +184,20 @@ def write_json(path: str | Path, obj: Any) -> None:
 
 
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Hold an empty folder against other runs. The lock is on the folder itself, so it leaves no file behind."""
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise UserError(f"{folder} is a file; the output must be a new or empty folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked worker may hold the handle open
-            except OSError as error:  # some cluster file systems have no locks
-                if isinstance(error, BlockingIOError):
-                    raise
-            ours = os.path.samestat(os.fstat(handle), folder.stat())  # a run that just failed may have removed it
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
-            raise UserError(f"another run is writing to {folder}. Choose a new folder.")
-        if held := next(folder.iterdir(), None):
-            raise UserError(f"{folder} already holds {held.name}, and nothing is overwritten. Choose a new folder.")
+def locked(file: Path, wait: bool = True) -> Iterator[None]:
+    """Keep other runs out while the block lasts. The lock's file exists only for that long."""
+    lock = FileLock(file, blocking=wait)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another run is writing to {file.parent}. Choose a new folder.") from None
+    except OSError:  # some cluster file systems have no locks
+        pass
+    try:
         yield
-
-
-def claim_output(folder: str | Path) -> Path:
-    """Create an output folder. One that already holds anything, or that another run has claimed, is refused."""
-    with _claimed(Path(folder)):
-        return Path(folder)
+    finally:
+        file.unlink(missing_ok=True)
+        lock.release()
 
 
 @contextmanager
@@ -254,15 +210,23 @@ def fresh_output(folder: str | Path, *lasting: str | Path | None) -> Iterator[Pa
         if Path(place).resolve().is_relative_to(Path(folder).resolve()):
             raise UserError(f"{place} is inside {folder}, which a failed run empties. Keep downloads outside it.")
     folder, existed = Path(folder), os.path.isdir(folder)
-    with _claimed(folder):
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop counts as failing
-        try:
-            yield folder
-        except BaseException:
-            for entry in folder.iterdir():
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            if not existed:
-                folder.rmdir()
-            raise
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+    if os.path.lexists(folder) and not existed:
+        raise UserError(f"{folder} is a file; the output must be a new or empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop counts as failing
+    try:
+        with locked(folder / _LOCK, wait=False):
+            if held := min(set(os.listdir(folder)) - {_LOCK}, default=None):
+                raise UserError(f"{folder} already holds {held}, and nothing is overwritten. Choose a new folder.")
+            try:
+                yield folder
+            except BaseException:
+                for entry in set(folder.iterdir()) - {folder / _LOCK}:
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                raise
+    except BaseException:
+        if not existed and not os.listdir(folder):
+            folder.rmdir()
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)

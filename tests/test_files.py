@@ -1,3 +1,4 @@
+import errno
 import gzip
 import json
 import signal
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nanoground.errors import UserError
-from nanoground.files import MAX_ROW_CHARS, claim_output, fresh_output, read_records, write_json
+from nanoground.files import fresh_output, read_records, write_json
 
 RECORDS = [{"id": "café \u2028 猫", "n": 1.5}, {"id": "b", "list": [1, {"x": None}]}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -34,15 +35,13 @@ def test_every_way_of_saving_gives_the_same_records(tmp_path, layout, encoding):
     ("content", "message"),
     [
         (b'{"a": 1}\n\n{"a": \n', "row 3: not valid JSON"),
-        (b'[{"a": 1}, {"a": 2}, {"a": ', "row 3: not valid JSON"),
+        (b'[{"a": 1}, {"a": 2}, {"a": ', "not valid JSON .* column 28"),
         (b'[{"a": 1}, 5]', "row 2: expected a JSON object"),
         (b'{"a": "caf\xe9"}', "Save it as UTF-8"),
         (b'{"a": ' + b"[" * 100_000, "nested too deeply"),
-        (b'{"a": "' + b"x" * 2 * MAX_ROW_CHARS + b'"}', "row 1: over the limit"),
-        (b'[{}, {"a": "' + b"x" * 2 * MAX_ROW_CHARS + b'"}]', "row 2: over the limit"),
         (gzip.compress(LINES.encode())[:-10], "gzip file is damaged"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
@@ -70,7 +69,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 
 def test_a_used_folder_is_refused_and_kept(tmp_path):
-    (claim_output(tmp_path / "a" / "b") / "mine.txt").write_text("x")
+    with fresh_output(tmp_path / "a" / "b") as folder:
+        (folder / "mine.txt").write_text("x")
     with pytest.raises(UserError, match="already holds mine.txt"), fresh_output(tmp_path / "a" / "b"):
         pass
     assert (tmp_path / "a" / "b" / "mine.txt").read_text() == "x"
@@ -80,8 +80,7 @@ def test_a_claimed_folder_is_refused_to_others_even_while_empty(tmp_path):
     with fresh_output(tmp_path / "out") as folder:
         with pytest.raises(UserError, match="another run is writing"), fresh_output(folder):
             raise RuntimeError("this failure would empty the folder")
-        with pytest.raises(UserError, match="another run is writing"):
-            claim_output(folder)
+        assert folder.is_dir()
     with fresh_output(folder):
         write_json(folder / "a.json", 1)
     assert sorted(tmp_path.rglob("*")) == [folder, folder / "a.json"]
@@ -96,7 +95,7 @@ def test_an_array_holds_what_json_lines_can(tmp_path):
 def test_a_large_array_is_read_by_the_fast_parser(tmp_path, monkeypatch):
     monkeypatch.setattr("nanoground.files._LARGE_FILE", 0)
     (tmp_path / "a.json").write_text(json.dumps(RECORDS)[:-1] + ', {"a": nope}]')
-    with pytest.raises(UserError, match="row 3: not valid JSON .lexical error"):
+    with pytest.raises(UserError, match="not valid JSON .*lexical error"):
         list(read_records(tmp_path / "a.json"))
 
 
@@ -104,4 +103,23 @@ def test_interrupted_work_leaves_no_folder(tmp_path):
     with pytest.raises(KeyboardInterrupt), fresh_output(tmp_path / "out") as folder:
         write_json(folder / "deep" / "a.json", 1)
         signal.raise_signal(signal.SIGTERM)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_is_written_to_all_the_same(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with fresh_output(tmp_path / "out") as folder:
+        write_json(folder / "a.json", 1)
+    assert list(folder.iterdir()) == [folder / "a.json"]
+
+
+def test_a_killed_runs_lock_does_not_hold_the_folder(tmp_path):
+    (tmp_path / ".lock").touch()
+    with fresh_output(tmp_path):
+        pass
     assert not list(tmp_path.iterdir())

@@ -9,7 +9,6 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -22,7 +21,7 @@ from nanoground.data.layouts import how_to_convert, is_another_trainers
 from nanoground.data.paths import ImageFinder, is_stale, relative_to
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError, warn
-from nanoground.files import RowTooLong, check_unicode, excerpt, read_json, read_table, replacing
+from nanoground.files import check_unicode, excerpt, read_json, read_table, replacing
 
 IMAGE_CHECK_SECONDS = 30  # for each of two passes: that the photos exist, and that they decode
 _BLOCK = 32  # rows that are compressed together
@@ -108,28 +107,18 @@ def _unpack(block: bytes) -> list[bytes]:
 def _from_summary(path: Path) -> tuple[list[str], list[str]]:
     """Where to look for photos, in case the rows have moved without them; and the columns of `--keep_columns`."""
     folder = path.resolve().parent
-    folders = [str(folder), os.path.abspath(path.parent)]
-    kept_columns: list[str] = []
-    with suppress(UserError):
-        if isinstance(summary := read_json(folder / "summary.json"), dict):
-            if isinstance(summary.get("photo_folder"), str):
-                folders.append(summary["photo_folder"])
-            if isinstance(summary.get("settings"), dict):
-                kept_columns = summary["settings"].get("keep_columns") or []
-    return list(dict.fromkeys(folders)), kept_columns
-
-
-def _records(path: str | Path) -> Iterator[tuple[int, dict]]:
     try:
-        yield from read_table(path)
-    except RowTooLong as error:
-        raise UserError(f"{error}. Does it hold its images as data URLs?{how_to_convert(path)}") from None
+        summary = read_json(folder / "summary.json")
+        photos, kept_columns = summary.get("photo_folder"), summary.get("settings", {}).get("keep_columns")
+    except (UserError, AttributeError):  # there is none, or it is not ours
+        photos = kept_columns = None
+    return list(dict.fromkeys([str(folder), os.path.abspath(path.parent), str(photos or folder)])), kept_columns or []
 
 
 def _checked_records(path: str | Path, kept_columns: list[str]) -> Iterator[tuple]:
     seen: dict[str, int] = {}
     not_images = {"id", "task", "messages", "choices", *kept_columns}
-    for index, (number, record) in enumerate(_records(path)):
+    for index, (number, record) in enumerate(read_table(path)):
         try:
             if "messages" not in record:
                 raise UserError(f'there is no "messages" column, only {excerpt(list(record))}')
@@ -226,8 +215,7 @@ def write_rows(path: str | Path, rows: Iterable[Row]) -> None:
     relative = relative_to(Path(path).resolve().parent)
 
     def record(row: Row) -> dict:
-        messages = _with_paths(row.messages, relative)
-        return {"id": row.id, "task": row.task, "messages": messages, **row.columns}
+        return {"id": row.id, "task": row.task, "messages": _with_paths(row.messages, relative), **row.columns}
 
     with replacing(path) as partial:
         if Path(path).suffix != ".jsonl":
@@ -261,7 +249,8 @@ def _write_parquet(path: Path, records: Iterable[tuple[str, dict]]) -> None:
                 schema = pa.unify_schemas([schema, pa.schema({name: columns[name].type})], promote_options="permissive")
             except (pa.ArrowException, OverflowError, UnicodeError) as error:
                 for where, record in placed:
-                    _check_cell(record.get(name), f"{where}: the column {name!r}")
+                    if column_type(cell := record.get(name)) is None:
+                        raise UserError(f"{where}: the column {name!r} holds {excerpt(cell)}: {error}") from None
                 raise UserError(f"the column {name!r} mixes types, which parquet cannot hold ({error})") from None
         sink = pa.BufferOutputStream()
         pq.write_table(pa.table(columns), sink, compression="zstd")
@@ -272,13 +261,17 @@ def _write_parquet(path: Path, records: Iterable[tuple[str, dict]]) -> None:
             writer.write_table(pa.concat_tables(tables, promote_options="permissive"))
 
 
-def _check_cell(cell: Any, where: str) -> None:
+def column_type(cell: Any, earlier: Any = None) -> Any:
+    """Arrow's type for a column that has the type `earlier` and gains this cell. None if parquet cannot hold that."""
     import pyarrow as pa
 
     try:
-        pa.array([cell])
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise UserError(f"{where} holds {excerpt(cell)}, which parquet cannot ({error})") from None
+        if (kind := pa.array([cell]).type) == (earlier or kind):
+            return kind
+        schemas = [pa.schema({"cell": one}) for one in (earlier, kind)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return None
 
 
 def as_written(rows: Sequence[Row]) -> Iterable[Row]:

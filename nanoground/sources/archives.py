@@ -14,7 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from nanoground.errors import UserError, warn
-from nanoground.sources.download import locked
+from nanoground.files import locked
 
 _REST = "rest-of-archive"
 
@@ -33,7 +33,7 @@ def unpack(archive: Path, folder: Path) -> Path:
     if folder.is_dir():
         return folder
     staging = folder.with_name(f".{folder.name}.unpacking")
-    with locked(folder):
+    with locked(folder.with_name(f".{folder.name}.lock")):
         if folder.is_dir():
             return folder
         print(f"unpacking {archive} as {folder}", file=sys.stderr)

@@ -1,18 +1,17 @@
 """Downloads that go on where they stopped. A file gets its name only once it is whole and checked."""
 
-import fcntl
 import hashlib
 import os
 import re
 import time
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from tqdm import tqdm
 
 from nanoground.errors import UserError
+from nanoground.files import locked
 
 ATTEMPTS = 5  # in a row that bring no new byte
 RETRY_SECONDS = 2.0
@@ -20,16 +19,6 @@ RETRY_SECONDS = 2.0
 
 class _BadReply(Exception):
     """The server answered, but not with the rest of the file. Another attempt may do better."""
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep a second run from working on `path` at the same time."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path.with_name(f".{path.name}.lock"), "w") as lock:
-        with suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def download(
@@ -44,7 +33,7 @@ def download(
     if path.exists():
         return path
     partial, version = path.with_name(f"{path.name}.part"), path.with_name(f"{path.name}.etag")
-    with locked(path):
+    with locked(path.with_name(f".{path.name}.lock")):
         failures = furthest = 0
         while not path.exists():
             try:
@@ -56,8 +45,7 @@ def download(
             except (requests.RequestException, _BadReply) as error:
                 have = partial.stat().st_size if partial.exists() else 0
                 failures, furthest = (0, have) if have > furthest else (failures + 1, furthest)
-                response = error.response if isinstance(error, requests.HTTPError) else None
-                status = response.status_code if response is not None else 0
+                status = error.response.status_code if isinstance(error, requests.HTTPError) else 0
                 if failures >= ATTEMPTS or status in (400, 401, 403, 404, 410):
                     kind = str(error) if isinstance(error, _BadReply) else type(error).__name__
                     cause = f"HTTP {status}" if status else kind
@@ -84,21 +72,19 @@ def _fetch_rest(url: str, partial: Path, version: Path, headers: dict[str, str],
     headers = headers | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
         content_range = response.headers.get("Content-Range", "")
-        if response.status_code == 416 and content_range == f"bytes */{have}":
-            return  # it was whole already
-        if response.status_code != 416:
-            response.raise_for_status()
+        if response.status_code == 416:
+            if content_range == f"bytes */{have}":
+                return  # it was whole already
+            partial.unlink(missing_ok=True)
+            raise _BadReply("the file has changed on the server")
+        response.raise_for_status()
         # Before anything is written, so that an error page does not cost the bytes that came earlier.
-        if (
-            response.status_code != 416
-            and response.headers.get("Content-Type", "").startswith("text/html")
-            and size is None
-        ):
+        if size is None and response.headers.get("Content-Type", "").startswith("text/html"):
             raise _BadReply("the server sent a web page, not the file")
         length = "" if response.headers.get("Content-Encoding") else response.headers.get("Content-Length", "")
         stated = length if response.status_code == 200 else content_range.rpartition("/")[2]
         total = int(stated) if stated.isdigit() else size
-        if size is not None and total != size and response.status_code != 416:
+        if size is not None and total != size:
             raise _BadReply(f"the server offers {total:,} bytes, but the file has {size:,}; is it an error page?")
         etag = response.headers.get("ETag", "")
         if response.status_code == 200:
@@ -123,23 +109,19 @@ class HubRepo:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         self.endpoint = os.environ.get("HF_ENDPOINT")
-        self._files: dict[str, tuple[int, str | None]] | None = None
+        self.files = cache(self._list)
 
-    def files(self) -> list[str]:
-        return list(self._listing())
-
-    def _listing(self) -> dict[str, tuple[int, str | None]]:
+    def _list(self) -> dict[str, tuple[int, str | None]]:
         """Each file's size, and the SHA-256 of a large one."""
         from huggingface_hub import HfApi, RepoFile
 
-        if self._files is None:
-            try:
-                tree = HfApi(endpoint=self.endpoint).list_repo_tree(self.name, repo_type="dataset", recursive=True)
-                files = [entry for entry in tree if isinstance(entry, RepoFile)]
-            except Exception as error:  # the client raises its HTTP library's errors as well as its own
-                raise UserError(f"{self.name}: no such path, and the hub does not list it ({brief(error)})") from None
-            self._files = {file.path: (file.size, file.lfs.sha256 if file.lfs else None) for file in files}
-        return self._files
+        try:
+            tree = HfApi(endpoint=self.endpoint).list_repo_tree(self.name, repo_type="dataset", recursive=True)
+            return {
+                one.path: (one.size, one.lfs.sha256 if one.lfs else None) for one in tree if isinstance(one, RepoFile)
+            }
+        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+            raise UserError(f"{self.name}: no such path, and the hub does not list it ({brief(error)})") from None
 
     def fetch(self, file: str) -> Path:
         from huggingface_hub import hf_hub_url
@@ -149,10 +131,10 @@ class HubRepo:
             raise UserError(f"{self.name} lists a file outside itself: {file}")
         if (self.folder / file).exists():
             return self.folder / file
-        if file not in self._listing():
+        if file not in self.files():
             raise UserError(f"{self.name} on the hub has no file {file}")
         url = hf_hub_url(self.name, file, repo_type="dataset", endpoint=self.endpoint)
-        return download(url, self.folder / file, build_hf_headers(), *self._listing()[file])
+        return download(url, self.folder / file, build_hf_headers(), *self.files()[file])
 
 
 def is_hub_name(name: str) -> bool:

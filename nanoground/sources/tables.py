@@ -1,26 +1,34 @@
 """Tables of records with images in them: a hub name or a folder through `datasets`, or a single file."""
 
+import argparse
 import ast
+import base64
 import csv
 import hashlib
 import io
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image
 
+from nanoground.data.chats import MAX_ROW_CHARS
+from nanoground.data.examples import Tally
 from nanoground.data.images import holds_image
-from nanoground.data.paths import find_image
+from nanoground.data.paths import MOVED, ImageFinder, find_image, is_stale
+from nanoground.data.splits import names_its_original
 from nanoground.errors import UserError, require
-from nanoground.files import MAX_ROW_CHARS, check_column_names, excerpt, is_parquet, open_text, read_records
+from nanoground.files import check_column_names, check_unicode, excerpt, is_parquet, open_text, read_table
 from nanoground.sources.download import brief, is_hub_name
 
-Table = Any  # a `datasets.Dataset`, or the path of a JSON or CSV file
+Table = Any  # a `datasets.Dataset`, or the path of a file
+ANOTHER_IMAGE = 'holds an image, which would be lost. Give --image_column every column of images to show, or "none"'
+_LONGEST_PATH = 4096
 
 
 def open_splits(source: str, config: str | None = None) -> dict[str, Table]:
@@ -74,10 +82,11 @@ def column_names(table: Table) -> list[str]:
 def records(table: Table, columns: list[str] | None = None) -> Iterator[tuple[int, dict]]:
     """Numbered records. An embedded image stays `{"bytes", "path"}`, and a class label becomes its name."""
     if isinstance(table, Path):
-        yield from _csv_records(table) if is_csv(table) else read_records(table)
+        yield from _csv_records(table) if is_csv(table) else read_table(table)
         return
     table = table.select_columns(columns) if columns else table
-    classes = {name: feature.names for name, feature in table.features.items() if hasattr(feature, "names")}
+    class_label = require("datasets", "reading a table").ClassLabel
+    classes = {name: feature.names for name, feature in table.features.items() if isinstance(feature, class_label)}
     rows = (row for batch in table.with_format("arrow").iter(batch_size=64) for row in batch.to_pylist())
     try:
         for number, row in enumerate(rows, 1):
@@ -118,8 +127,7 @@ def _csv_records(path: Path) -> Iterator[tuple[int, dict]]:
                     yield start, dict.fromkeys(names) | dict(zip(names, cells))
                 start = above + reader.line_num + 1
         except csv.Error as error:
-            cause = "a quote is never closed" if "end of data" in str(error) else error
-            raise UserError(f"{path}, row {start}: not valid CSV ({cause})") from None
+            raise UserError(f"{path}, row {start}: not valid CSV ({error}). Check its quotes") from None
 
 
 def parsed(cell: Any) -> Any:
@@ -134,20 +142,62 @@ def parsed(cell: Any) -> Any:
 
 
 def images_in(record: dict, names: Sequence[str]) -> list:
-    """The bytes or the path of each image in these columns."""
+    """Each image in these columns, as the table holds it."""
     cells = [parsed(record.get(name)) for name in names]
     items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
-    images = [item.get("bytes") or item.get("path") or item if isinstance(item, dict) else item for item in items]
-    return [image for image in images if image is not None and (not isinstance(image, str) or image.strip())]
+    return [item for item in items if item is not None and (not isinstance(item, str) or item.strip())]
 
 
-def holds_another_image(record: dict, name: str, shown: list, home: str) -> bool:
-    """Beside the images that are shown, a column may well repeat their names, or say where they came from."""
-    if not holds_image(record[name]):
-        return False
-    own = [find_image(image, [home]) if isinstance(image, str) else image for image in shown]
-    others = [find_image(image, [home]) if isinstance(image, str) else image for image in images_in(record, [name])]
-    return not shown or any(one not in own and (not isinstance(one, str) or os.path.exists(one)) for one in others)
+def _unwrapped(image: Any) -> Any:
+    """The bytes or text in `datasets`' {"bytes", "path"} or OpenAI's {"url"}."""
+    return image.get("bytes") or image.get("path") or image.get("url") or image if isinstance(image, dict) else image
+
+
+class Photos:
+    """From a table's images to files. Embedded ones are saved in `folder`; paths start at --images or the table."""
+
+    def __init__(self, args: argparse.Namespace, folder: Path, tally: Tally, all_images: Callable[[], Iterable]):
+        source = args.input
+        self.home = os.path.abspath(args.images or (source if os.path.isdir(source) else os.path.dirname(source)))
+        self.task, self.folder, self.tally, self.all_images = args.source, folder, tally, all_images
+        self.finder = ImageFinder([self.home])
+
+    def path(self, image: Any, where: str) -> str:
+        stem, image = _telling_stem(image), _unwrapped(image)
+        if isinstance(image, str) and image.startswith("data:"):
+            try:
+                image = base64.b64decode(unquote(image.partition(";base64,")[2]))
+            except ValueError as error:
+                raise UserError(f"the data URL {excerpt(image)} is not valid base64 ({error})") from None
+        if isinstance(image, bytes):
+            return save_image(image, self.folder, stem)
+        if not _is_path(image):
+            raise UserError(f"{excerpt(image)} is no local path, data URL or embedded image. Nothing is downloaded")
+        path = self.finder.find(check_unicode(image), lambda: filter(_is_path, map(_unwrapped, self.all_images())))
+        if is_stale(image, path) and os.path.exists(path):
+            self.tally.fix(self.task, MOVED, f"{where}: {image} is {path}")
+        return path
+
+    def holds_another(self, record: dict, name: str, shown: list) -> bool:
+        """Beside the images that are shown, a column may well repeat their names, or say where they came from."""
+        if not holds_image(record[name]):
+            return False
+        own, others = (
+            [find_image(one, [self.home]) if _is_path(one) else one for one in map(_unwrapped, images)]
+            for images in (shown, images_in(record, [name]))
+        )
+        return not shown or any(one not in own and (not isinstance(one, str) or os.path.exists(one)) for one in others)
+
+
+def _telling_stem(image: Any) -> str | None:
+    """An embedded image's name, if its copies are known by that, so that they stay in one split."""
+    name = str(image.get("path")).replace("\\", "/").rpartition("/")[2] if isinstance(image, dict) else ""
+    return Path(name).stem if names_its_original(name) and name.isprintable() and len(name.encode()) < 200 else None
+
+
+def _is_path(image: Any) -> bool:
+    is_text = isinstance(image, str) and len(image) <= _LONGEST_PATH and "\0" not in image
+    return is_text and not image.startswith(("http://", "https://", "data:"))
 
 
 def save_image(data: bytes, folder: Path, stem: str | None = None) -> str:

@@ -26,6 +26,11 @@ TARGET = '[{"label": "cat", "bbox": [0.1, 0.2, 0.5, 0.8]}]'
 PIXELS = [10, 10, 50, 40]
 
 
+def read(file, tally, *flags):
+    args = prepare_data.parse_args(["--source", "chats", "--input", str(file), "--output", "unused", *flags])
+    return list(chats.read(args, file.parent, tally))
+
+
 def png():
     Image.linear_gradient("L").resize((100, 50)).save(data := io.BytesIO(), "PNG")
     return data.getvalue()
@@ -136,7 +141,7 @@ def test_a_slip_in_a_row_of_ours_names_no_converter(save):
 
 def test_a_data_url_may_be_longer_than_a_row(save, convert):
     record = {"messages": chat([url(png() + bytes(800_000)), FIND])}
-    with pytest.raises(UserError, match="(?s)over the limit.*--source chats"):
+    with pytest.raises(UserError, match="(?s)local file.*--source chats"):
         read_rows(save(record))
     assert convert(record)[0][0].solution == TARGET
 
@@ -183,7 +188,7 @@ def test_a_whole_conversation_is_carried_over(tmp_path, save):
     objects = {"ref": ["dog"], "bbox": [PIXELS] * 3, "image_id": [0, 1, 0]}
     record = {"id": 7, "task": "pets", "system": "Be brief.", "images": ["a.png", "b.png"], "level": 2}
     file, tally = save(record | {"messages": messages, "objects": objects}), Tally()
-    (example,) = chats.read(str(file), None, None, chats.Options(boxes_in="pixels"), tmp_path, tally)
+    (example,) = read(file, tally, "--boxes_in", "pixels")
     one = to_row(example)
     assert (one.id, one.task, one.columns) == ("7", "pets", {"level": 2})
     assert text_of(one.messages[0]) == "Be brief." and one.messages[2]["weight"] == 0
@@ -317,7 +322,7 @@ def test_any_record_is_converted_or_counted(tmp_path, save, value):
     records += [row(**{name: value}) for name in ("messages", "images", "system", "id", "task", "width", "own")]
     records += [{"prompt": value, "solution": value, "history": value}]
     tally = Tally(skip_bad=True)
-    examples = list(chats.read(str(save(*records)), None, None, chats.Options(), tmp_path, tally))
+    examples = read(save(*records), tally)
     refused = [
         tally.skipped.get("chats", {}).get(why) for why in ("unreadable row", "box that does not fit --boxes_in")
     ]

@@ -80,7 +80,7 @@ def test_the_answer_becomes_the_text_of_its_option(tmp_path, answers):
 
 def test_an_ambiguous_answer_needs_the_flag(tmp_path):
     records = [{"question": "How many?", "choices": [2, 3, 4], "answer": 2}]
-    with pytest.raises(UserError, match="text or index or index_from_1; say which with --answer_is"):
+    with pytest.raises(UserError, match="text or index or index_from_1; give --answer_is"):
         convert(tmp_path, records)
     assert convert(tmp_path, records, "--answer_is", "index")[0].solution == "4"
 
@@ -114,7 +114,7 @@ ROW = {"question": "Which?", "answer": "x"}
         ("a.json", [ROW | {"question": "<image 1> or <image 2>?", "image": "a.png"}], "for 2 image.*has 1"),
         ("a.tsv", "question\tanswer\tanswer\nWhich?\tx\ty\n", "line 1: two columns are named 'answer'"),
         ("a.tsv", 'question\tanswer\nA?\tx\n"Go on\tx\nStop"\ty\n', "a quote opens on line 3 and closes on line 4"),
-        ("a.csv", 'question,answer\nA?,"x\nB?,y\nC?,z\n', "row 2: .*a quote is never closed"),
+        ("a.csv", 'question,answer\nA?,"x\nB?,y\nC?,z\n', "row 2: .*end of data.*quotes"),
         ("a.csv", "Spring, 2020\nquestion,answer,level\nA?,x,1\n", "line 1, .'Spring', '2020'.; is that line a title"),
         ("a.csv", "Spring, 2020\nquestion,answer\nA?,x\n", "Spring, 2020. If that line is a title"),
         ("a.csv", "question,answer,options\nA?,x,['x' 'y']\n", "row 2: the options in 'options' must be a list"),
