@@ -38,13 +38,13 @@ def open_text(path: str | Path) -> Iterator[IO[str]]:
         raise UserError(f"{path}: the gzip file is damaged ({error})") from None
 
 
-def check_unicode(text: str) -> str:
+def check_unicode(text: str, where: str = "") -> str:
     """JSON can spell half of an emoji, which no encoding can store and no tokenizer read."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         near = text[max(0, error.start - 40) : error.end + 20]
-        raise UserError(f"the text holds half of a Unicode surrogate pair: {excerpt(near)}") from None
+        raise UserError(f"{where}the text holds half of a Unicode surrogate pair: {excerpt(near)}") from None
     return text
 
 

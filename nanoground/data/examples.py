@@ -46,38 +46,31 @@ def to_row(
 ) -> Row:
     """Word an example as a chat. Any integer picks a wording, and 0 is the pinned one."""
     hint_index, question_index = divmod(wording, len(phrasings.QUESTIONS))
-    if example.chat:
-        hint = phrasings.format_hint(hint_index % len(phrasings.FORMAT_HINTS), len(example.images) > 1)
-        chat = _reworded(example.chat, hint if format_hint and example.images else "", question_first, answer_tag)
-        return Row(example.id, chat, example.task, example.columns, example.where)
-    if example.question or not example.label:
-        question = example.question
-    elif format_hint:
-        question = phrasings.question(question_index, example.label)
-    else:
-        question = phrasings.short_question(example.label)
-    if isinstance(example.answer, str):
-        answer = example.answer
-    else:
-        answer = format_target(example.answer)
-        if format_hint:
-            hint = phrasings.format_hint(hint_index % len(phrasings.FORMAT_HINTS), len(example.images) > 1)
-            question = f"{hint}\n{question}"
+    hint = phrasings.format_hint(hint_index % len(phrasings.FORMAT_HINTS), len(example.images) > 1)
+    hint = hint if format_hint else ""
+    chat = example.chat or _as_chat(example, question_index, hint)
+    chat = _reworded(chat, hint if example.chat and example.images else "", question_first, answer_tag)
+    return Row(example.id, chat, example.task, example.columns, example.where)
 
-    messages: list[dict] = []
+
+def _as_chat(example: Example, question_index: int, hint: str) -> list[dict]:
+    question, answer, label = example.question, example.answer, example.label
+    if label and not question:
+        question = phrasings.question(question_index, label) if hint else phrasings.short_question(label)
+    if not isinstance(answer, str):
+        question, answer = f"{hint}\n{question}" if hint else question, format_target(answer)
+    chat: list[dict] = []
     for asked, answered in [*example.history, (question, answer)]:
-        answered = f"<{answer_tag}>{answered}</{answer_tag}>" if answer_tag else answered
-        messages.append({"role": "user", "content": [text_part(asked)]})
-        messages.append({"role": "assistant", "content": [text_part(answered)]})
-    for earlier in messages[1:-1:2]:  # only context: an earlier answer with boxes has a row of its own
+        chat.append({"role": "user", "content": [text_part(asked)]})
+        chat.append({"role": "assistant", "content": [text_part(answered)]})
+    for earlier in chat[1:-1:2]:  # only context: an earlier answer with boxes has a row of its own
         earlier["weight"] = 0
-    images, text = [image_part(path) for path in example.images], list(messages[0]["content"])
-    messages[0]["content"] = text + images if question_first else images + text
-    return Row(example.id, messages, example.task, example.columns, example.where)
+    chat[0]["content"][:0] = map(image_part, example.images)
+    return chat
 
 
 def _reworded(chat: list[dict], hint: str, question_first: bool, answer_tag: str | None) -> list[dict]:
-    """A source's own chat. `hint` opens each question that is answered by boxes alone and has no hint yet."""
+    """`hint` opens each question that is answered by boxes alone and has no hint yet."""
     chat = [message | {"content": list(message["content"])} for message in chat]
     for asked, answered in pairwise(chat):
         if asked["role"] != "user" or answered["role"] != "assistant":

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+from nanoground.data.images import holds_image
 from nanoground.files import data_name
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -19,6 +20,7 @@ def is_another_trainers(record: dict) -> bool:
     if any(record.get(name) for name in (*CHAT_COLUMNS[1:], *QUESTION_COLUMNS)) and not record.get("messages"):
         return True
     beside = any(record.get(name) for name in (*IMAGE_COLUMNS, *ANSWER_COLUMNS))
+    beside = beside or any(map(holds_image, record.values()))
     return "messages" in record and (beside or bool(_FOREIGN_CHAT.search(str(record["messages"]))))
 
 

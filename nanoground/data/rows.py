@@ -126,18 +126,14 @@ def _checked_records(path: str | Path, kept_columns: list[str]) -> Iterator[tupl
             if seen.setdefault(row_id, number) != number:
                 raise UserError(f"duplicate id {excerpt(row_id)}, which row {seen[row_id]} has too")
             messages = normalise_chat(record["messages"])
+            if column := _lost_images(record, not_images, len(image_paths(messages))):
+                raise UserError(
+                    f'the column "{column}" holds an image that the messages lack, so the model would not see it. '
+                    f"{HOW_TO_GIVE_IMAGES}. If the row needs no image, remove the column."
+                )
         except UserError as error:
-            column = _lost_images(record, not_images, 0)
-            note = f'. Images in a column, such as "{column}", are not read' if column else ""
-            if isinstance(error, WrongScale) or is_another_trainers(record):
-                note += how_to_convert(path)
-            raise UserError(f"{path}, row {number}: {error}{note}") from None
-        if column := _lost_images(record, not_images, len(image_paths(messages))):
-            raise UserError(
-                f'{path}, row {number}: the column "{column}" holds an image that the messages lack, so the model '
-                f"would not see it. {HOW_TO_GIVE_IMAGES}. If the row needs no image, remove the column."
-                + how_to_convert(path)
-            )
+            foreign = isinstance(error, WrongScale) or is_another_trainers(record)
+            raise UserError(f"{path}, row {number}: {error}{how_to_convert(path) if foreign else ''}") from None
         del record["messages"]
         task = record.pop("task", None)
         yield number, row_id, messages, "" if task is None else str(task).strip(), record
@@ -226,10 +222,7 @@ def write_rows(path: str | Path, rows: Iterable[Row]) -> None:
 
 
 def _to_json(value: Any, where: str) -> str:
-    try:
-        return check_unicode(json.dumps(value, ensure_ascii=False))
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+    return check_unicode(json.dumps(value, ensure_ascii=False), f"{where}: ")
 
 
 def _write_parquet(path: Path, records: Iterable[tuple[str, dict]]) -> None:

@@ -1,25 +1,20 @@
 """The boxes in another trainer's chat, from its notation and its scale into ours."""
 
+import argparse
 import json
 import re
-from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
+from nanoground.data import targets
 from nanoground.data.box_formats import is_fractions, json_objects, rewrite_objects
+from nanoground.data.chats import REASONING, image_paths, text_of, text_part
 from nanoground.data.examples import Tally
-from nanoground.data.targets import (
-    WrongScale,
-    clip,
-    closing_tag,
-    four_numbers,
-    has_area,
-    is_far_outside,
-    split_reasoning,
-    to_number,
-)
+from nanoground.data.targets import WrongScale, four_numbers, has_area, to_number
 from nanoground.errors import UserError
 from nanoground.files import excerpt
-from nanoground.sources.frames import Frame
+from nanoground.sources.frames import Frame, frame_of, unstated_frame
 from nanoground.sources.tables import parsed
 
 SCALES = ("unit", "pixels", "thousandths", "padded")
@@ -45,21 +40,45 @@ _TAG = re.compile(
 
 
 class BoxReader:
-    """Converts the texts of one row, in their order. `images` grows as the chat shows them."""
+    """Converts the texts of one row, in their order."""
 
-    def __init__(
-        self, scale: str | None, frame_of: Callable[[str, bool], Frame], label: str, where: str, tally: Tally
-    ) -> None:
-        self.scale, self.frame_of, self.where, self.tally = scale, frame_of, where, tally
-        self.label = label  # for a box that has none
-        self.has_caption = bool(label)
-        self.images: list[str] = []
+    def __init__(self, args: argparse.Namespace, record: dict, where: str, tally: Tally) -> None:
+        self.record, self.where, self.tally = record, where, tally
+        self.scale, self.box_frame, self.frame_of = args.boxes_in, args.box_frame, cache(self._frame_of)
+        self.label = self.caption = str(record.get("normal_caption") or "")  # for a box that has none
+        self.images: list[str] = []  # those that the chat has shown so far
+        self.stated: tuple[float, float] | None = None  # the size that the row gives its only image
         self.refs: list = []  # what ms-swift's placeholders stand for
         self.boxes: list[tuple[Any, Any]] = []  # corners, and the image's number
         self.describes_format = self.asks_as_llava = False
         self.named: set[str] = set()  # the refs since the last answer that have no box
 
-    def take_objects(self, objects: Any) -> None:
+    def convert(self, messages: list[dict]) -> None:
+        if len(image_paths(messages)) == 1:
+            with suppress(UserError):
+                self.stated = to_number(self.record.get("width")), to_number(self.record.get("height"))
+        if self.record.get("objects") and re.search("<ref-object>|<bbox>", "".join(map(text_of, messages))):
+            self._take_objects(parsed(self.record.pop("objects")))
+        for message in messages:
+            self.images += image_paths([message])
+            if message["role"] == "assistant" and not image_paths([message]):
+                if reasoning := message.get(REASONING):
+                    message[REASONING] = self._reasoning(reasoning)
+                message["content"] = [text_part(self._answer(text_of(message)))]
+                continue
+            for part in message["content"]:
+                if part["type"] == "text" and message["role"] != "system":
+                    part["text"] = self._question(part["text"])
+            self.describes_format |= bool(_OWN_FORMAT.search(text_of(message)))
+        if self.refs or self.boxes:
+            raise UserError(f'"objects" has {len(self.refs)} ref and {len(self.boxes)} bbox that no placeholder takes')
+
+    def _frame_of(self, path: str, in_pixels: bool) -> Frame:
+        if self.stated and in_pixels:
+            return frame_of(path, self.stated, self.box_frame, "chats", self.where, self.tally)
+        return unstated_frame(path, self.box_frame, "chats", self.where, self.tally)
+
+    def _take_objects(self, objects: Any) -> None:
         """ms-swift's column, which may state the scale."""
         if isinstance(objects, list) and all(isinstance(one, dict) for one in objects):  # as before its version 3
             if len(kinds := {str(one.get("bbox_type") or "") for one in objects}) > 1:
@@ -80,22 +99,12 @@ class BoxReader:
                 raise UserError(f"bbox_type is real or norm1, not {excerpt(kind)}")
             self.scale = _SWIFT_SCALES[kind]
 
-    def finish(self) -> None:
-        if self.refs or self.boxes:
-            raise UserError(f'"objects" has {len(self.refs)} ref and {len(self.boxes)} bbox that no placeholder takes')
-
-    def system(self, text: str) -> str:
-        self.describes_format |= bool(_OWN_FORMAT.search(text))
-        return text
-
-    def question(self, text: str) -> str:
-        if not self.has_caption and (found := _DESCRIBES.search(text)):
+    def _question(self, text: str) -> str:
+        if not self.caption and (found := _DESCRIBES.search(text)):
             self.label, self.asks_as_llava = found[1], True
-        text = self.reasoning(text)
-        self.describes_format |= bool(_OWN_FORMAT.search(text))
-        return text
+        return self._reasoning(text)
 
-    def reasoning(self, text: str) -> str:
+    def _reasoning(self, text: str) -> str:
         return self._prose(self._untagged(text, in_answer=False))
 
     def _prose(self, text: str) -> str:
@@ -112,14 +121,14 @@ class BoxReader:
             self._assume("four numbers in a text are not marked as a box, so they stay as they are")
         return rewrite_objects(text, convert)
 
-    def answer(self, text: str) -> str:
+    def _answer(self, text: str) -> str:
         """With its boxes as our array. Reasoning and an answer tag stay around it."""
-        if (tag := closing_tag(text)) and tag not in ("think", "ref", "box", "bbox"):
+        if (tag := targets.closing_tag(text)) and tag not in ("think", "ref", "box", "bbox"):
             before, opening, rest = text.rpartition(f"<{tag}>")
             before, body, after = before + opening, rest.rpartition("</")[0], f"</{tag}>"
         else:
-            (before, body), after = split_reasoning(text), ""
-        before, body = self.reasoning(before), self._untagged(body, in_answer=True)
+            (before, body), after = targets.split_reasoning(text), ""
+        before, body = self._reasoning(before), self._untagged(body, in_answer=True)
         if not self.images or (items := self._items(body)) is None:
             return before + self._prose(body) + after
 
@@ -133,7 +142,7 @@ class BoxReader:
             boxes.append({"label": "object" if label == "" else label} | item)
         if self.describes_format:
             self._assume("a prompt describes a box format in its own words, which must fit our array in 0-1")
-        if not self.has_caption:
+        if not self.caption:
             self.label = ""
         self.named.clear()
         return before.lstrip() + json.dumps(boxes, ensure_ascii=False) + after
@@ -166,7 +175,7 @@ class BoxReader:
             item |= {"image_id": int(number)} if len(self.images) > 1 else {}
         return item | {"bbox": list(self._in_unit(four_numbers(item["bbox"]), images))}
 
-    def _in_unit(self, corners: list[float], images: Sequence[str]) -> tuple[float, ...]:
+    def _in_unit(self, corners: list[float], images: list[str]) -> tuple[float, ...]:
         in_pixels, steps = self.scale == "pixels", 1000 if self.scale == "thousandths" else 1
         frames = {self.frame_of(image, in_pixels) for image in images}
         frames = frames if in_pixels else {Frame(steps, steps, frame.orientation) for frame in frames}
@@ -178,17 +187,17 @@ class BoxReader:
             width, height, *_ = self.frame_of(images[0], False)
             if self.scale == "padded":  # 0-1 of the square that has the photo in its middle
                 bbox = [0.5 + (v - 0.5) * max(width, height) / (width, height)[i % 2] for i, v in enumerate(bbox)]
-            elif width != height and not is_far_outside(bbox):
+            elif width != height and not targets.is_far_outside(bbox):
                 self._assume("boxes are in 0-1 of the photo; those of LLaVA-1.5's own data need --boxes_in padded")
 
         if self.scale in ("pixels", "thousandths") and is_fractions(corners):
             raise WrongScale(f"the box {corners} is in 0-1, not in {self.scale}; see --boxes_in")
-        if is_far_outside(bbox):
+        if targets.is_far_outside(bbox):
             if self.scale is None:
                 raise WrongScale(f"the box {corners} is outside 0-1; give --boxes_in pixels or --boxes_in thousandths")
             size = f"{frame.width:g}×{frame.height:g}{frame.doubt}"
             raise WrongScale(f"the box {corners} lies far outside {size}; is --boxes_in {self.scale} right?")
-        if not has_area(upright := clip(frame.upright(bbox))):
+        if not has_area(upright := targets.clip(frame.upright(bbox))):
             raise UserError(f"the box {corners} has no area: it must be [x1, y1, x2, y2] with x2 > x1 and y2 > y1")
         if min(bbox) < 0 or max(bbox) > 1:
             self.tally.fix("chats", "box clipped to the photo", self.where)

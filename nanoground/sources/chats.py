@@ -4,22 +4,20 @@ import argparse
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nanoground.data.chats import REASONING, image_paths, normalise_chat, text_of, text_part
+from nanoground.data.chats import image_paths, normalise_chat, text_of
 from nanoground.data.examples import Example, Tally
 from nanoground.data.images import holds_image
 from nanoground.data.layouts import IMAGE_COLUMNS
 from nanoground.data.rows import column_type, to_id
-from nanoground.data.targets import WrongScale, to_number
+from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError
 from nanoground.files import check_unicode, excerpt
 from nanoground.sources import tables
 from nanoground.sources.chat_boxes import BoxReader
 from nanoground.sources.chat_layouts import place_images, take_chat
-from nanoground.sources.frames import Frame, frame_of, unstated_frame
 
 _RESERVED = ("messages", "solution", "completions", "prompts")  # rows or rewards use these names themselves
 
@@ -60,36 +58,26 @@ class _Converter:
         def lost(key: str) -> None:
             self.tally.skip("chats", f"key {excerpt(key)} of a message or its part", where)
 
-        row_id, task = to_id(record.pop("id", None), default=index), record.pop("task", None)
+        row_id = check_unicode(to_id(record.pop("id", None), default=index))
+        task = check_unicode(str(record.pop("task", None) or "").strip()) or "chats"
         messages = take_chat(record, lost)
         beside = self._take_images(record, [part["image"] for part in _image_parts(messages)], where)
         for part in _image_parts(messages):
             part["image"] = self._path(part["image"], where)
         place_images(messages, [self._path(image, where) for image in beside])
-        self._convert_boxes(messages, record, where)
+        BoxReader(self.args, record, where, self.tally).convert(messages)
 
         chat = normalise_chat(messages)
         question = "\n".join(text_of(message) for message in chat if message["role"] == "user")
         if not question.strip():
             self.tally.assume("chats", "a question with no text is its images alone", where)
-        return Example(
-            self._unique(check_unicode(row_id), index, where),
-            check_unicode(str(task or "").strip()) or "chats",
-            image_paths(chat),
-            text_of(chat[-1]),
-            question=question,
-            columns=self._columns(record, where),
-            where=where,
-            chat=chat,
-        )
-
-    def _unique(self, row_id: str, index: int, where: str) -> str:
         if row_id in self.ids:  # LLaVA's ids are those of the photos
             self.tally.fix("chats", "id that an earlier row has; the row's number was added", where)
         while row_id in self.ids:
             row_id = f"{row_id}/{index}"
         self.ids.add(row_id)
-        return row_id
+        images, answer, columns = image_paths(chat), text_of(chat[-1]), self._columns(record, where)
+        return Example(row_id, task, images, answer, question=question, columns=columns, where=where, chat=chat)
 
     def _image_columns(self, record: dict) -> Sequence[str]:
         return self.args.image_column or [name for name in IMAGE_COLUMNS if tables.images_in(record, [name])][:1]
@@ -120,34 +108,6 @@ class _Converter:
             yield from tables.images_in(record, self._image_columns(record))
             with suppress(UserError):  # such a row is reported when its turn comes
                 yield from (part["image"] for part in _image_parts(take_chat(record, lambda _: None)))
-
-    def _convert_boxes(self, messages: list[dict], record: dict, where: str) -> None:
-        stated = None
-        if len(image_paths(messages)) == 1:
-            with suppress(UserError):
-                stated = to_number(record.get("width")), to_number(record.get("height"))
-
-        @cache
-        def frame(path: str, in_pixels: bool) -> Frame:
-            if stated and in_pixels:
-                return frame_of(path, stated, self.args.box_frame, "chats", where, self.tally)
-            return unstated_frame(path, self.args.box_frame, "chats", where, self.tally)
-
-        reader = BoxReader(self.args.boxes_in, frame, str(record.get("normal_caption") or ""), where, self.tally)
-        texts = "".join(map(text_of, messages))
-        if record.get("objects") and ("<ref-object>" in texts or "<bbox>" in texts):
-            reader.take_objects(tables.parsed(record.pop("objects")))
-        for message in messages:
-            reader.images += image_paths([message])
-            if message["role"] == "assistant" and not image_paths([message]):
-                if reasoning := message.get(REASONING):
-                    message[REASONING] = reader.reasoning(reasoning)
-                message["content"] = [text_part(reader.answer(text_of(message)))]
-                continue
-            for part in message["content"]:
-                if part["type"] == "text":
-                    part["text"] = (reader.system if message["role"] == "system" else reader.question)(part["text"])
-        reader.finish()
 
     def _columns(self, record: dict, where: str) -> dict:
         columns = {}

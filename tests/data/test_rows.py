@@ -102,7 +102,7 @@ def text_only(text="Find cat", **extra):
         ({"messages": text_only(), "images": ["photos/a.jpg"]}, 'column "images"'),
         ({"messages": text_only(), "image": "0001"}, 'column "image"'),
         ({"messages": text_only(), "scan": {"path": "photos/a.jpg"}}, 'column "scan"'),
-        ({"messages": text_only("<image>Find cat"), "img": "photos/a.jpg"}, 'no image.*"img"'),
+        ({"messages": text_only("<image>Find cat"), "img": "photos/a.jpg"}, "no image.*\nThis converts"),
         ({"messages": text_only("Find cat in <image>")}, "holds <image>, but the row has no image"),
         ({"messages": text_only(images=["photos/a.jpg"])}, 'a message has the key "images"'),
         (
@@ -110,7 +110,7 @@ def text_only(text="Find cat", **extra):
             'text part has the key "image"',
         ),
         ({"messages": text_only([{"type": "image_url", "image_url": {"url": "https://a.example/a"}}])}, "image_url"),
-        ({"conversations": [], "picture": "photos/a.jpg"}, '"picture"'),
+        ({"conversations": [], "picture": "photos/a.jpg"}, 'no "messages" column.*picture'),
         (record(images=["photos/a.jpg", "photos/b.jpg"]), 'column "images"'),
     ],
 )
