@@ -16,7 +16,8 @@ import argparse
 import tempfile
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -34,24 +35,30 @@ from nanoground.sources import chat_boxes, chats, coco, detection, frames, mgrou
 SPLITS = ["sft", "grpo", "test"]  # those of --shares
 GROUNDING_TASKS = ["refer", "multi", "absent", "multi_image"]
 
-# The flags that only some sources read. Giving one to another source is an error, so that none is silently ignored.
-SOURCE_FLAGS = {
-    "mgrounding": {"input", "images", "subsets", "limit", "download_dir"},
-    "coco": {"input", "images", "labels", "negatives", "augment", "box_frame", "keep_case", "keep_splits", "ask"},
-    "voc": {"input", "images", "labels", "negatives", "augment", "box_frame", "keep_case", "keep_splits", "ask"},
-    "yolo": {"input", "labels", "negatives", "augment", "box_frame", "keep_case", "keep_splits", "ask"},
-    "chats": {"input", "images", "limit", "config", "split", "image_column", "keep_columns", "boxes_in", "box_frame"},
-    "synthetic": {"labels", "negatives", "augment", "num_scenes", "tasks", "image_size", "colours", "shapes"},
-    "qa": {"input", "images", "limit", "config", "split", "question_column", "answer_column", "image_column",
-           "choices_column", "keep_columns", "answer_pattern", "answer_is"},
-}  # fmt: skip
+_QUESTIONS = {"labels", "negatives", "augment"}
+_DETECTION = _QUESTIONS | {"input", "box_frame", "keep_case", "keep_splits", "ask"}
+_TABLE = {"input", "images", "limit", "config", "split", "image_column", "keep_columns"}
+# Each source's reader, and the flags that not all sources read. Another source's is refused, never silently ignored.
+SOURCES: dict[str, tuple[Callable[[argparse.Namespace, Path, Tally], Iterable[Example]], set[str]]] = {
+    "mgrounding": (mgrounding.read, {"input", "images", "subsets", "limit", "download_dir"}),
+    "coco": (partial(detection.read, coco.read), _DETECTION | {"images"}),
+    "voc": (partial(detection.read, voc.read), _DETECTION | {"images"}),
+    "yolo": (partial(detection.read, yolo.read), _DETECTION),
+    "chats": (chats.read, _TABLE | {"boxes_in", "box_frame"}),
+    "synthetic": (synthetic.read, _QUESTIONS | {"num_scenes", "tasks", "image_size", "colours", "shapes"}),
+    "qa": (qa.read, _TABLE | {"question_column", "answer_column", "choices_column", "answer_pattern", "answer_is"}),
+}
+
+
+def foreign_flags(source: str) -> set[str]:
+    return {flag for _, flags in SOURCES.values() for flag in flags} - SOURCES[source][1]
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     # fmt: off
     add = parser.add_argument_group("input and output").add_argument
-    add("--source", required=True, choices=list(SOURCE_FLAGS), help="the kind of data set")
+    add("--source", required=True, choices=list(SOURCES), help="the kind of data set")
     add("--input", help="voc: a folder; coco, yolo: the JSON or YAML file, or its folder; "
                         "mgrounding, qa, chats: a local copy or a hub name")
     add("--images", type=Path, help="the folder of the photos, if they are not with the labels")
@@ -117,8 +124,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     # fmt: on
 
     args = parser.parse_args(argv)
-    for flag in sorted(set().union(*SOURCE_FLAGS.values()) - SOURCE_FLAGS[args.source]):
-        if getattr(args, flag) != parser.get_default(flag):
+    for flag in sorted(foreign_flags(args.source)):
+        if vars(args)[flag] != parser.get_default(flag):
             raise UserError(f"--{flag} does not apply to --source {args.source}")
     if args.source in ("voc", "coco", "yolo", "chats", "qa") and not args.input:
         raise UserError(f"--source {args.source} needs --input")
@@ -141,48 +148,6 @@ def dealt_shares(args: argparse.Namespace) -> dict[str, float]:
     """Of the rows that are ours to deal: all, or with --keep_splits those of train."""
     shares = [*args.shares[:2], 0] if args.keep_splits else args.shares
     return {split: share / sum(shares) for split, share in zip(SPLITS, shares)}
-
-
-def read_source(args: argparse.Namespace, tally: Tally) -> Iterable[Example]:
-    folder = args.output.resolve() / "images"
-    if args.source == "synthetic":
-        return synthetic.read(
-            folder,
-            args.num_scenes,
-            args.tasks,
-            args.image_size,
-            args.seed,
-            args.labels,
-            args.negatives,
-            args.colours,
-            args.shapes,
-        )
-    if args.source == "mgrounding":
-        source = args.input or mgrounding.HUB_NAME
-        store = mgrounding.Store(source, args.images, args.download_dir, fetch_photos=not args.skip_image_check)
-        return mgrounding.read(store, args.subsets, args.limit, tally)
-    if args.source == "qa":
-        return islice(qa.read(args, folder, tally), args.limit)
-    if args.source == "chats":
-        return islice(chats.read(args, folder, tally), args.limit)
-    if args.source == "yolo":
-        photos, declared = yolo.read(Path(args.input), tally, args.keep_splits)
-    elif args.source == "coco":
-        photos, declared = coco.read_set(Path(args.input), args.images, tally, args.keep_splits)
-    else:
-        photos, declared = voc.read(Path(args.input), args.images, tally, args.keep_splits), []
-    return detection.examples(
-        photos,
-        args.source,
-        args.labels,
-        args.negatives,
-        args.seed,
-        tally,
-        args.box_frame,
-        args.keep_case,
-        args.ask,
-        declared,
-    )
 
 
 def write_split(split: str, examples: Iterable[Example], args: argparse.Namespace, tally: Tally) -> dict:
@@ -229,7 +194,7 @@ def own_split_notes(args: argparse.Namespace, own: set[str]) -> list[str]:
 
 def settings(args: argparse.Namespace) -> dict:
     """The flags that shaped the rows, for summary.json."""
-    unused = set().union(*SOURCE_FLAGS.values(), {"source", "output"}) - SOURCE_FLAGS[args.source]
+    unused = foreign_flags(args.source) | {"source", "output"}
     return {flag: str(v) if isinstance(v, Path) else v for flag, v in vars(args).items() if flag not in unused}
 
 
@@ -242,10 +207,10 @@ def main(argv: list[str] | None = None) -> None:
     ):
         # Read the source, check its photos, and group the examples that share one.
         excluded = evaluation_photos(args.exclude, by_content=not args.skip_image_check)
-        source = read_source(args, tally)
+        source = SOURCES[args.source][0](args, output.resolve() / "images", tally)
         labelled = source if isinstance(source, detection.Questions) else None
         splitter = Splitter(spool, excluded, not args.skip_image_check, tally, keep_keys=bool(labelled))
-        splitter.add(tqdm(source, desc="reading", unit=" rows", disable=None, leave=False))
+        splitter.add(tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False))
 
         # Deal whole groups to the splits, but for the rows that the data set itself holds out, and write them.
         own = labelled.splits if labelled else set()

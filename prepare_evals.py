@@ -10,7 +10,6 @@ Writes NAME.jsonl for each split or input, and summary.json, which counts everyt
 import argparse
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tqdm import tqdm
@@ -19,15 +18,18 @@ from nanoground.data.examples import Example, Tally, to_row
 from nanoground.data.images import check_image
 from nanoground.data.rows import write_rows
 from nanoground.errors import UserError, run_main
-from nanoground.files import cache_folder, data_name, fresh_output, write_json
+from nanoground.files import cache_folder, fresh_output, write_json
 from nanoground.sources import migbench, refcoco
+
+READERS = {"refcoco": refcoco.read, "migbench": migbench.read}
+SETTINGS = ("first_expression", "expressions", "format_hint", "question_first")  # the flags that shape the rows
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     # fmt: off
-    add("--source", required=True, choices=["refcoco", "migbench"], help="the benchmark")
+    add("--source", required=True, choices=list(READERS), help="the benchmark")
     add("--input", nargs="+", metavar="PATH", help="files, folders or hub names (default: the benchmark on the hub)")
     add("--images", type=Path, help="the photos' folder; for refcoco, an empty or new one receives COCO train2014")
     add("--output", type=Path, required=True, help="a new or empty folder")
@@ -45,58 +47,35 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     # fmt: on
     args = parser.parse_args(argv)
     for flag in ("first_expression", "expressions"):
-        if args.source != "refcoco" and getattr(args, flag) != parser.get_default(flag):
+        if args.source != "refcoco" and vars(args)[flag] != parser.get_default(flag):
             raise UserError(f"--{flag} does not apply to --source {args.source}")
     return args
 
 
-def read_benchmarks(args: argparse.Namespace, tally: Tally) -> Iterator[tuple[str, str, Iterable[Example]]]:
-    """Each file to write: its name, where it comes from, and its examples."""
-    check = not args.skip_image_check
-    if args.source == "migbench":
-        for source in args.input or [migbench.HUB_NAME]:
-            file = migbench.labels_file(source, args.download_dir, fetch_photos=check and not args.images)
-            name = data_name(file) if os.path.isfile(source) else "migbench"
-            yield name, str(file), migbench.read(name, file, args.images, tally)
-        return
-    sources = args.input or refcoco.HUB_NAMES
-    near = [Path(source).resolve() for source in sources if os.path.exists(source)]
-    photos = refcoco.Photos(args.images, near, args.download_dir, args.coco_url, check)
-    for source in sources:
-        for name, place, table in refcoco.benchmarks(source):
-            embedded = args.output / "images"
-            found = refcoco.read(name, place, table, photos, embedded, args.first_expression, tally, args.expressions)
-            yield name, place, found
-
-
-def check_photos(examples: list[Example], checked: set[str]) -> None:
+def check_photos(examples: list[Example]) -> None:
     """A benchmark with a photo missing is another benchmark, so this stops where prepare_data.py could skip."""
-    for example in tqdm(examples, desc="checking photos", unit=" rows", disable=None, leave=False):
-        for path in example.images:
-            if path not in checked:
-                try:
-                    check_image(path)
-                except UserError as error:
-                    raise UserError(
-                        f"{example.where}: {error}\n--images names the photos' folder; --skip_image_check needs none."
-                    ) from None
-                checked.add(path)
+    places = {path: example.where for example in reversed(examples) for path in example.images}
+    for path in tqdm(reversed(places), desc="checking photos", total=len(places), disable=None, leave=False):
+        try:
+            check_image(path)
+        except UserError as error:
+            hint = "--images names the photos' folder; --skip_image_check needs none."
+            raise UserError(f"{places[path]}: {error}\n{hint}") from None
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     tally = Tally()
     files: dict[str, dict] = {}
-    checked: set[str] = set()
     folders: set[str] = set()
     with fresh_output(args.output, args.download_dir, args.images) as output:
-        for name, place, found in read_benchmarks(args, tally):
+        for name, place, found in READERS[args.source](args, tally):
             if name in files:
                 raise UserError(f"{files[name]['input']} and {place} would both become {name}.jsonl; rename one")
             if not (examples := list(found)):
                 raise UserError("\n".join([f"{place}: no usable rows", *tally.lines()]))
             if not args.skip_image_check:
-                check_photos(examples, checked)
+                check_photos(examples)
             rows = (to_row(example, 0, args.format_hint, args.question_first) for example in examples)
             write_rows(output / f"{name}.jsonl", rows)
             folders.update(os.path.dirname(path) for example in examples for path in example.images)
@@ -105,10 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         summary = {
             "format_version": 1,
             "source": args.source,
-            "settings": {
-                flag: getattr(args, flag)
-                for flag in ("first_expression", "expressions", "format_hint", "question_first")
-            },
+            "settings": {flag: vars(args)[flag] for flag in SETTINGS},
             "photo_folder": os.path.realpath(os.path.commonpath(list(folders))),
             "files": files,
             **tally.report(),

@@ -5,10 +5,15 @@ import os
 import pickle
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from nanoground.data.examples import Example, Tally
 from nanoground.data.images import pixel_hash
@@ -135,7 +140,7 @@ class Splitter:
         self.held_out: dict[int, str] = {}  # the examples that the data set itself holds out, and their splits
         self.spool, self.excluded, self.check_images, self.tally = spool, excluded, check_images, tally
         self.offsets = array("q")  # of each example in the spool
-        self.parents = array("q")  # a union-find forest over the examples
+        self.links = array("q"), array("q")  # pairs of examples that share a photo
         self.first_user: dict[Key, int] = {}
         self.excluded_photos: dict[str, str] = {}
         self.largest_group = 0
@@ -147,13 +152,11 @@ class Splitter:
             for example in batch:
                 if (keys := self._keys(example, hashes)) is None:
                     continue
-                index = len(self.parents)
-                self.parents.append(index)
+                index = len(self.offsets)
                 if example.split in HELD_OUT:
                     self.held_out[index] = example.split
-                for key in keys:
-                    first, second = self._root(self.first_user.setdefault(key, index)), self._root(index)
-                    self.parents[max(first, second)] = min(first, second)
+                self.links[0].extend(self.first_user.setdefault(key, index) for key in keys)
+                self.links[1].extend([index] * len(keys))
                 self.folders.update(path.rpartition("/")[0] or "/" for path in example.images)
                 self.offsets.append(self.spool.tell())
                 pickle.dump(example, self.spool)
@@ -194,25 +197,18 @@ class Splitter:
             else:
                 yield example
 
-    def _root(self, index: int) -> int:
-        parents = self.parents
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
     def assign(self, shares: dict[str, float], seed: int, val_share: float = 0) -> dict[str, array]:
         """The examples of each split, in the source's order. The same examples and seed give the same splits.
 
         Those that the data set holds out stay where they are, and the shares are those of the others.
         """
         self.first_user.clear()
-        total = len(self.parents)
-        sizes: dict[int, int] = {}
-        for index in range(total):
-            if index not in self.held_out:
-                root = self._root(index)
-                sizes[root] = sizes.get(root, 0) + 1
+        total = len(self.offsets)
+        groups = connected_components(
+            coo_array((np.ones(len(self.links[0]), bool), self.links), (total, total)), False
+        )[1]
+        roots = np.unique(groups, return_index=True)[1][groups].tolist()  # the first example of each one's group
+        sizes = Counter(root for index, root in enumerate(roots) if index not in self.held_out)
         self.largest_group = max(sizes.values(), default=0)
 
         split_of = _deal(sizes, shares, seed)
@@ -223,7 +219,7 @@ class Splitter:
 
         members = {split: array("q") for split in shares}
         for index in range(total):
-            members.setdefault(self.held_out.get(index) or split_of[self._root(index)], array("q")).append(index)
+            members.setdefault(self.held_out.get(index) or split_of[roots[index]], array("q")).append(index)
         return members
 
     def photo_folder(self, outside: Path) -> str | None:

@@ -9,23 +9,16 @@ from nanoground.data.examples import Tally
 from nanoground.data.paths import common_tail, is_stale
 from nanoground.data.rows import to_id
 from nanoground.data.splits import coco_id
-from nanoground.data.targets import four_numbers, to_number
+from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
 from nanoground.files import excerpt, read_json
 from nanoground.sources.detection import NAMESAKE, Photo
-from nanoground.sources.frames import around_rotated, refuse_rotation
+from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
 from nanoground.sources.own_splits import OWN_SPLITS, split_named
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 
-def read(source: Path, images: Path | None, tally: Tally) -> list[Photo]:
-    """Read a COCO file, or the only one in a folder. Photos are looked for under `images`, or else around the file."""
-    return read_set(source, images, tally)[0]
-
-
-def read_set(
-    source: Path, images: Path | None, tally: Tally, keep_splits: bool = False
-) -> tuple[list[Photo], list[str]]:
+def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
     """The photos, and the classes in the order of their ids. With `keep_splits`, those of a file for each split."""
     photos: list[Photo] = []
     categories: list[tuple[str, str]] = []
@@ -78,7 +71,8 @@ def _read_file(
             tally.reject("coco", NAMESAKE, f"{where}: its image seems to be missing; {path} is not {name}")
             photos[key] = None
         else:
-            photos[key] = Photo(key, path, _size(image), where, coco_id=coco_id(url), name=name, split=split)
+            size = stated_size(image.get("width"), image.get("height"))
+            photos[key] = Photo(key, path, size, where, coco_id=coco_id(url), name=name, split=split)
 
     spoilt, used = set(), set()
     for where, annotation in entries["annotations"]:
@@ -175,10 +169,3 @@ def _field(entry: object, key: str) -> object:
     if not isinstance(entry, dict) or entry.get(key) is None:
         raise UserError(f'"{key}" is missing from {excerpt(entry)}')
     return entry[key]
-
-
-def _size(image: dict) -> tuple[float, float]:
-    try:
-        return to_number(image.get("width")), to_number(image.get("height"))
-    except UserError:
-        return 0, 0

@@ -1,10 +1,11 @@
 """What VOC, COCO and YOLO share: photos with boxes become a question for each class in each photo, or one for all."""
 
+import argparse
 import hashlib
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,8 +16,6 @@ from nanoground.data.targets import Box, Label, clip, has_area, is_far_outside
 from nanoground.errors import UserError
 from nanoground.sources.class_names import wanted_classes
 from nanoground.sources.frames import Frame, frame_of, unstated_frame
-from nanoground.sources.photo_index import PhotoIndex as PhotoIndex  # programs import these two from here
-from nanoground.sources.photo_index import files_under as files_under
 
 NAMESAKE = "missing photo with a namesake"
 
@@ -37,37 +36,28 @@ class Photo:
 
 
 @dataclass
-class Questions(Iterator[Example]):
+class Questions:
     """A data set's examples, and what else a detector's scores need to know of it."""
 
-    examples: Iterator[Example]
+    examples: list[Example]
     classes: list[str]  # the wanted ones, in the data set's order
     empty: list[Example]  # one for each photo that has no question
     labels: dict[tuple[str, str], list[Label]]  # by the photo's path and its own split
     splits: set[str]  # the data set's own, if they are kept
 
-    def __next__(self) -> Example:
-        return next(self.examples)
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self.examples)
 
 
-def examples(
-    photos: Sequence[Photo],
-    task: str,
-    labels: Sequence[str],
-    negatives: float,
-    seed: int,
-    tally: Tally,
-    box_frame: str | None = None,
-    keep_case: bool = False,
-    ask: str = "class",
-    declared: Sequence[str] = (),
-) -> Questions:
-    """A question for each class in each photo, or one for all; then `negatives` times as many about what is absent.
+Reader = Callable[[Path, Path | None, Tally, bool], tuple[list[Photo], list[str]]]  # photos, and declared classes
 
-    `declared` are the classes that the data set lists, in its order.
-    """
+
+def read(reader: Reader, args: argparse.Namespace, folder: Path, tally: Tally) -> Questions:
+    """A question for each class in each photo, or one for all; then `--negatives` as many about what is absent."""
+    photos, declared = reader(Path(args.input), args.images, tally, args.keep_splits)
+    task, ask = args.source, args.ask
     names = Counter(name for photo in photos for name, _ in photo.objects)
-    class_of, classes = wanted_classes(names, declared, labels, keep_case, task, tally)
+    class_of, classes = wanted_classes(names, declared, args.labels, args.keep_case, task, tally)
     queries = [phrasings.all_objects(classes)] if ask == "all" else list(dict.fromkeys(class_of.values()))
     usable = []
     exact: dict[tuple[str, str], list[Label]] = {}
@@ -76,7 +66,7 @@ def examples(
         own: list[Label] = []
         try:
             for photo in entries:
-                frame = _frame(photo, box_frame, task, tally)
+                frame = _frame(photo, args.box_frame, task, tally)
                 _add_boxes(boxes, photo, frame, class_of, task, tally)
                 own += [label for label in _labels(photo, frame, class_of) if label not in own]
         except UserError as error:
@@ -87,7 +77,7 @@ def examples(
             boxes = {queries[0]: [box for found in boxes.values() for box in found]}
         usable.append((entries, boxes))
 
-    absent = _absent(usable, queries, negatives, seed)
+    absent = _absent(usable, queries, args.negatives, args.seed)
     questions, empty = [], []
     for index, (entries, boxes) in enumerate(usable):
         photo = entries[0]
@@ -102,14 +92,12 @@ def examples(
             empty.append(_example(photo, task, "", "", []))
         for label, answer in sorted(asked.items()):
             questions.append(_example(photo, task, "all" if ask == "all" else label, label, answer))
-    return Questions(iter(questions), classes, empty, exact, {photo.split for photo in photos} - {""})
+    return Questions(questions, classes, empty, exact, {photo.split for photo in photos} - {""})
 
 
 def _example(photo: Photo, task: str, name: str, label: str, answer: list[Box]) -> Example:
-    row_id = f"{photo.id}/{name}"
-    return Example(
-        row_id, task, [photo.path], answer, label, where=photo.where, coco_id=photo.coco_id, split=photo.split
-    )
+    origin: dict = {"where": photo.where, "coco_id": photo.coco_id, "split": photo.split}
+    return Example(f"{photo.id}/{name}", task, [photo.path], answer, label, **origin)
 
 
 def _by_file(photos: Sequence[Photo], task: str, tally: Tally) -> Iterator[list[Photo]]:
@@ -154,13 +142,16 @@ def _frame(photo: Photo, box_frame: str | None, task: str, tally: Tally) -> Fram
     return frame._replace(width=1, height=1)
 
 
+def _in_unit(pixels: list[float], frame: Frame) -> tuple[float, ...]:
+    (x1, x2), (y1, y2) = sorted(pixels[::2]), sorted(pixels[1::2])
+    return x1 / frame.width, y1 / frame.height, x2 / frame.width, y2 / frame.height
+
+
 def _labels(photo: Photo, frame: Frame, class_of: dict[str, str]) -> Iterator[Label]:
     for crowd, objects in ((False, photo.objects), (True, photo.crowds)):
         for name, pixels in objects:
             if pixels and name in class_of:
-                x1, x2 = sorted(x / frame.width for x in pixels[::2])
-                y1, y2 = sorted(y / frame.height for y in pixels[1::2])
-                yield Label(class_of[name], frame.upright((x1, y1, x2, y2)), crowd)
+                yield Label(class_of[name], frame.upright(_in_unit(pixels, frame)), crowd)
 
 
 def _add_boxes(
@@ -176,20 +167,18 @@ def _add_boxes(
             continue
         if pixels[0] > pixels[2] or pixels[1] > pixels[3]:
             tally.fix(task, "box with swapped corners", where)
-        x1, x2 = sorted(x / frame.width for x in pixels[::2])
-        y1, y2 = sorted(y / frame.height for y in pixels[1::2])
-        if is_far_outside((x1, y1, x2, y2)):
+        if is_far_outside(unit := _in_unit(pixels, frame)):
             size = f"{frame.width:g}×{frame.height:g}"
             raise UserError(f"the {label} box {pixels} lies far outside the photo of {size} pixels{frame.doubt}")
         if photo.in_pixels and 0 < max(pixels) <= 1 and any(value % 1 for value in pixels):
             raise UserError(f"the {label} box {pixels} is in 0-1, but this format holds pixels")
-        bbox = clip(frame.upright((x1, y1, x2, y2)))
+        bbox = clip(frame.upright(unit))
         if not has_area(bbox):
             tally.skip(task, "box of zero area", where)
         elif Box(label, bbox) in found:
             tally.skip(task, "box given twice", where)
         else:
-            if min(x1, y1) < 0 or max(x2, y2) > 1:
+            if min(unit) < 0 or max(unit) > 1:
                 tally.fix(task, "box clipped to the photo", where)
             found.append(Box(label, bbox))
 

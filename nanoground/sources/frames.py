@@ -31,6 +31,14 @@ class Frame(NamedTuple):
         return x1, y1, x2, y2
 
 
+def stated_size(width: object, height: object) -> tuple[float, float]:
+    """(0, 0) where the labels give none."""
+    try:
+        return to_number(width), to_number(height)
+    except UserError:
+        return 0, 0
+
+
 def frame_of(
     path: str, stated: tuple[float, float], box_frame: str | None, task: str, where: str, tally: Tally
 ) -> Frame:

@@ -1,9 +1,9 @@
 """MGrounding-630k (You Li et al., 2025): conversations about several images. Each turn with a box becomes a row."""
 
+import argparse
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
 from nanoground.data.examples import Example, Tally
@@ -91,15 +91,15 @@ def _find_manifest(source: Path) -> Path:
     return files[0]
 
 
-def read(store: Store, subsets: Sequence[str], limit: int | None, tally: Tally) -> Iterator[Example]:
+def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
     """With a limit, one subset is used up before the next is touched, so that few archives are needed."""
-    subsets = list(dict.fromkeys(subsets))
-    if limit is None:
+    store = Store(args.input or HUB_NAME, args.images, args.download_dir, fetch_photos=not args.skip_image_check)
+    subsets = list(dict.fromkeys(args.subsets))
+    if args.limit is None:
         for subset in subsets:
             store.volumes(subset)
-    passes = [subsets] if limit is None else [[subset] for subset in subsets]
-    examples = (e for i, wanted in enumerate(passes) for e in _examples(store, wanted, tally, first_pass=i == 0))
-    return islice(examples, limit)
+    passes = [subsets] if args.limit is None else [[subset] for subset in subsets]
+    return (e for i, wanted in enumerate(passes) for e in _examples(store, wanted, tally, first_pass=i == 0))
 
 
 def heavy_losses(kept: Mapping[str, int], tally: Tally) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """MIG-Bench (You Li et al., 2025): ten tasks over several images, each answered by one box in 0-1."""
 
+import argparse
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from nanoground.data.examples import Example, Tally
 from nanoground.data.paths import MOVED, ImageFinder, is_stale
 from nanoground.data.targets import Box, clip, four_numbers, has_area
 from nanoground.errors import UserError
-from nanoground.files import excerpt, read_records
+from nanoground.files import data_name, excerpt, read_records
 from nanoground.sources import turns
 from nanoground.sources.archives import unpack
 from nanoground.sources.download import HubRepo, is_hub_name
@@ -17,7 +18,15 @@ from nanoground.sources.photo_index import files_under
 HUB_NAME = "Michael4933/MIG-Bench"
 
 
-def labels_file(source: str, download_dir: Path, fetch_photos: bool) -> Path:
+def read(args: argparse.Namespace, tally: Tally) -> Iterator[tuple[str, str, Iterator[Example]]]:
+    """Each file to write: its name, where it comes from, and its examples."""
+    for source in args.input or [HUB_NAME]:
+        file = _labels_file(source, args.download_dir, fetch_photos=not (args.skip_image_check or args.images))
+        name = data_name(file) if os.path.isfile(source) else "migbench"
+        yield name, str(file), _examples(name, file, args.images, tally)
+
+
+def _labels_file(source: str, download_dir: Path, fetch_photos: bool) -> Path:
     """The benchmark's JSON file. A hub name is downloaded first, and its archives are unpacked."""
     folder = Path(source)
     if is_hub_name(source):
@@ -39,7 +48,7 @@ def _image_names(record: dict) -> list[str]:
     return [str(image) for image in (images if isinstance(images, list) else [images])]
 
 
-def read(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
+def _examples(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
     """The targets carry no image_id, because the official score does not ask which image a box is in."""
     finder = ImageFinder([os.path.abspath(images or file.parent)])
 

@@ -1,6 +1,5 @@
 """Which file is the photo that a label file names, since the paths in label files are often stale."""
 
-import copy
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -30,14 +29,14 @@ def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
 class PhotoIndex:
     """The files under a folder, by name. A search takes no longer where thousands of them share one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[Path] | None = None) -> None:
         if not folder.is_dir():
             raise UserError(f"{folder}: no such folder")
         self.folder = Path(os.path.abspath(folder))
         self.by_name: dict[str, list[Path]] = {}
         self.by_stem: dict[str, list[Path]] = {}
         self._groups: dict[tuple, dict[tuple, list[Path]]] = {}
-        for path in files_under(folder, [""]):
+        for path in files_under(folder, [""]) if files is None else files:
             if not path.parent.name.startswith("Segmentation"):  # VOC's masks are named like its photos
                 stem, suffix = os.path.splitext(name := _file_name(path.name))
                 self.by_name.setdefault(name, []).append(path)
@@ -58,17 +57,11 @@ class PhotoIndex:
 
     def for_split(self, split: str) -> "PhotoIndex":
         """Without the other splits' folders, if this split has one: each may number its photos from 1."""
-        folders = {path.parent for paths in self.by_name.values() for path in paths}
-        split_of = {folder: split_named(folder.relative_to(self.folder)) for folder in folders}
+        files = [path for paths in self.by_name.values() for path in paths]
+        split_of = {folder: split_named(folder.relative_to(self.folder)) for folder in {path.parent for path in files}}
         if not any(split_of[path.parent] == split for paths in self.by_stem.values() for path in paths):
             return self
-        index = copy.copy(self)
-        index._groups = {}
-        index.by_name, index.by_stem = (
-            {name: [path for path in paths if split_of[path.parent] in ("", split)] for name, paths in table.items()}
-            for table in (self.by_name, self.by_stem)
-        )
-        return index
+        return PhotoIndex(self.folder, [path for path in files if split_of[path.parent] in ("", split)])
 
     def find(self, names: Sequence[str], near: Path) -> str:
         """The photo with the first of `names` that any has. `near` is the folder of the label file."""

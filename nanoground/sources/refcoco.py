@@ -1,5 +1,6 @@
 """RefCOCO, RefCOCO+ and RefCOCOg, in three schemas: jxu124's, lmms-lab's and flat JSON."""
 
+import argparse
 import os
 import re
 import sys
@@ -12,12 +13,13 @@ from typing import Any
 from nanoground.data.examples import Example, Tally
 from nanoground.data.images import image_size
 from nanoground.data.splits import coco_id
-from nanoground.data.targets import Box, clip, four_numbers, has_area, is_far_outside, to_number
+from nanoground.data.targets import Box, clip, four_numbers, has_area, is_far_outside
 from nanoground.errors import UserError, warn
 from nanoground.files import data_name, excerpt, parse_json
 from nanoground.sources import tables
 from nanoground.sources.archives import unpack
 from nanoground.sources.download import download
+from nanoground.sources.frames import stated_size
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 HUB_NAMES = ["jxu124/refcoco", "jxu124/refcocoplus", "jxu124/refcocog"]
@@ -31,7 +33,7 @@ class Referent:
 
     photo: str  # the file's name
     corners: list[float]  # xyxy pixels
-    size: tuple[Any, Any]
+    size: tuple[float, float]
     expressions: list
     embedded: bytes | None = None
 
@@ -39,10 +41,12 @@ class Referent:
 class Photos:
     """COCO train2014: in `images`, beside the input, or else downloaded when the first photo is asked for."""
 
-    def __init__(self, images: Path | None, near: list[Path], download_dir: Path, url: str, check: bool) -> None:
+    def __init__(self, args: argparse.Namespace) -> None:
+        near = [Path(source).resolve() for source in args.input or () if os.path.exists(source)]
         nearby = [folder / "train2014" for path in near for folder in (path, *path.parents[:2])]
-        self.folder = Path(os.path.abspath(images or next(filter(Path.is_dir, nearby), download_dir / "train2014")))
-        self.download_dir, self.url, self.check = download_dir, url, check
+        self.download_dir, self.url, self.check = args.download_dir, args.coco_url, not args.skip_image_check
+        found = args.images or next(filter(Path.is_dir, nearby), self.download_dir / "train2014")
+        self.folder = Path(os.path.abspath(found))
         self.index: PhotoIndex | None = None
 
     def prepare(self) -> None:
@@ -69,7 +73,15 @@ class Photos:
         return str(self.folder / name)
 
 
-def benchmarks(source: str) -> Iterator[tuple[str, str, tables.Table]]:
+def read(args: argparse.Namespace, tally: Tally) -> Iterator[tuple[str, str, Iterator[Example]]]:
+    """Each file to write: its name, where it comes from, and its examples."""
+    photos = Photos(args)
+    for source in args.input or HUB_NAMES:
+        for name, place, table in _splits(source):
+            yield name, place, _examples(name, place, table, photos, args, tally)
+
+
+def _splits(source: str) -> Iterator[tuple[str, str, tables.Table]]:
     """Each evaluation split of a source: its name, its place for messages, and its table."""
     path = Path(source)
     if path.is_dir() and not files_under(path, [".parquet", ".arrow"]):
@@ -91,17 +103,10 @@ def benchmarks(source: str) -> Iterator[tuple[str, str, tables.Table]]:
             yield name if name.lower().startswith("refcoco") else f"{family}_{name}", f"{source} ({split})", table
 
 
-def read(
-    name: str,
-    place: str,
-    table: tables.Table,
-    photos: Photos,
-    folder: Path,
-    first_expression: bool,
-    tally: Tally,
-    expressions: str = "normalised",
+def _examples(
+    name: str, place: str, table: tables.Table, photos: Photos, args: argparse.Namespace, tally: Tally
 ) -> Iterator[Example]:
-    """A row for each expression, in the source's order. Embedded photos are saved in `folder`."""
+    """A row for each expression, in the source's order. Embedded photos are saved with the rows."""
     seen: set[tuple] = set()
     position = 0
     for number, record in tables.records(table):
@@ -111,9 +116,9 @@ def read(
         if "image" not in record or isinstance(record["image"], str):
             photos.prepare()
         try:
-            referent = _referent(record, raw=expressions == "raw")
+            referent = _referent(record, raw=args.expressions == "raw")
             if referent.embedded:
-                path = tables.save_image(referent.embedded, folder, Path(referent.photo).stem or None)
+                path = tables.save_image(referent.embedded, args.output / "images", Path(referent.photo).stem or None)
             else:
                 path = photos.find(referent.photo)
             bbox = _in_unit(referent, path, name, where, tally)
@@ -124,7 +129,7 @@ def read(
             label = " ".join(str("" if expression is None else expression).split())
             if not label or not has_area(bbox):
                 tally.skip(name, "box of zero area" if label else "empty expression", where)
-            elif first_expression and (path, bbox) in seen:
+            elif args.first_expression and (path, bbox) in seen:
                 tally.skip(name, "later expression of an object (--first_expression)", where)
             else:
                 seen.add((path, bbox))
@@ -145,13 +150,12 @@ def _referent(record: dict, raw: bool) -> Referent:
         if raw and not all(isinstance(s, dict) and "raw" in s for s in sentences):
             raise UserError('--expressions raw needs a "raw" in each of the sentences')
         texts = [(s["raw"] if raw else s.get("sent") or s.get("raw")) if isinstance(s, dict) else s for s in sentences]
-        return Referent(
-            _photo(info["file_name"]), [x, y, third, fourth], (info.get("width"), info.get("height")), texts
-        )
+        size = stated_size(info.get("width"), info.get("height"))
+        return Referent(_photo(info["file_name"]), [x, y, third, fourth], size, texts)
 
     if raw:
         raise UserError("--expressions raw needs jxu124's schema; this one holds each expression in one form only")
-    corners, size = [x, y, x + third, y + fourth], (record.get("width"), record.get("height"))
+    corners, size = [x, y, x + third, y + fourth], stated_size(record.get("width"), record.get("height"))
     if "answer" in record and isinstance(record.get("image"), dict):  # lmms-lab
         photo = _photo(record.get("file_name") or "")
         return Referent(photo, corners, size, _listed(record["answer"]), record["image"].get("bytes"))
@@ -175,12 +179,7 @@ def _photo(name: Any) -> str:
 
 
 def _in_unit(referent: Referent, path: str, name: str, where: str, tally: Tally) -> tuple[float, ...]:
-    try:
-        size = [to_number(side) for side in referent.size]
-    except UserError:
-        size = [0, 0]
-    if min(size) <= 0:
-        size = list(image_size(path))
+    size = referent.size if min(referent.size) > 0 else image_size(path)
     bbox = [value / size[i % 2] for i, value in enumerate(referent.corners)]
     if is_far_outside(bbox):
         raise UserError(f"the box {referent.corners} lies far outside the photo of {size[0]:g}×{size[1]:g} pixels")

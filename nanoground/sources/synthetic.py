@@ -1,12 +1,13 @@
 """Seeded scenes of coloured shapes, drawn on the spot: data that needs no download and whose labels are exact."""
 
+import argparse
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from nanoground.data.examples import Example
+from nanoground.data.examples import Example, Tally
 from nanoground.data.targets import Box
 from nanoground.errors import UserError
 
@@ -17,31 +18,21 @@ SIDES = (0.28, 0.45)  # of a shape, as shares of the image's side
 MAX_COUNT = 5
 
 
-def read(
-    folder: Path,
-    num_scenes: int,
-    tasks: Sequence[str],
-    size: int,
-    seed: int,
-    labels: Sequence[str],
-    negatives: float,
-    colours: Sequence[str] = tuple(COLOURS),
-    shapes: Sequence[str] = SHAPES,
-) -> Iterator[Example]:
-    """Draw the scenes into `folder`, taking the tasks in turn. `labels` limits what is asked for."""
-    colours, shapes = list(dict.fromkeys(colours)), list(dict.fromkeys(shapes))
+def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
+    """Draw the scenes into `folder`, taking the tasks in turn. `--labels` limits what is asked for."""
+    colours, shapes = list(dict.fromkeys(args.colours)), list(dict.fromkeys(args.shapes))
     if len(colours) < 2:
         raise UserError("--colours needs at least two, or no question would have to choose a shape")
-    asked = _kinds_named(labels, colours, shapes)
+    asked = _kinds_named(args.labels, colours, shapes)
     folder.mkdir(parents=True, exist_ok=True)
-    for index in range(num_scenes):
-        rng = random.Random(f"{seed}/{index}")
-        name, task, label = f"scene-{index:06d}", tasks[index % len(tasks)], rng.choice(asked)
+    for index in range(args.num_scenes):
+        rng = random.Random(f"{args.seed}/{index}")
+        name, task, label = f"scene-{index:06d}", args.tasks[index % len(args.tasks)], rng.choice(asked)
         scenes = _contents(task, label, colours, shapes, rng)
         images, boxes = [], []
         for image_id, kinds in enumerate(scenes):
             images.append(str(folder / f"{name}-{image_id}.png"))
-            for kind, bbox in zip(kinds, _draw(kinds, size, rng, images[-1])):
+            for kind, bbox in zip(kinds, _draw(kinds, args.image_size, rng, images[-1])):
                 boxes.append(Box(kind, bbox, image_id if len(scenes) > 1 else None))
         if task == "count":
             yield Example(name, task, images, str(len(scenes[0])), question="How many shapes?", where=name)
@@ -53,7 +44,7 @@ def read(
             targets = sorted(box for box in boxes if box.label == label)
             yield Example(name, task, images, targets, label=label, where=name)
         absent = [kind for kind in asked if all(kind not in kinds for kinds in scenes)]
-        if absent and rng.random() < negatives:
+        if absent and rng.random() < args.negatives:
             yield Example(f"{name}-absent", "absent", images, [], label=rng.choice(absent), where=name)
 
 

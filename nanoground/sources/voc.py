@@ -14,14 +14,14 @@ from nanoground.data.paths import path_parts
 from nanoground.data.targets import to_number
 from nanoground.errors import UserError, require
 from nanoground.sources.detection import Photo
-from nanoground.sources.frames import around_rotated, refuse_rotation
+from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
 from nanoground.sources.image_sets import splits_of
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 MAX_XML_BYTES = 10_000_000
 
 
-def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool = False) -> list[Photo]:
+def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
     """Read every annotation under `source`. Photos are looked for under `images`, or else around the annotations."""
     parser = require("defusedxml.ElementTree", "--source voc")
     if not source.exists():
@@ -49,7 +49,8 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool = Fa
             tally.reject("voc", "unreadable annotation or missing photo", f"{file}: {error}")
             continue
         name = file.relative_to(root).as_posix()[:-4]
-        photo = Photo(name, path, _size(tree), str(file), objects, name=name, label_file=str(file))
+        size = stated_size(tree.findtext("size/width"), tree.findtext("size/height"))
+        photo = Photo(name, path, size, str(file), objects, name=name, label_file=str(file))
         photos += [replace(photo, split=split) for split in splits[file]]
     if not photos:
         raise UserError("\n".join([f"{source}: found no usable Pascal VOC annotation (.xml)", *tally.lines()]))
@@ -58,7 +59,7 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool = Fa
     if len(set(stems)) == len({photo.label_file for photo in photos}):  # ids carry their folders only where they must
         for photo, stem in zip(photos, stems):
             photo.id = stem
-    return photos
+    return photos, []
 
 
 def _photo(file: Path, tree: Element, index: PhotoIndex, tally: Tally) -> str:
@@ -108,13 +109,6 @@ def _decode(data: bytes) -> str:
         except (UnicodeError, LookupError):
             continue
     raise UserError("not Unicode text, and no encoding that fits is declared. Save it as UTF-8.")
-
-
-def _size(tree: Element) -> tuple[float, float]:
-    try:
-        return to_number(tree.findtext("size/width")), to_number(tree.findtext("size/height"))
-    except UserError:
-        return 0, 0
 
 
 def _object(node: Element, number: int, where: str, tally: Tally) -> tuple[str, list[float] | None]:

@@ -18,7 +18,7 @@ from nanoground.sources.photo_index import files_under
 from nanoground.sources.yolo_config import Config, read_config
 
 
-def read(source: Path, tally: Tally, keep_splits: bool = False) -> tuple[list[Photo], list[str]]:
+def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
     """The photos, and the classes in the order of their numbers. `source` is a data.yaml or its folder."""
     config = read_config(source, tally)
     splits: dict[str, list[str]] = {}  # of each photo

@@ -244,7 +244,7 @@ assert read_rows(sys.argv[1] + "/rows.jsonl")
 
 @pytest.mark.parametrize(
     ("library", "source", "name", "content"),
-    [("ijson", "qa", "a.json", "[]"), ("datasets", "qa", "a.parquet", "PAR1"), ("defusedxml", "voc", "a.xml", XML)],
+    [("datasets", "qa", "a.parquet", "PAR1"), ("defusedxml", "voc", "a.xml", XML)],
 )
 def test_a_missing_library_is_named(tmp_path, monkeypatch, library, source, name, content):
     monkeypatch.setitem(sys.modules, "defusedxml.ElementTree" if source == "voc" else library, None)
