@@ -20,8 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import utils
-from nanoground.compat.stages import load_model  # noqa: F401 (release 0.1's name)
-from nanoground.config import ModelConfig, RewardConfig, RolloutConfig
 from nanoground.data.box_formats import BoxFormat, qwen_size, with_box_key
 from nanoground.data.images import check_image, image_size
 from nanoground.data.rows import Row, data_hash, read_rows
@@ -30,13 +28,14 @@ from nanoground.evaluation.absent import Questions, questions_of
 from nanoground.evaluation.answers import AnswerReader, Completion, Reading, count_causes, count_readings, explain
 from nanoground.evaluation.blind import best_constant_box
 from nanoground.evaluation.detection import MAP, detection_scores
+from nanoground.evaluation.grading import box_figures, grade, reaches, read_choices, read_targets
 from nanoground.evaluation.predictions import Prediction, format_predictions, read_baseline, read_predictions
 from nanoground.evaluation.report import build_report, draw_answer
-from nanoground.evaluation.scores import FORMAT_VERSION, MIGBENCH, Graded, Table, difference, format_scores, summarize
+from nanoground.evaluation.scores import FORMAT_VERSION, Graded, Table, difference, format_scores, summarize
 from nanoground.files import fresh_output, write_json
-from nanoground.flags import COUNT, NATURAL, add_model_flags, add_rollout_flags, check_flags
+from nanoground.flags import COUNT, NATURAL, Args, Parser, add_model_flags, add_rollout_flags, check_flags
 from nanoground.rewards.sampled import Sampled
-from nanoground.rewards.text import Tags, exact_match
+from nanoground.rewards.text import Tags
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from nanoground.training.eval_jobs import worker_requests
 
@@ -44,8 +43,8 @@ BOXES_IN = {"unit": "bbox", "pixels": "pixels", "thousandths": "bbox_2d"}  # eac
 Answered = list[tuple[Row, Prediction]]
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def build_parser() -> Parser:
+    parser = Parser(__doc__)
     source = parser.add_argument_group("whose answers").add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help="a hub name, a folder, or random:lfm2-vl-tiny")
     source.add_argument("--predictions", type=Path, help='JSON Lines of {"id", "completion"}; needs no photos')
@@ -94,31 +93,6 @@ def build_parser() -> argparse.ArgumentParser:
 # The metrics
 
 
-def read_targets(row: Row, tags: Tags) -> list | None:
-    """A row's target boxes; None where its answer is something else."""
-    targets = utils.parse_boxes(tags.read(row.solution))
-    return targets if targets is not None and all(map(utils.valid_box, targets)) else None
-
-
-def box_figures(predicted: list | None, targets: list, migbench: bool = False) -> dict[str, float]:
-    figures = {}
-    if len(targets) == 1:  # referring expressions: the first box is the answer, however many follow
-        first = predicted[0] if predicted else None
-        overlap = utils.pair_score(first, targets[0])
-        if migbench:  # its authors do not ask which image the box is in
-            figures[MIGBENCH] = reaches(utils.pair_score(first, {"bbox": targets[0]["bbox"]}), 0.5)
-        figures |= {f"acc@{threshold}": reaches(overlap, threshold) for threshold in (0.5, 0.75, 0.9)}
-        figures["mean_iou"] = overlap
-    figures["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou)
-    figures["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou)
-    figures["parse_rate"] = float(predicted is not None)
-    return figures
-
-
-def reaches(overlap: float, threshold: float) -> float:
-    return float(overlap >= threshold - 1e-9)  # half of a box can come out as 0.4999999999999999
-
-
 def hits(predicted: list, targets: list) -> int:
     """How many boxes can be paired with a target of their own, at an IoU of 0.5 or more."""
     f1 = utils.matched_f1(predicted, targets, lambda a, b: reaches(utils.iou(a, b), 0.5))
@@ -139,7 +113,7 @@ def detector_scores(
     """Precision, recall, mAP and false alarms: of the rows, and of the answers about absent classes."""
     readings = [(one.completion, reader.read(one.completion)) for _, one in absent]
     more = [Graded(text, [], reading.items, reading=reading) for text, reading in readings]
-    scores = detection_scores(stem, questions, rows + [row for row, _ in absent], graded + more, hits, utils.valid_box)
+    scores = detection_scores(stem, questions, rows + [row for row, _ in absent], graded + more, hits)
     unasked = len(questions.absent) - len(absent)
     if unasked and scores[MAP] is not None:
         warn(
@@ -149,43 +123,6 @@ def detector_scores(
     if count := sum(unreadable.values()):
         warn(f"{count} of the {len(more)} answers about absent classes of {stem} are unreadable: {unreadable}")
     return scores | {"absent": {"asked": len(absent), "unasked": unasked, "unreadable": unreadable}}
-
-
-def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards, lenient: bool = False) -> list[Graded]:
-    """Each row's own figures. A file's scores are their means. Only the box figures see clipped or repaired boxes."""
-    tags = rewards.tags
-    reader = AnswerReader(utils.parse_boxes, utils.valid_box, tags, lenient)
-    graded = []
-    for row, completion in zip(rows, completions, strict=True):
-        answer, targets = tags.read(completion), read_targets(row, tags)
-        reading = Reading(utils.parse_boxes(answer)) if targets is None else reader.read(completion)
-        predicted = reading.items
-        figures = {} if targets is None else box_figures(predicted, targets, row.columns.get("benchmark") == MIGBENCH)
-        if choices := read_choices(row):
-            picked, right = answer.strip(), tags.read(row.solution).strip()
-            figures["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
-        graded.append(Graded(completion, targets, predicted, figures, reading))
-    if rewards.names:
-        totals, values = rewards(completions, list(rows))
-        for i, one in enumerate(graded):
-            own = {"reward": totals[i]} | {f"reward/{name}": values[name][i] for name in rewards.names}
-            one.figures |= {name: value for name, value in own.items() if value is not None and not math.isnan(value)}
-    return graded
-
-
-def score(rows: Sequence[Row], completions: list[str], rewards: Rewards | None = None) -> dict[str, float]:
-    """Flat scores, with no intervals and no files. A figure that applies to no row is left out."""
-    rows = list(rows)
-    rewards = rewards or Rewards(RewardConfig.from_args(build_parser().parse_args(["--model", ""])), utils.BOX_REWARDS)
-    if all(read_targets(row, rewards.tags) is None for row in rows):
-        rewards = rewards.or_else("exact_match")
-    return {"n": len(rows), **Table(rows, [one.figures for one in grade(rows, completions, rewards)]).points()}
-
-
-def read_choices(row: Row) -> list[str]:
-    """A multiple-choice row's options; none for any other row."""
-    choices = row.columns.get("choices")
-    return [str(choice).strip() for choice in choices] if isinstance(choices, list) else []
 
 
 def check_choices(row: Row, tags: Tags) -> None:
@@ -200,10 +137,10 @@ def check_choices(row: Row, tags: Tags) -> None:
 # Getting the answers
 
 
-def load_predictor(args: argparse.Namespace) -> Any:
+def load_predictor(args: Args) -> Any:
     from nanoground.evaluation.inference import Predictor  # imports torch
 
-    return Predictor(ModelConfig.from_args(args), RolloutConfig.from_args(args), utils.reconcile_image_tokens)
+    return Predictor(args)
 
 
 def run_model(model: Any, rows: list[Row], choices: list[list[str]], tags: Tags) -> list[Prediction | None]:
@@ -220,9 +157,9 @@ def run_model(model: Any, rows: list[Row], choices: list[list[str]], tags: Tags)
     return [Prediction(answers[i]) for i in range(len(rows))]
 
 
-def to_unit(prediction: Prediction, row: Row, args: argparse.Namespace) -> Prediction:
+def to_unit(prediction: Prediction, row: Row, args: Args) -> Prediction:
     """Somebody else's prediction, with its boxes in 0-1."""
-    boxes_in, given = vars(args).get("boxes_in"), Completion.of(prediction.completion)
+    boxes_in, given = args.boxes_in, Completion.of(prediction.completion)
     box_format = BoxFormat(BOXES_IN[boxes_in] if boxes_in else args.box_format or "bbox")
     sizes: Sequence[Sequence[int]] = prediction.image_sizes or []
     if box_format.name == "pixels" and not sizes:
@@ -272,12 +209,12 @@ def warn_of_reading(stem: str, by_id: dict[str, Reading], summary: dict) -> None
 # The commands
 
 
-def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., Any] | None = None) -> None:
+def evaluate_files(args: Args, folder: Path, load: Callable[..., Any] | None = None) -> None:
     # 1. Everything that can be wrong with the input, before the model loads.
-    rewards = Rewards(RewardConfig.from_args(args), utils.BOX_REWARDS)
+    rewards = Rewards(args)
     rewards.progress.restore(args.model)  # of the run that staged these weights, if one did
-    lenient = vars(args).get("lenient", False)  # a namespace of release 0.1 lacks it
-    reader = AnswerReader(utils.parse_boxes, utils.valid_box, rewards.tags, lenient)  # fails without json-repair
+    lenient = args.lenient
+    reader = AnswerReader(rewards.tags, lenient)  # fails without json-repair
     data, hashes, questions = {}, {}, {}
     for path in args.data:
         if path.stem in data:
@@ -305,12 +242,12 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
             model = (load or load_predictor)(args)
             for stem, rows in data.items():
                 if not load:  # a caller's own model need only answer
-                    model.settings.warn_of_mismatch(rows, stem, model.policy.config)
+                    model.settings.warn_of_mismatch(rows, stem, args)
                 options = [read_choices(row) if args.multiple_choice == "logprob" else [] for row in rows]
                 predictions[stem] = run_model(model, rows, options, rewards.tags)
                 dropped[stem] = model.dropped - sum(dropped.values())
             for stem in data:
-                if (more := questions[stem].absent) and vars(args).get("ask_absent", True):
+                if (more := questions[stem].absent) and args.ask_absent:
                     print(f"{stem}: asking {len(more):,} questions about absent classes (--no-ask_absent does not)")
                     absent[stem] = list(zip(more, map(Prediction, model.answer(more))))
 
@@ -339,13 +276,13 @@ def evaluate_files(args: argparse.Namespace, folder: Path, load: Callable[..., A
                     "unreadable": unreadable,
                 }
             warn_of_reading(stem, {rows[i].id: graded[stem][i].reading for i in answered}, scores[stem])
-            if args.predictions and not vars(args).get("boxes_in"):
+            if args.predictions and not args.boxes_in:
                 partly_read = [json.dumps(one.items) for one in readings if one.invalid]
                 warn_of_other_format(stem, partly_read, args.box_format)
 
         # 4. The files; scores.json last, so that whoever waits for it finds the others.
         title = f"{args.model or args.predictions}" + (f", against {args.baseline}" if args.baseline else "")
-        page = build_report(title, scores, data, graded, before, utils.valid_box, args.report_rows)
+        page = build_report(title, scores, data, graded, before, args.report_rows)
         (folder / "report.html").write_text(page, encoding="utf-8")
         (folder / "predictions.jsonl").write_text(format_predictions(data, predictions, absent), encoding="utf-8")
         write_json(folder / "scores.json", scores)
@@ -374,14 +311,14 @@ def choose_rewards(rewards: Rewards, rows: list[Row]) -> Rewards:
     return rewards
 
 
-def answer_query(args: argparse.Namespace, folder: Path) -> None:
+def answer_query(args: Args, folder: Path) -> None:
     """Ask one question, worded as the model was trained, and draw the answer."""
     photos = [os.path.abspath(path) for path in args.image]
     for photo in photos:
         check_image(photo)
-    tags = Rewards(RewardConfig.from_args(args), utils.BOX_REWARDS).tags
-    lenient = vars(args).get("lenient", False)  # a namespace of release 0.1 lacks it
-    reader = AnswerReader(utils.parse_boxes, utils.valid_box, tags, lenient)
+    tags = Rewards(args).tags
+    lenient = args.lenient
+    reader = AnswerReader(tags, lenient)
     model = load_predictor(args)
     settings, query = model.settings, args.query.strip()
     if settings.ask == "all" and (settings.objects or settings.question):
@@ -395,17 +332,17 @@ def answer_query(args: argparse.Namespace, folder: Path) -> None:
         warn(f"the answer is unreadable: {explain(reading.unreadable, lenient)}")
     elif reading.invalid:
         warn(f"{reading.invalid} items of the answer are not valid boxes, and are not drawn")
-    for number, image in enumerate(draw_answer(photos, reading.items, utils.valid_box)):
+    for number, image in enumerate(draw_answer(photos, reading.items)):
         image.save(folder / ("answer.png" if len(photos) == 1 else f"answer-{number}.png"))
     unanswered = replace(row, messages=[*row.prompt, {"role": "assistant", "content": []}])
     graded = {"query": [Graded(completion, None, reading.items, reading=reading)]}
-    page = build_report(args.model, {}, {"query": [unanswered]}, graded, {}, utils.valid_box)
+    page = build_report(args.model, {}, {"query": [unanswered]}, graded, {})
     (folder / "report.html").write_text(page, encoding="utf-8")
     predictions = format_predictions({"query": [row]}, {"query": [Prediction(completion)]})
     (folder / "predictions.jsonl").write_text(predictions, encoding="utf-8")
 
 
-def work(args: argparse.Namespace) -> None:
+def work(args: Args) -> None:
     """--worker: score each model that a trainer sends."""
     engine = None
     for args.model, folder in worker_requests():

@@ -7,14 +7,11 @@ Writes detections.jsonl as it goes, then coco.json, report.html and summary.json
 A checkpoint is asked as it was trained, and an untuned model in its native prompt.
 """
 
-import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-import utils
 from nanoground import flags
-from nanoground.config import ModelConfig, RolloutConfig
 from nanoground.errors import UserError, run_main, warn
 from nanoground.evaluation import exports
 from nanoground.evaluation.answers import AnswerReader, explain
@@ -24,8 +21,8 @@ from nanoground.rewards.text import Tags
 
 
 # fmt: off
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def build_parser() -> flags.Parser:
+    parser = flags.Parser(__doc__)
     add = parser.add_argument
     add("--model", required=True, help="a hub name, or a folder such as a run's final/")
     add("--images", required=True, nargs="+", action="extend", metavar="PHOTO_OR_FOLDER", help="with their subfolders")
@@ -38,7 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seed", type=flags.NATURAL, default=0, help="of a random model (default: 0)")
     add_reading_flags(parser)
     flags.add_model_flags(parser)
-    flags.add_rollout_flags(parser)
+    flags.add_rollout_flags(parser, ("vllm", "transformers"))
     return parser
 # fmt: on
 
@@ -65,9 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     root = exports.common_folder(args.images)
     if args.yolo:
         exports.check_yolo_names(photos, root)
-    reader = AnswerReader(utils.parse_boxes, utils.valid_box, Tags(args.think_tag, args.answer_tag), args.lenient)
-    model, rollout = ModelConfig.from_args(args), RolloutConfig.from_args(args)
-    detector = Detector(model, rollout, reader, utils.reconcile_image_tokens)
+    detector = Detector(args, AnswerReader(Tags(args.think_tag, args.answer_tag), args.lenient))
     queries = detector.queries(args.query)
     # The checkpoint's classes keep the numbers that they had in its data set, whichever of them are asked for.
     classes = list(dict.fromkeys([*detector.classes, *queries])) if set(queries) & set(detector.classes) else queries
@@ -98,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         exports.write_yolo(detections, folder, root, classes)
     shown = range(0, done, -(-done // args.report_photos)) if args.report_photos else range(0)
     note = " ".join([f"{counts.boxes:,} boxes on {done:,} photos, of which {len(shown):,} are shown.", *notes])
-    page = exports.build_page(detections, args.model, note, queries, shown, utils.valid_box)
+    page = exports.build_page(detections, args.model, note, queries, shown)
     (folder / "report.html").write_text(page, encoding="utf-8")
     summary = {"format_version": 1, "model": args.model, "queries": queries, "min_score": args.min_score}
     write_json(folder / "summary.json", summary | vars(counts) | {"other_files": other_files, "complete": not stopped})

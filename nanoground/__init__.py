@@ -1,6 +1,3 @@
 """The machinery behind the stage scripts. docs/code.md is its map."""
 
 from nanoground.api import load_detector as load_detector
-from nanoground.compat.aliases import install
-
-install()

@@ -3,21 +3,20 @@
 import runpy
 import sys
 
-from nanoground.api import stages_folder
+from nanoground.utils import STAGES
 
-STAGES = ("prepare_data", "prepare_evals", "sft", "grpo", "evaluate", "predict")
+NAMES = ("prepare_data", "prepare_evals", "sft", "grpo", "evaluate", "predict")
 
 
 def main() -> None:
-    usage = f"usage: nanoground {{{','.join(STAGES)}}} [flags]; each stage has its own --help"
+    usage = f"usage: nanoground {{{','.join(NAMES)}}} [flags]; each stage has its own --help"
     if sys.argv[1:] in (["-h"], ["--help"]):
         print(usage)
         return
-    if len(sys.argv) < 2 or sys.argv[1] not in STAGES:
+    if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
         sys.exit(usage)
-    folder = stages_folder()
-    sys.path.insert(0, str(folder))
-    script = str(folder / f"{sys.argv.pop(1)}.py")
+    sys.path.insert(0, str(STAGES))
+    script = str(STAGES / f"{sys.argv.pop(1)}.py")
     runpy.run_path(script, run_name="__main__")
 
 

@@ -1,21 +1,12 @@
 """predict.py for Python programs: `from nanoground import load_detector`."""
 
-import runpy
-from argparse import ArgumentParser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanoground import flags
-from nanoground.config import ModelConfig, RolloutConfig
 
 if TYPE_CHECKING:
     from nanoground.evaluation.detector import Detector
-
-
-def stages_folder() -> Path:
-    """A wheel carries the scripts in nanoground/stages; a checkout has them beside the package."""
-    package = Path(__file__).resolve().parent
-    return package / "stages" if (package / "stages").is_dir() else package.parent
 
 
 def load_detector(model: str | Path, **options: Any) -> "Detector":
@@ -24,7 +15,7 @@ def load_detector(model: str | Path, **options: Any) -> "Detector":
     from nanoground.evaluation.detector import Detector, add_reading_flags
     from nanoground.rewards.text import Tags
 
-    parser = ArgumentParser()
+    parser = flags.Parser(None)
     for add in (add_reading_flags, flags.add_model_flags, flags.add_rollout_flags):
         add(parser)
     parser.set_defaults(model=str(model), seed=0, output_dir="")
@@ -33,6 +24,4 @@ def load_detector(model: str | Path, **options: Any) -> "Detector":
         raise TypeError(f"load_detector() takes no option {min(unknown)!r}")
     vars(args).update(options)
     flags.check_flags(args)
-    utils = runpy.run_path(str(stages_folder() / "utils.py"))  # not by its name: the caller may have a utils too
-    reader = AnswerReader(utils["parse_boxes"], utils["valid_box"], Tags(args.think_tag, args.answer_tag), args.lenient)
-    return Detector(ModelConfig.from_args(args), RolloutConfig.from_args(args), reader, utils["reconcile_image_tokens"])
+    return Detector(args, AnswerReader(Tags(args.think_tag, args.answer_tag), args.lenient))

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from nanoground.config import ModelConfig, RolloutConfig, TuningConfig
+from nanoground.training.preflight import preflight
 from safetensors.torch import load_file
 from torch import Tensor
 
 import grpo
 import utils
-from nanoground.config import ModelConfig, RolloutConfig, TuningConfig
 from nanoground.errors import UserError, run_main
 from nanoground.flags import check_flags
 from nanoground.model.distributed import World
@@ -24,7 +25,6 @@ from nanoground.model.families.registry import SHAPES
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.rollout.start import start_engine
-from nanoground.training.preflight import preflight
 from scripts.benchmark import sides
 
 TIMED_STEPS = 4

@@ -1,24 +1,22 @@
 """The shape of the package: its layers, and what may stand where."""
 
 import ast
-import re
 from graphlib import TopologicalSorter
 
 import pytest
 
-from nanoground.compat.aliases import ALIASES
 from tests.train_helpers import ROOT
 
 # A folder imports only from the lines above its own.
 LAYERS = [
-    {"errors", "files", "flags", "config"},
+    {"errors", "files", "flags", "utils"},
     {"data"},
     {"rewards", "sources"},
     {"model"},
     {"rollout"},
     {"evaluation"},
     {"training"},
-    {"compat", "api"},
+    {"api"},
     {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -41,8 +39,8 @@ def test_a_folder_imports_only_those_below_it():
     for name, path in FILES.items():
         own = name.split(".")[1]
         for imported in imports(path):
-            assert imported not in {script.stem for script in SCRIPTS}, f"{name} imports a root file"
-            if imported.startswith("nanoground.") and own != "__init__":  # which installs the old paths
+            assert own == "utils" or imported not in {script.stem for script in SCRIPTS}, f"{name} imports a root file"
+            if imported.startswith("nanoground.") and own != "__init__":
                 other = imported.split(".")[1]
                 assert other == own or LEVEL[other] < max(LEVEL[own], 1), f"{name} imports {imported}"
 
@@ -52,17 +50,6 @@ def test_there_is_no_import_circle_and_the_top_is_tidy():
     assert len([path for path in (ROOT / "nanoground").iterdir() if path.is_file()]) <= 10
     folders = {path.parent.name for path in ROOT.glob("nanoground/*/__init__.py")}
     assert folders <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
-
-
-@pytest.mark.parametrize("path", [*SCRIPTS, *ROOT.glob("scripts/**/*.py")], ids=lambda path: path.name)
-def test_scripts_use_no_old_path(path):
-    assert not {f"nanoground.{old}" for old in ALIASES} & set(imports(path))
-    assert path.read_text().count("nanoground.compat") <= (path in SCRIPTS)
-
-
-def test_only_flags_and_records_see_the_namespace():
-    takers = {name for name, path in FILES.items() if re.search(r"\bNamespace\b", path.read_text())}
-    assert {name for name in takers if ".compat." not in name} == {"nanoground.flags", "nanoground.config"}
 
 
 @pytest.mark.parametrize("script", ["sft.py", "grpo.py"])

@@ -13,12 +13,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import grpo
-import utils
-from nanoground.config import ModelConfig, RolloutConfig, TuningConfig
 from nanoground.data.rows import Row, write_rows
 from nanoground.model.distributed import World
-from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample
+from nanoground.model.trainable import TrainablePolicy
 from nanoground.rollout.start import start_engine
 
 ROOT = Path(__file__).parent.parent
@@ -71,12 +69,11 @@ def parse(model, *flags):
 
 def make_policy(model=LFM2, *flags, rows=None):
     args, rows = parse(model, *flags), rows or [row("0", "Find it")]
-    config, tuning = ModelConfig.from_args(args), TuningConfig.from_args(args)
-    return Policy(config, World(), utils.reconcile_image_tokens, rows, tuning, args.temperature, args.beta > 0)
+    return TrainablePolicy(args, World(), rows, args.temperature, args.beta > 0)
 
 
 def make_engine(policy, *flags):
-    return start_engine(policy, RolloutConfig.from_args(parse(policy.config.model, *flags)))
+    return start_engine(policy, parse(policy.args.model, *flags))
 
 
 def encode(policy, rows):

@@ -14,20 +14,12 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from nanoground.config import TransformConfig
 from nanoground.data.box_formats import BOX_FIELD, rewrite_objects
 from nanoground.data.chats import text_part
 from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.images import image_size
 from nanoground.data.rows import Row
-from nanoground.data.transform_rules import (
-    boxes_in,
-    image_of,
-    is_box,
-    is_one_array,
-    ruled_out,
-    texts_of,
-)
+from nanoground.data.transform_rules import boxes_in, image_of, is_box, is_one_array, ruled_out, texts_of
 from nanoground.data.wording import query_of
 from nanoground.errors import UserError
 
@@ -79,10 +71,9 @@ class TransformedRow(Row):
 
 
 class Transforms:
-    def __init__(self, config: TransformConfig, columns: Collection[str] = ()):
+    def __init__(self, kinds: Collection[str], strength: float, seed: int, columns: Collection[str] = ()):
         """`columns`: those of the rows' own that a reward reads. Coordinates in them cannot follow the pixels."""
-        self.kinds, self.strength = frozenset(config.image_transforms), config.image_transforms_strength
-        self.seed, self.columns = config.seed, columns
+        self.kinds, self.strength, self.seed, self.columns = frozenset(kinds), strength, seed, columns
 
     def views(self, rows: Sequence[Row], step: int, photos: Collection[str]) -> dict[str, View]:
         """The views of `photos`. `rows` are the step's on all processes, so that every process gets the same views."""

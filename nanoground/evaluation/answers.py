@@ -6,7 +6,7 @@ No reward goes through this file: rewards see an answer as it was written, in ev
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from nanoground.errors import require
 from nanoground.evaluation.confidence import item_scores
 from nanoground.rewards.sampled import Sampled
 from nanoground.rewards.text import Tags
+from nanoground.utils import parse_boxes, valid_box
 
 BOX_KEYS = {"bbox", "bbox_2d", WRONG_FORMAT}
 JSON_START = re.compile(r"""\{|\[(?=\s*(?:[\[\]{"'\d.-]|$))""")  # not a word in brackets
@@ -85,10 +86,8 @@ class Reading:
 
 
 class AnswerReader:
-    def __init__(
-        self, parse_boxes: Callable[[str], list | None], valid_box: Callable[[Any], Any], tags: Tags, lenient: bool
-    ) -> None:
-        self.parse_boxes, self.valid_box, self.tags = parse_boxes, valid_box, tags
+    def __init__(self, tags: Tags, lenient: bool) -> None:
+        self.tags = tags
         self.json_repair = require("json_repair", "--lenient", "json-repair") if lenient else None
 
     def read(self, text: str) -> Reading:
@@ -100,10 +99,10 @@ class AnswerReader:
 
     def _read(self, completion: Completion) -> Reading:
         answer = self.tags.read(completion)
-        items = self.parse_boxes(answer)
+        items = parse_boxes(answer)
         if items is None:
             cause = "cut_off" if completion.truncated else _why_no_array(answer)
-            strict = Reading(None, "text_in_list" if _only_text(self.parse_boxes(completion)) else cause)
+            strict = Reading(None, "text_in_list" if _only_text(parse_boxes(completion)) else cause)
         else:
             strict = self._check(items, completion.box_scales)
         if not (self.json_repair and strict.unreadable and CAUSES[strict.unreadable].repairable):
@@ -114,21 +113,21 @@ class AnswerReader:
         return lenient if lenient.unreadable else replace(lenient, repaired=strict.unreadable)
 
     def _check(self, written: list, scales: Sizes | None) -> Reading:
-        items = [clipped if self.valid_box(clipped := _clip(item)) else item for item in written]
-        valid = sum(bool(self.valid_box(item)) for item in items)
+        items = [clipped if valid_box(clipped := _clip(item)) else item for item in written]
+        valid = sum(bool(valid_box(item)) for item in items)
         if items and not valid:
             return Reading(items, _why_no_box(items, scales))
         return Reading(items, clipped=sum(a is not b for a, b in zip(items, written)), invalid=len(items) - valid)
 
     def _repair(self, completion: Completion) -> list | None:
         """Every whole box in the answer, in order. `[]` only where the answer says so: a repair must not invent one."""
-        answer = self.tags.read(_only_text(self.parse_boxes(completion)) or completion)
+        answer = self.tags.read(_only_text(parse_boxes(completion)) or completion)
         start = JSON_START.search(answer)
         if not start or f"<{self.tags.think}>" in answer:  # boxes in unfinished reasoning are no answer
             return None
         # What follows the last bracket may be half of a number.
         span = answer[start.start() : max(answer.rfind("]"), answer.rfind("}")) + 1]
-        if self.parse_boxes(span) == []:
+        if parse_boxes(span) == []:
             return []
         assert self.json_repair
         try:

@@ -14,6 +14,7 @@ from nanoground.data.targets import Label
 from nanoground.errors import UserError, require, warn
 from nanoground.evaluation.absent import Questions
 from nanoground.evaluation.scores import Graded
+from nanoground.utils import valid_box
 
 MAP_50, MAP = "map@0.5", "map@0.5:0.95"
 DETECTION_FIGURES = ("precision", "recall", MAP_50, MAP)
@@ -37,7 +38,7 @@ class ClassNames:
 
 
 def detection_scores(
-    stem: str, questions: Questions, rows: Sequence[Row], graded: Sequence[Graded], hits: Hits, valid_box: Callable
+    stem: str, questions: Questions, rows: Sequence[Row], graded: Sequence[Graded], hits: Hits
 ) -> dict[str, Any]:
     """Of a file's rows, followed by those of `questions.absent` that were answered."""
     names = ClassNames(questions.classes or ())

@@ -3,21 +3,22 @@
 import os
 from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanoground.config import ModelConfig, RolloutConfig
 from nanoground.data.images import IMAGE_SUFFIXES, image_size
 from nanoground.data.rows import Row
 from nanoground.data.wording import SLOT, Wording
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.detection import ClassNames
-from nanoground.flags import COUNT
+from nanoground.flags import COUNT, Args
 from nanoground.model.settings import Settings
 from nanoground.sources.photo_index import files_under
+from nanoground.utils import valid_box
 
 if TYPE_CHECKING:
     from nanoground.evaluation.inference import Predictor
@@ -82,9 +83,10 @@ class _Rows(Sequence[Row]):
 
 
 class Detector:
-    def __init__(self, model: ModelConfig, rollout: RolloutConfig, reader: AnswerReader, reconcile: Callable):
-        self.config, self.rollout, self.reader, self.reconcile = model, rollout, reader, reconcile
-        self.settings = Settings.of(replace(model, native_prompt=False))  # needs no torch, so a mistake shows at once
+    def __init__(self, args: Args, reader: AnswerReader):
+        self.args, self.reader, plain = args, reader, copy(args)
+        plain.native_prompt = False
+        self.settings = Settings.of(plain)  # needs no torch, so a mistake shows at once
         self.classes = list(self.settings.classes)
         self.names = ClassNames(self.classes)
         self.counts = Counts()  # of the latest call
@@ -94,10 +96,10 @@ class Detector:
         from nanoground.evaluation.inference import Predictor
         from nanoground.model.loading import ModelSource
 
-        config = self.config
-        if config.native_prompt is None and not self.settings.tuned and not config.box_format:
-            config = replace(config, native_prompt=bool(ModelSource(config.model, config.seed).family.native_prompt()))
-        return Predictor(config, self.rollout, self.reconcile)
+        args = self.args
+        if args.native_prompt is None and not self.settings.tuned and not args.box_format:
+            args.native_prompt = bool(ModelSource(args.model, args.seed).family.native_prompt())
+        return Predictor(args)
 
     def queries(self, given: str | Sequence[str] = ()) -> list[str]:
         """Those that were given, or else the checkpoint's classes. One that is a class takes the class's spelling."""
@@ -105,16 +107,16 @@ class Detector:
         if not all(given):
             raise UserError("a --query is empty")
         if not given and not self.classes:
-            if (final := Path(self.config.model, "final")).is_dir():
-                raise UserError(f"{self.config.model} is a run's folder; did you mean --model {final}?")
+            if (final := Path(self.args.model, "final")).is_dir():
+                raise UserError(f"{self.args.model} is a run's folder; did you mean --model {final}?")
             raise UserError(
-                f"{self.config.model} is no checkpoint that remembers its classes; say what to find with --query"
+                f"{self.args.model} is no checkpoint that remembers its classes; say what to find with --query"
             )
         question = self.settings.question
         queries = list(dict.fromkeys(self.names.find(query) or query for query in given)) or self.classes
         if question and SLOT not in question and not set(queries) <= set(self.classes):
             raise UserError(
-                f"{self.config.model} was taught one question, {question!r:.200}, so --query must be one of its classes"
+                f"{self.args.model} was taught one question, {question!r:.200}, so --query must be one of its classes"
             )
         return queries
 
@@ -159,7 +161,7 @@ class Detector:
         counts.truncated += completion.truncated
         counts.invalid_boxes += reading.invalid
         for item, score in zip(reading.items or (), reading.scores or (), strict=True):
-            if not (box := self.reader.valid_box(item)):
+            if not (box := valid_box(item)):
                 continue
             if not (label := query or self.names.find(item.get("label"))):
                 counts.unknown_labels += 1

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import IO
@@ -99,9 +99,7 @@ def write_yolo(detections: Path, folder: Path, root: str, classes: Sequence[str]
     (folder / "data.yaml").write_text(f"nc: {len(classes)}\nnames: {names}\n", encoding="utf-8")
 
 
-def build_page(
-    detections: Path, title: str, note: str, queries: Sequence[str], shown: range, valid_box: Callable
-) -> str:
+def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: range) -> str:
     """report.html, with a card for each of the photos whose numbers are in `shown`."""
     rows, graded = [], []
     for photo in (photo for number, photo in enumerate(_photos(detections)) if number in shown):
@@ -121,4 +119,4 @@ def build_page(
         figures = {"lowest score": min(box["score"] for box in photo["boxes"])} if items else {}
         rows.append(row)
         graded.append(Graded("\n".join(text) or "nothing found", None, items, figures, Reading(items, cause)))
-    return build_report(title, {}, {"": rows}, {"": graded}, {}, valid_box, len(rows), note)
+    return build_report(title, {}, {"": rows}, {"": graded}, {}, len(rows), note)

@@ -9,18 +9,17 @@ from dataclasses import replace
 import torch
 from tqdm import tqdm
 
-from nanoground.config import ModelConfig, RolloutConfig
 from nanoground.data.prefetch import prefetch
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Completion
 from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
+from nanoground.flags import Args
 from nanoground.model.distributed import World
-from nanoground.model.families.base import Reconcile
-from nanoground.model.policy import Policy
+from nanoground.model.policy import Policy, load_policy
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Prompt, Sample, Sampling
-from nanoground.rollout.agreement import check_gap, logprob_gap
+from nanoground.rollout.agreement import check_engine
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.start import start_engine
 
@@ -68,37 +67,33 @@ def _completion(encoder: PromptEncoder, sample: Sample) -> Completion:
 
 
 def _answers(
-    engine: Engine, rows: Sequence[Row], numbers: range, config: RolloutConfig
+    engine: Engine, rows: Sequence[Row], numbers: range, args: Args
 ) -> Generator[tuple[dict[int, Completion], dict[int, str]], None, None]:
-    with closing(_encoded(engine.policy, rows, numbers, config.rollout_batch_size)) as chunks:
+    with closing(_encoded(engine.policy, rows, numbers, args.rollout_batch_size)) as chunks:
         for prompts, reasons in chunks:
-            samples = engine.generate(list(prompts.values()), Sampling(config.max_completion_length))
+            samples = engine.generate(list(prompts.values()), Sampling(args.max_completion_length))
             yield dict(zip(prompts, (_completion(engine.policy.encoder, sample) for sample in samples))), reasons
 
 
-def generate_answers(engine: Engine, rows: Sequence[Row], config: RolloutConfig) -> tuple[list[str], int]:
+def generate_answers(engine: Engine, rows: Sequence[Row], args: Args) -> tuple[list[str], int]:
     """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
     world = engine.policy.world
     texts: list[tuple[int, Completion]] = []
     dropped = 0
-    for completions, reasons in _answers(engine, rows, range(world.rank, len(rows), world.size), config):
+    for completions, reasons in _answers(engine, rows, range(world.rank, len(rows), world.size), args):
         texts += completions.items()
         dropped += _count_as_wrong(reasons)
     by_row = dict(world.gather(texts))
     if (cut := sum(text.truncated for text in by_row.values())) and world.is_main:
-        warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {config.max_completion_length}")
+        warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {args.max_completion_length}")
     return [by_row.get(i, "") for i in range(len(rows))], sum(world.gather([dropped]))
 
 
 class Predictor:
     """A model, loaded for evaluation."""
 
-    policy_class = Policy
-
-    def __init__(self, model: ModelConfig, rollout: RolloutConfig, reconcile: Reconcile):
-        if rollout.rollout == "vllm-server":
-            raise UserError("--rollout vllm-server is for training; evaluate with vllm or transformers")
-        self.policy, self.rollout = self.policy_class(model, World(), reconcile), rollout
+    def __init__(self, args: Args):
+        self.policy, self.args = load_policy(args, World()), args
         self.settings = self.policy.settings
         self.engine: Engine | None = None
         self.dropped = 0
@@ -120,33 +115,33 @@ class Predictor:
 
     def _started(self, rows: Sequence[Row]) -> Engine:
         if self.engine is None:
-            self.engine = start_engine(self.policy, self.rollout)
+            self.engine = start_engine(self.policy, self.args)
             self._check(self.engine, [rows[i] for i in range(min(len(rows), CHECKED_ROWS))])
         return self.engine
 
     def answer(self, rows: Sequence[Row]) -> list[str]:
-        texts, dropped = generate_answers(self._started(rows), rows, self.rollout)
+        texts, dropped = generate_answers(self._started(rows), rows, self.args)
         self.dropped += dropped
         return texts
 
     def stream(self, rows: Sequence[Row]) -> Iterator[Completion | UserError]:
         """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
-        with closing(_answers(self._started(rows), rows, range(len(rows)), self.rollout)) as chunks:
+        with closing(_answers(self._started(rows), rows, range(len(rows)), self.args)) as chunks:
             for completions, reasons in chunks:
                 for i in sorted([*completions, *reasons]):
                     yield completions[i] if i in completions else UserError(reasons[i])
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
         prompts = [prompt for prompt in self.policy.encoder.encode_all(rows) if isinstance(prompt, Prompt)]
-        samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.rollout.max_completion_length)))
-        check_gap(logprob_gap(self.policy, samples), self.rollout.max_logprob_gap)
+        samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.args.max_completion_length)))
+        check_engine(self.policy, samples, self.args.max_logprob_gap)
 
     @torch.no_grad()
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:
         """Of each option and its end of turn, as the answer to its row. A row's options are branches of one tree."""
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
-        for prompts, reasons in _encoded(policy, rows, range(len(rows)), self.rollout.rollout_batch_size):
+        for prompts, reasons in _encoded(policy, rows, range(len(rows)), self.args.rollout_batch_size):
             self.dropped += _count_as_wrong(reasons)
             places = [(i, j) for i in prompts for j in range(len(options[i]))]
             samples = [Sample(prompts[i], self._as_answer(prompts[i], options[i][j])) for i, j in places]

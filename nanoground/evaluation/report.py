@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -17,14 +17,13 @@ from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import CAUSES, explain
 from nanoground.evaluation.scores import Graded
+from nanoground.utils import valid_box
 
 THUMBNAIL = 400  # pixels on the longer side
 PHOTO_BYTES = 15_000_000  # of all thumbnails together, as text
 LONGEST_TEXT = 1500
 MOST_BOXES = 100
 QUALITY = ("iou_f1", "accuracy", "reward", "lowest score")  # rows are ranked by the first of these that they have
-
-ValidBox = Callable[[Any], Sequence[float] | None]
 
 
 def build_report(
@@ -33,7 +32,6 @@ def build_report(
     data: dict[str, list[Row]],
     graded: dict[str, list[Graded]],
     before: dict[str, list[Graded]],
-    valid_box: ValidBox,
     most_rows: int = 300,
     note: str = "",
 ) -> str:
@@ -57,9 +55,9 @@ def build_report(
                 "question": _question(row),
                 "solution": _cut(row.solution),
                 "photos": [photos.add(path) for path in row.images],
-                "targets": _boxes(new.targets, valid_box),
-                "after": _answer(new, valid_box),
-                "before": _answer(old, valid_box) if old else None,
+                "targets": _boxes(new.targets),
+                "after": _answer(new),
+                "before": _answer(old) if old else None,
             }
         )
     page = {"title": title, "scores": scores, "total": len(entries), "rows": shown, "photos": photos.thumbnails}
@@ -132,7 +130,7 @@ def _cut(text: str) -> str:
     return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}… ({len(text) - LONGEST_TEXT} more characters)"
 
 
-def _boxes(items: list | None, valid_box: ValidBox) -> list[dict[str, Any]]:
+def _boxes(items: list | None) -> list[dict[str, Any]]:
     """What can be drawn of an answer. `image` is None for a box that names none, which is then drawn on each."""
     boxes = []
     for item in items or ():
@@ -144,8 +142,8 @@ def _boxes(items: list | None, valid_box: ValidBox) -> list[dict[str, Any]]:
     return boxes[:MOST_BOXES]
 
 
-def _answer(graded: Graded, valid_box: ValidBox) -> dict[str, Any]:
-    boxes = _boxes(graded.predicted, valid_box)
+def _answer(graded: Graded) -> dict[str, Any]:
+    boxes = _boxes(graded.predicted)
     return {
         "text": _cut(graded.completion),
         "boxes": boxes,
@@ -159,7 +157,7 @@ def _answer(graded: Graded, valid_box: ValidBox) -> dict[str, Any]:
     }
 
 
-def draw_answer(paths: Sequence[str], items: list | None, valid_box: ValidBox) -> list[Image.Image]:
+def draw_answer(paths: Sequence[str], items: list | None) -> list[Image.Image]:
     """Each photo with the answer's boxes and labels on it."""
     drawn = []
     for number, path in enumerate(paths):
@@ -168,7 +166,7 @@ def draw_answer(paths: Sequence[str], items: list | None, valid_box: ValidBox) -
             image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
         pen, line = ImageDraw.Draw(image), max(2, max(image.size) // 250)
         font = ImageFont.load_default(7 * line)
-        for box in _boxes(items, valid_box):
+        for box in _boxes(items):
             if len(paths) == 1 or box["image"] in (None, number):
                 corners = [value * image.size[i % 2] for i, value in enumerate(box["box"])]
                 pen.rectangle(corners, outline="#ff2d95", width=line)

@@ -1,7 +1,6 @@
 """The device under a process: that it is the one the job was given, and getting arrays onto it without waiting."""
 
 import os
-import re
 import socket
 import tempfile
 from pathlib import Path
@@ -13,9 +12,7 @@ from torch import Tensor
 
 from nanoground.errors import UserError, warn
 
-DRIVER = Path("/proc/driver/nvidia/version")
 GPU_FILES = Path("/dev")
-LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -39,22 +36,10 @@ def refuse_unusable_gpus() -> None:
     """With a driver that is too old, torch only warns, and the job would train on the CPU for days."""
     if torch.cuda.is_available() or not (sign := _gpus_given()):
         return
-    found = re.search(r"\b\d{3}\.\d+(\.\d+)?", DRIVER.read_text()) if DRIVER.exists() else None
-    cuda = torch.version.cuda
-    least = LEAST_DRIVER.get(str(cuda).partition(".")[0])
-    if not cuda:
-        cause = f"torch {torch.__version__} is built for the CPU alone. Install a CUDA build"
-    elif not found:
-        cause = "no NVIDIA driver is loaded. Install one, or give the container its GPUs"
-    elif least and int(found[0][:3]) < least:
-        cause = (
-            f"the driver {found[0]} is too old for torch {torch.__version__}: CUDA {cuda} needs {least} or later. "
-            "Update the driver, or install a torch that is built for an older CUDA, such as +cu128"
-        )
-    else:
-        cause = f"torch {torch.__version__} (CUDA {cuda}) finds no device through the driver {found[0]}. See nvidia-smi"
     raise UserError(
-        f"this job has a GPU ({sign}), but {cause}.\nTo run on the CPU on purpose, set CUDA_VISIBLE_DEVICES=''."
+        f"this job has a GPU ({sign}), but torch {torch.__version__} (CUDA: {torch.version.cuda}) cannot use it. "
+        "Install a torch that is built for the CUDA that nvidia-smi names, or update the driver.\n"
+        "To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES=''."
     )
 
 

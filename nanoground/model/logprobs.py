@@ -34,7 +34,6 @@ class MicroBatch:
     def __init__(
         self, samples: Sequence[Sample], index: list[int], family: Family, device: torch.device, dummy: bool = False
     ):
-        self.dummy = dummy
         self.samples, self.family, self.device = [samples[i] for i in index], family, device
         lengths = np.array([len(sample.scored) for sample in self.samples])
         self.index = upload(np.array(index), device)  # [B] their places among the step's
@@ -44,14 +43,23 @@ class MicroBatch:
     def tree(self) -> Tree:
         return Tree(self.samples, self.family.positions, self.device)
 
-    def select(self, values: Tensor) -> Tensor:
-        """[N] a value for each of the step's samples → [B] those of this micro-batch."""
-        return values.new_zeros(len(self.samples)) if self.dummy else values.index_select(0, self.index)
+    @property
+    def advantages(self) -> Tensor:
+        """[B]"""
+        return self._upload([sample.advantage for sample in self.samples])
 
-    def padded(self, values: list[list[float]]) -> Tensor:
-        """[B, T] from one list a sample."""
-        rows = [row + [0.0] * (self.mask.shape[1] - len(row)) for row in values]
-        return upload(np.array(rows, dtype=np.float32), self.device)
+    @property
+    def weights(self) -> Tensor:
+        """[B, T] each token's weight in the loss; 0 on padding."""
+        return self._upload([sample.weight for sample in self.samples])[:, None] * self.mask
+
+    @cached_property
+    def engine_logp(self) -> Tensor:
+        """[B, T] the rollout engine's raw log-probs."""
+        return self._upload([one.logprobs + [0.0] * (self.mask.shape[1] - len(one.logprobs)) for one in self.samples])
+
+    def _upload(self, values: list) -> Tensor:
+        return upload(np.array(values, dtype=np.float32), self.device)
 
 
 def split(samples: Sequence[Sample], budget: int, on_tree: bool) -> list[list[int]]:

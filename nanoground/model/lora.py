@@ -12,8 +12,8 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from nanoground.config import TuningConfig
 from nanoground.errors import UserError
+from nanoground.flags import Args
 from nanoground.model.distributed import full_tensor
 from nanoground.model.loading import QUANTIZED_MARK, ModelSource
 from nanoground.model.stored_adapters import load_adapter, read_config
@@ -22,44 +22,48 @@ TRAINED, REFERENCE = "default", "reference"
 
 
 class Adapters:
-    """Puts adapters into `model`, in place: the adapter that `--model` names, or new ones that start as a no-op."""
+    """The adapters that PEFT has put into `model`, in place."""
 
-    def __init__(self, model: Any, source: ModelSource, tuning: TuningConfig, seed: int, with_reference: bool):
-        self.source = source
-        if source.adapter:
-            config = read_config(source.adapter, source.quantized)
-            for flag, given, stored in (
-                ("lora_rank", tuning.lora_rank, config.r),
-                ("lora_alpha", tuning.lora_alpha, config.lora_alpha),
-            ):
-                if given and given != stored:
-                    raise UserError(f"--{flag} {given} contradicts the {stored} of the adapter {source.adapter}")
-            peft = load_adapter(model, source.adapter, config)
-            adapted = {source.family.part_of(name) for name, m in model.named_modules() if isinstance(m, LoraLayer)}
-            if tuning.lora_vision and not adapted & {"vision", "projector"}:
-                raise UserError(f"--lora_vision contradicts the adapter {source.adapter}, which has no vision layers")
-            if with_reference:  # the starting policy is the base plus a frozen copy of this adapter
-                twin = deepcopy(config)
-                twin.init_lora_weights = True  # PiSSA and OLoRA would take their part out of the base once more
-                peft.add_adapter(REFERENCE, twin)
-                tensors = dict(model.named_parameters())
-                for name in (name for name in tensors if f".{REFERENCE}." in name):
-                    tensors[name].data = tensors[name.replace(f".{REFERENCE}.", f".{TRAINED}.")].data.clone()
-                    tensors[name].requires_grad_(False)
-        else:
-            parts = {"language", *(("vision", "projector") if tuning.lora_vision else ())} - set(tuning.freeze)
-            linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-            targets = [name for name in linear if source.family.part_of(name) in parts]
-            if not targets:
-                raise UserError("--freeze leaves no layer for a LoRA adapter")
-            config = LoraConfig(
-                r=tuning.lora_rank, lora_alpha=tuning.lora_alpha or 2 * tuning.lora_rank, target_modules=targets
-            )
-            torch.manual_seed(seed)
-            peft = get_peft_model(model, config)
-        self.config = peft.peft_config[TRAINED]
+    def __init__(self, model: Any, peft: Any, source: ModelSource):
+        self.source, self.config = source, peft.peft_config[TRAINED]
         self.config.base_model_name_or_path = source.base
         self.layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+    @classmethod
+    def stored(cls, model: Any, source: ModelSource, with_reference: bool = False) -> "Adapters":
+        """Those that `--model` names."""
+        assert source.adapter
+        config = read_config(source.adapter, source.quantized)
+        peft = load_adapter(model, source.adapter, config)
+        if with_reference:  # the starting policy is the base plus a frozen copy of this adapter
+            twin = deepcopy(config)
+            twin.init_lora_weights = True  # PiSSA and OLoRA would take their part out of the base once more
+            peft.add_adapter(REFERENCE, twin)
+            tensors = dict(model.named_parameters())
+            for name in (name for name in tensors if f".{REFERENCE}." in name):
+                tensors[name].data = tensors[name.replace(f".{REFERENCE}.", f".{TRAINED}.")].data.clone()
+                tensors[name].requires_grad_(False)
+        return cls(model, peft, source)
+
+    @classmethod
+    def to_train(cls, model: Any, source: ModelSource, args: Args, with_reference: bool) -> "Adapters":
+        """Those that `--model` names, or new ones that start as a no-op."""
+        if source.adapter:
+            self = cls.stored(model, source, with_reference)
+            for flag, stored in (("lora_rank", self.config.r), ("lora_alpha", self.config.lora_alpha)):
+                if (given := vars(args)[flag]) and given != stored:
+                    raise UserError(f"--{flag} {given} contradicts the {stored} of the adapter {source.adapter}")
+            if args.lora_vision and not set(map(source.family.part_of, self.layers)) & {"vision", "projector"}:
+                raise UserError(f"--lora_vision contradicts the adapter {source.adapter}, which has no vision layers")
+            return self
+        parts = {"language", *(("vision", "projector") if args.lora_vision else ())} - set(args.freeze)
+        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        targets = [name for name in linear if source.family.part_of(name) in parts]
+        if not targets:
+            raise UserError("--freeze leaves no layer for a LoRA adapter")
+        config = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha or 2 * args.lora_rank, target_modules=targets)
+        torch.manual_seed(args.seed)
+        return cls(model, get_peft_model(model, config), source)
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:

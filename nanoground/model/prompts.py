@@ -14,7 +14,7 @@ from nanoground.data.images import image_size, load_image
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.model.chat_template import BREAK, ChatTemplate, Messages, opening
-from nanoground.model.families.base import Family, Reconcile, refusing
+from nanoground.model.families.base import Family, refusing
 from nanoground.model.samples import EncodedImage, Prompt, Sample
 from nanoground.model.settings import Settings
 from nanoground.model.tree import common_prefix
@@ -24,8 +24,8 @@ Load = Callable[[str], Image.Image]
 
 
 class PromptEncoder:
-    def __init__(self, family: Family, settings: Settings, reconcile: Reconcile, stop_ids: Sequence[int], limit: int):
-        self.family, self.settings, self.reconcile, self.limit = family, settings, reconcile, limit
+    def __init__(self, family: Family, settings: Settings, stop_ids: Sequence[int], limit: int):
+        self.family, self.settings, self.limit = family, settings, limit
         self.processor = family.processor
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.boxes = BoxFormat(settings.box_format, settings.box_decimals)
@@ -78,15 +78,14 @@ class PromptEncoder:
             # Shrink now what the processor would shrink anyway, with its own resampling: vLLM then has little to do.
             if size and size != image.size and self.family.target_size(size) == size:
                 image = self._resize(image, *size)
-            raw = {"do_rescale": False, "do_normalize": False} if self.family.uint8_pixels else {}
+            raw = {"do_rescale": False, "do_normalize": False}  # `Family.pixels` normalises them on the device
             text = [self.processor.image_token]
             output = self.processor(images=[[image]], text=text, add_special_tokens=False, **raw)
         except ValueError as error:
             raise UserError(f"{path}: {error}") from None
         ids = [int(i) for i in output.pop("input_ids")[0]]
         inputs = self.family.unpad({key: np.asarray(value) for key, value in output.items()})
-        if raw:
-            inputs["pixel_values"] = inputs["pixel_values"].astype(np.uint8, copy=False)
+        inputs["pixel_values"] = inputs["pixel_values"].astype(np.uint8, copy=False)
         size = image_size(path) if self.family.boxes_in_photo else size
         return EncodedImage(path, image, size or image.size, inputs, ids, ids.count(self.image_id))
 
@@ -142,7 +141,7 @@ class PromptEncoder:
         prompt.slots = [i for i, token in enumerate(prompt.ids) if token == self.image_id]
         if self.family.on_tree and prompt.unexpanded_ids.count(self.image_id) != len(images):
             raise UserError(f"the chat template did not place the row's {len(images)} images")
-        if problem := self.family.check_image_tokens(prompt, self.reconcile):
+        if problem := self.family.check_image_tokens(prompt):
             raise UserError(problem)
         if len(prompt.ids) > self.limit:
             raise UserError(f"its prompt has {len(prompt.ids)} tokens, over --max_prompt_length {self.limit}")

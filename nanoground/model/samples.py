@@ -50,6 +50,10 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)  # the engine's, raw: before temperature, top-p and penalties
     truncated: bool = False
     also_scored: list[int] = field(default_factory=list)  # positions in the prompt
+    text: str = ""  # with its boxes in 0–1
+    reward: float = 0.0  # NaN where no reward applied
+    advantage: float = 0.0
+    weight: float = 0.0  # in the loss, of each of its tokens
 
     @property
     def scored(self) -> list[int]:

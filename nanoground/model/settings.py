@@ -7,16 +7,20 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from nanoground.config import ModelConfig
 from nanoground.data.classes import declared_classes, target_labels
 from nanoground.data.rows import Row, Rows
 from nanoground.data.wording import NativePrompt, Wording, query_of, sample, wording_of
 from nanoground.errors import UserError, warn
 from nanoground.files import write_json
+from nanoground.flags import Args
 
 FILE = "nanoground.json"
 FORMAT_VERSION = 1  # of nanoground.json, run.json and a checkpoint's state.json
 SET_BY_FLAGS = ("box_format", "box_decimals", "system_prompt", "image_splitting", "native_prompt")
+
+
+class NewerFormat(UserError):
+    pass
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: damaged or missing ({error})") from None
     if version != FORMAT_VERSION:
-        raise UserError(f"{path}: format version {version}, but this release reads {FORMAT_VERSION}; upgrade it")
+        raise NewerFormat(f"{path}: format version {version}, but this release reads {FORMAT_VERSION}; upgrade it")
     return content
 
 
@@ -70,23 +74,23 @@ class Settings:
     native: NativePrompt | None = field(default=None, compare=False)
 
     @staticmethod
-    def of(config: ModelConfig, rows: Sequence[Row] = (), native: NativePrompt | None = None) -> "Settings":
+    def of(args: Args, rows: Sequence[Row] = (), native: NativePrompt | None = None) -> "Settings":
         """The model's own settings, then the flags that were given, then the wording of the training rows."""
-        path = _stored(config.model)
+        path = _stored(args.model)
         stored = Settings(**read_versioned(path), tuned=True) if path and path.is_file() else Settings()
-        given = {name: value for name, value in vars(config).items() if name in SET_BY_FLAGS and value is not None}
+        given = {name: value for name, value in vars(args).items() if name in SET_BY_FLAGS and value is not None}
         settings = replace(stored, **given, native=native)
         if settings.native_prompt:
             if not native:
-                raise UserError(f"--native_prompt: none is known for {config.model}")
+                raise UserError(f"--native_prompt: none is known for {args.model}")
             if given.get("box_format", native.box_format) != native.box_format:
-                raise UserError(f"the native prompt of {config.model} asks for --box_format {native.box_format}")
+                raise UserError(f"the native prompt of {args.model} asks for --box_format {native.box_format}")
             settings = replace(settings, box_format=native.box_format)
         if not rows:
             return settings
         file = rows.path if isinstance(rows, Rows) else None
         if os.environ.get("RANK", "0") == "0":
-            settings.warn_of_mismatch(rows, file or "the rows", config)
+            settings.warn_of_mismatch(rows, file or "the rows", args)
         wording = wording_of(rows)
         classes: Sequence[str] | None = declared_classes(file, wording.objects)
         if not classes and (classes := target_labels(rows)) is not None and set(classes) <= set(stored.classes):
@@ -97,7 +101,7 @@ class Settings:
     def wording(self) -> Wording:
         return Wording(**{one.name: vars(self)[one.name] for one in fields(Wording)})
 
-    def warn_of_mismatch(self, rows: Sequence[Row], name: str, config: ModelConfig) -> None:
+    def warn_of_mismatch(self, rows: Sequence[Row], name: str, args: Args) -> None:
         """A model that is asked otherwise than it was taught can get every answer wrong."""
         some = sample(rows)
         ours = sum(query_of(row) is not None for row in some)
@@ -107,9 +111,8 @@ class Settings:
                 "which --native_prompt leaves as they are"
             )
         if not self.tuned:
-            unset = vars(config).get("native_prompt") is None  # a program of release 0.1 may give flags that lack it
-            if ours and self.native and unset and not config.model.startswith("random:"):
-                warn(f"{name} is not worded in the native prompt of {config.model}; --native_prompt rewords it")
+            if ours and self.native and args.native_prompt is None and not args.model.startswith("random:"):
+                warn(f"{name} is not worded in the native prompt of {args.model}; --native_prompt rewords it")
         elif any(row.images for row in some):
             theirs = wording_of(rows)
             if self.native_prompt:  # which takes only what is asked for from the rows

@@ -1,16 +1,15 @@
 """An LLM judge as a reward, over any OpenAI-compatible chat endpoint."""
 
-import argparse
 import json
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nanoground.config import RewardConfig
 from nanoground.errors import UserError, warn
-from nanoground.rewards.endpoints import LONGEST_WAIT, CallFailed, Endpoint, split_url  # noqa: F401 (a public name)
-from nanoground.rewards.verdicts import VERDICT, read_verdict  # noqa: F401 (a public name)
+from nanoground.flags import Args, Parser
+from nanoground.rewards.endpoints import CallFailed, Endpoint, split_url
+from nanoground.rewards.verdicts import read_verdict
 
 CRITERIA = "Give 1 if the candidate means the same as the reference answer, 0 if it does not, and between for a part."
 INSTRUCTIONS = (
@@ -22,35 +21,35 @@ INSTRUCTIONS = (
 REFUSALS = 8  # in a row that stop the run; one alone may be a gateway's slip, or a filter's answer to one text
 
 
-def add_judge_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the judge reward")
-    group.add_argument("--judge_url", help="base URL of an OpenAI-compatible API, usually ending in /v1")
-    group.add_argument("--judge_model", help="the judge's model name at that API")
-    group.add_argument("--judge_criteria", default=CRITERIA, help="what earns which score (default: a right answer)")
-    group.add_argument("--judge_key_env", default="JUDGE_API_KEY", help="environment variable that holds the API key")
-    group.add_argument("--judge_concurrency", type=int, default=8, help="calls in flight at once")
-    group.add_argument("--judge_timeout", type=float, default=60.0, help="seconds to wait for a reply")
-    group.add_argument("--judge_retries", type=int, default=2, help="further tries after a failed call")
+def add_judge_flags(parser: Parser) -> None:
+    _, more = parser.group("the judge reward")
+    more("--judge_url", help="base URL of an OpenAI-compatible API, usually ending in /v1")
+    more("--judge_model", help="the judge's model name at that API")
+    more("--judge_criteria", default=CRITERIA, help="what earns which score (default: a right answer)")
+    more("--judge_key_env", default="JUDGE_API_KEY", help="environment variable that holds the API key")
+    more("--judge_concurrency", type=int, default=8, help="calls in flight at once")
+    more("--judge_timeout", type=float, default=60.0, help="seconds to wait for a reply")
+    more("--judge_retries", type=int, default=2, help="further tries after a failed call")
 
 
 class Judge:
     """A reward function. A call that fails gives None, never 0: an outage says nothing about the completion."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        if not config.judge_url or not config.judge_model:
+    def __init__(self, args: Args) -> None:
+        if not args.judge_url or not args.judge_model:
             raise UserError("the judge reward needs --judge_url and --judge_model")
-        url = split_url(config.judge_url, "--judge_url")
-        if config.judge_concurrency < 1 or not config.judge_timeout > 0 or config.judge_retries < 0:
+        url = split_url(args.judge_url, "--judge_url")
+        if args.judge_concurrency < 1 or not args.judge_timeout > 0 or args.judge_retries < 0:
             raise UserError("--judge_concurrency and --judge_timeout must be above 0, and --judge_retries at least 0")
         path = url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.url = url._replace(path=path).geturl()
-        self.model = config.judge_model
-        self.instructions = INSTRUCTIONS.format(criteria=config.judge_criteria)
-        self.key_env = config.judge_key_env
+        self.model = args.judge_model
+        self.instructions = INSTRUCTIONS.format(criteria=args.judge_criteria)
+        self.key_env = args.judge_key_env
         self.concurrency, self.timeout, self.retries = (
-            config.judge_concurrency,
-            config.judge_timeout,
-            config.judge_retries,
+            args.judge_concurrency,
+            args.judge_timeout,
+            args.judge_retries,
         )
         self.endpoint = Endpoint("the judge reward", self.key_env)
         self.has_answered = False

@@ -1,59 +1,59 @@
 """Rewards by name, from a user's file or from a model, checked, weighted and summed.
 
 A reward is `fn(completions, solution, **columns)` and returns a number for each completion, or None where it does
-not apply. The box rewards live in utils.py, and the scripts hand them down.
+not apply. The box rewards live in utils.py.
 """
 
-import argparse
 import importlib.util
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nanoground.config import RewardConfig
 from nanoground.data.chats import text_of
 from nanoground.data.rows import Row
 from nanoground.data.targets import closing_tag
 from nanoground.errors import UserError, warn
+from nanoground.flags import Args, Parser
 from nanoground.rewards.calls import Given, Reward, call_all
 from nanoground.rewards.judge import Judge, add_judge_flags
 from nanoground.rewards.reward_model import RewardModel
 from nanoground.rewards.text import Tags, after_thinking, exact_match, math_match
 from nanoground.rewards.trl_arguments import TRL_GIVEN, TRL_OWN, Logged, Progress, chat_arguments
 from nanoground.rewards.user_files import TRL_HINT, load_function
+from nanoground.utils import BOX_REWARDS, parse_boxes, valid_box
 
 TEXT_REWARDS = ("tag_format", "exact_match", "math", "judge")
 GIVEN = ("completions", "solution", "prompts", "id", "task", "images")  # what every reward may ask for by keyword
 
 
-def add_reward_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("rewards")
-    group.add_argument(
+def add_reward_flags(parser: Parser) -> None:
+    add, more = parser.group("rewards")
+    add(
         "--reward",
         nargs="+",
         action="extend",
         metavar="NAME[:WEIGHT]",
-        help=f"format, iou_f1, ciou_f1, labeled_ciou_f1, {', '.join(TEXT_REWARDS)}; your own as file.py::function, "
+        help=f"{', '.join([*BOX_REWARDS, *TEXT_REWARDS])}; your own as file.py::function, "
         "or as trl:file.py::function if it was written for TRL; or a reward model as model:NAME",
     )
-    group.add_argument("--think_tag", help="name of the tag around the reasoning; '' for none (default: think)")
-    group.add_argument("--answer_tag", help="name of the tag around the answer (default: answer)")
+    more("--think_tag", help="name of the tag around the reasoning; '' for none (default: think)")
+    more("--answer_tag", help="name of the tag around the answer (default: answer)")
     add_judge_flags(parser)
 
 
 class Rewards:
     """The rewards that `--reward` names. Build it before the model loads, so that a bad one fails early."""
 
-    def __init__(self, config: RewardConfig, box_rewards: dict, default: Sequence[str] = ()) -> None:
-        self.tags = _read_tags(config)
-        self.config, self.box_rewards = config, box_rewards
-        self.rewards = _with_short_names([self._load(spec) for spec in config.reward or default])
+    def __init__(self, args: Args, default: Sequence[str] = ()) -> None:
+        self.tags = _read_tags(args)
+        self.args = args
+        self.rewards = _with_short_names([self._load(spec) for spec in args.reward or default])
         self.models = [reward.function for reward in self.rewards if isinstance(reward.function, RewardModel)]
         self.names = [reward.name for reward in self.rewards]
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             raise UserError(f"--reward names {repeated[0]} twice; give it once, as {repeated[0]}:WEIGHT")
-        self.tags_in_use = "tag_format" in self.names or config.think_tag is not None or config.answer_tag is not None
+        self.tags_in_use = "tag_format" in self.names or args.think_tag is not None or args.answer_tag is not None
         self.columns: set[str] = set()  # of all rows checked, so that a batch which lacks one still passes it
         self.progress, self.logged = Progress(), Logged()  # for TRL's rewards; the trainer sets one and reads the other
 
@@ -64,7 +64,7 @@ class Rewards:
 
     def or_else(self, name: str) -> "Rewards":
         """These rewards; or, if there are none, the one of that name."""
-        return self if self.names else Rewards(self.config, self.box_rewards, [name])
+        return self if self.names else Rewards(self.args, [name])
 
     def check(self, rows: Iterable[Row]) -> None:
         """Refuse rows that the rewards cannot score."""
@@ -142,9 +142,8 @@ class Rewards:
         return given
 
     def _has_boxes(self, row: Row) -> bool:
-        """An answer is boxes if it earns the reward against itself, which spares the package a second parser."""
-        answer = self.tags.read(row.solution)
-        return any(self.box_rewards[name]([answer], [answer])[0] for name in ("format", "iou_f1"))  # the faster first
+        items = parse_boxes(self.tags.read(row.solution))
+        return items is not None and (not items or any(map(valid_box, items)))
 
     def _load(self, spec: str) -> Reward:
         if spec.startswith("model:"):
@@ -163,8 +162,8 @@ class Rewards:
         if file:
             return Reward(name, load_function(Path(file).expanduser(), name), weight, "everything")
         name = name.removesuffix("_reward")
-        if name in self.box_rewards:
-            return Reward(name, self.box_rewards[name], weight, "boxes")
+        if name in BOX_REWARDS:
+            return Reward(name, BOX_REWARDS[name], weight, "boxes")
         if name == "tag_format":
             return Reward(name, self.tags.reward, weight, "layout")
         if name == "exact_match":
@@ -174,8 +173,8 @@ class Rewards:
                 raise UserError("the math reward needs math-verify: pip install math-verify")
             return Reward(name, math_match, weight, "answer")
         if name == "judge":
-            return Reward(name, Judge(self.config), weight, "answer")
-        known = ", ".join([*self.box_rewards, *TEXT_REWARDS])
+            return Reward(name, Judge(self.args), weight, "answer")
+        known = ", ".join([*BOX_REWARDS, *TEXT_REWARDS])
         raise UserError(
             f"--reward {spec}: no such reward. Choose from {known}, or give file.py::function or model:NAME"
         )
@@ -197,9 +196,9 @@ def _with_short_names(rewards: list[Reward]) -> list[Reward]:
     return [replace(reward, name=name) if short.count(name) == 1 else reward for reward, name in zip(rewards, short)]
 
 
-def _read_tags(config: RewardConfig) -> Tags:
-    think = "think" if config.think_tag is None else config.think_tag.strip("<> ")
-    answer = "answer" if config.answer_tag is None else config.answer_tag.strip("<> ")
+def _read_tags(args: Args) -> Tags:
+    think = "think" if args.think_tag is None else args.think_tag.strip("<> ")
+    answer = "answer" if args.answer_tag is None else args.answer_tag.strip("<> ")
     if not answer or think == answer or set(think + answer) & set("<>/"):
         raise UserError("--think_tag and --answer_tag take two different names, such as reasoning and solution")
     return Tags(think, answer)

@@ -21,7 +21,7 @@ def logprob_gap(policy: Policy, samples: Sequence[Sample]) -> float:
     """
     total = count = 0.0
     for batch in policy.micro_batches(samples):
-        ours, theirs = policy(batch).raw_logp, batch.padded([sample.logprobs for sample in batch.samples])
+        ours, theirs = policy(batch).raw_logp, batch.engine_logp
         telling = batch.mask & ~theirs.isnan() & ~(ours.minimum(theirs) > SURE)
         total += (ours - theirs)[telling].abs().sum().item()
         count += telling.sum().item()
@@ -29,8 +29,8 @@ def logprob_gap(policy: Policy, samples: Sequence[Sample]) -> float:
     return sum(totals) / max(sum(counts), MIN_TOKENS)
 
 
-def check_gap(gap: float, limit: float) -> None:
-    if not gap <= limit:
+def check_engine(policy: Policy, samples: Sequence[Sample], limit: float) -> None:
+    if not (gap := logprob_gap(policy, samples)) <= limit:
         raise UserError(
             f"the rollout engine's log-probs are {gap:.3f} from the trainer's, over --max_logprob_gap {limit}: "
             "it runs other weights, or sees other pixels. --rollout transformers avoids it"

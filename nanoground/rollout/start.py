@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 import torch
 
-from nanoground.config import RolloutConfig
 from nanoground.errors import UserError
+from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.transformers_engine import PagedEngine, TransformersEngine
@@ -42,12 +42,12 @@ def _choose(policy: Policy, memory_share: float) -> tuple[str, str]:
     return "vllm", "it is installed and runs on this device"
 
 
-def start_engine(policy: Policy, config: RolloutConfig) -> Engine:
-    share = config.vllm_gpu_memory_utilization
-    name, reason = _choose(policy, share) if config.rollout == "auto" else (config.rollout, "as asked")
+def start_engine(policy: Policy, args: Args) -> Engine:
+    share = args.vllm_gpu_memory_utilization
+    name, reason = _choose(policy, share) if args.rollout == "auto" else (args.rollout, "as asked")
     if name == "vllm" and (unsupported := _vllm_unsupported_reason(policy, share)):
         raise UserError(f"--rollout vllm: {unsupported}. Use --rollout transformers")
-    if config.vllm_sleep and (name != "vllm" or policy.world.device.type != "cuda"):
+    if args.vllm_sleep and (name != "vllm" or policy.world.device.type != "cuda"):
         raise UserError("--vllm_sleep needs vLLM on a GPU")
     policy.world.print(f"rollouts: {name} ({reason})")
-    return ENGINES[name](policy, config)
+    return ENGINES[name](policy, args)

@@ -11,13 +11,14 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from nanoground.config import RolloutConfig
 from nanoground.data.rows import batched
 from nanoground.errors import UserError
+from nanoground.flags import Args
 from nanoground.model.families.base import refusing
 from nanoground.model.logprobs import after_layers, embed, sampled_as_text, stock_batch
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
+from nanoground.model.saving import stock_weights
 from nanoground.model.tree import number_features
 from nanoground.rollout.engine import Engine
 
@@ -63,9 +64,9 @@ class Sampler:
 
 
 class TransformersEngine(Engine):
-    def __init__(self, policy: Policy, config: RolloutConfig):
+    def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
-        self.config, self.device = config, policy.world.device
+        self.args, self.device = args, policy.world.device
         # A sharded model needs all processes at every token, though they finish at different times: use a whole copy.
         self.model = policy.load_base(policy.dtype).to(self.device) if policy.sharded else policy.model
         self.held_bytes = self.model.get_memory_footprint() if policy.sharded else 0
@@ -74,7 +75,7 @@ class TransformersEngine(Engine):
     def load_weights(self, policy: Policy) -> None:
         self.policy = policy
         if self.model is not self.policy.model:
-            for name, weight in self.policy.weights(stored_names=False):
+            for name, weight in stock_weights(self.policy, stored_names=False):
                 self.model.get_parameter(name).data.copy_(weight)
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Sample]:
@@ -89,7 +90,7 @@ class TransformersEngine(Engine):
 
     def _generate(self, prompts: list[Prompt], sampling: Sampling) -> dict[Prompt, list[Sample]]:
         known = self.policy.family.on_tree
-        size = max(1, self.config.rollout_batch_size // sampling.n) if known else 1
+        size = max(1, self.args.rollout_batch_size // sampling.n) if known else 1
         stop_ids = set(self.policy.encoder.stop_ids)
         groups: dict[Prompt, list[Sample]] = {prompt: [] for prompt in prompts}
         for chunk in batched(sorted(prompts, key=lambda prompt: len(prompt.ids)), size):
@@ -205,12 +206,12 @@ def _without_defaults(model: Any, generate: Callable[[], Any]) -> Any:
 class PagedEngine(TransformersEngine):
     """transformers' continuous batching over a paged cache."""
 
-    def __init__(self, policy: Policy, config: RolloutConfig):
+    def __init__(self, policy: Policy, args: Args):
         if policy.source.is_multimodal:
             raise UserError("--rollout paged takes no pixels, so it is for text-only models; use vllm or transformers")
         if set(getattr(policy.model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
             raise UserError("--rollout paged has no cache for this model's convolutions; use vllm or transformers")
-        super().__init__(policy, config)
+        super().__init__(policy, args)
         if next(self.model.parameters()).dtype != policy.dtype:  # it generates in a thread that autocast does not reach
             self.model = policy.load_base(policy.dtype).to(self.device)
             self.load_weights(policy)
@@ -232,7 +233,7 @@ class PagedEngine(TransformersEngine):
         pages = math.ceil((max(len(prompt.ids) for prompt in prompts) + sampling.max_tokens) / page) + 1
         paging = hf.ContinuousBatchingConfig(
             page,  # its size, which transformers 5.17 and 5.19 name differently
-            num_blocks=pages * (min(len(each), self.config.rollout_batch_size) + 1),
+            num_blocks=pages * (min(len(each), self.args.rollout_batch_size) + 1),
             max_batch_tokens=512,
             return_logprobs=True,
             seed=prompts[0].seed,

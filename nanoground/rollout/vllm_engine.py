@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from nanoground.config import RolloutConfig
 from nanoground.files import cache_folder
+from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
+from nanoground.model.saving import save_config, stock_weights
 from nanoground.rollout.engine import Engine, check_prompt
 
 
@@ -55,7 +56,7 @@ def _config_folder(policy: Policy) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         draft = Path(scratch) / "model"
-        policy.save_config(draft, policy.dtype)
+        save_config(policy, draft, policy.dtype)
         content = b"".join(path.read_bytes() for path in sorted(draft.rglob("*")) if path.is_file())
         folder = cache / hashlib.sha256(content).hexdigest()[:16]
         try:
@@ -69,20 +70,20 @@ def _config_folder(policy: Policy) -> Path:
 class VllmEngine(Engine):
     slow_to_start = True
 
-    def __init__(self, policy: Policy, config: RolloutConfig):
+    def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
-        self.config, world = config, policy.world
+        self.args, world = args, policy.world
         self.on_cpu = world.device.type == "cpu"
         options = engine_options(self.on_cpu)
         if not self.on_cpu:
             options |= {
-                "gpu_memory_utilization": config.vllm_gpu_memory_utilization,
-                "enable_sleep_mode": config.vllm_sleep,
+                "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+                "enable_sleep_mode": args.vllm_sleep,
             }
             torch.cuda.empty_cache()  # vLLM measures what is free
-            if not config.vllm_sleep:
+            if not args.vllm_sleep:
                 total = torch.cuda.get_device_properties(world.device).total_memory
-                self.held_bytes = config.vllm_gpu_memory_utilization * total
+                self.held_bytes = args.vllm_gpu_memory_utilization * total
         if world.size > 1:
             options["distributed_executor_backend"] = "external_launcher"
         if policy.source.is_multimodal:
@@ -98,9 +99,9 @@ class VllmEngine(Engine):
             str(_config_folder(policy)),
             load_format="dummy",
             dtype=policy.dtype,
-            seed=policy.config.seed,
-            max_model_len=min(longest, policy.config.max_prompt_length + config.max_completion_length),
-            max_num_seqs=config.rollout_batch_size,
+            seed=policy.args.seed,
+            max_model_len=min(longest, policy.args.max_prompt_length + args.max_completion_length),
+            max_num_seqs=args.rollout_batch_size,
             enable_prefix_caching=True,
             logprobs_mode="raw_logprobs",
             generation_config="vllm",  # not the checkpoint's own top-k or penalty
@@ -146,7 +147,7 @@ class VllmEngine(Engine):
         return samples
 
     def sleep(self) -> None:
-        if self.config.vllm_sleep and not self.asleep:
+        if self.args.vllm_sleep and not self.asleep:
             self.llm.sleep(level=2)  # drops the weights too; `load_weights` brings newer ones anyway
             self.asleep = True
 
@@ -161,7 +162,7 @@ class VllmEngine(Engine):
         self.wake("weights")
         # A generator: one tensor at a time is gathered, merged and cast. The cast copies, so that vLLM, which may
         # keep or repack what it is given, never holds the trainer's own memory.
-        weights = ((name, weight.to(self.policy.dtype, copy=True)) for name, weight in self.policy.weights())
+        weights = ((name, weight.to(self.policy.dtype, copy=True)) for name, weight in stock_weights(self.policy))
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if self.on_cpu:
             self.llm.apply_model(_repack_tied_head)

@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from nanoground.config import RolloutConfig
 from nanoground.errors import UserError, warn
+from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
+from nanoground.model.saving import save_model
 from nanoground.rewards.endpoints import HTML_PAGE, CallFailed, Endpoint, split_url
 from nanoground.rollout.engine import Engine, check_prompt
 from nanoground.rollout.vllm_engine import sampling_parameters
@@ -24,10 +25,10 @@ WEIGHTS = "server-weights"
 
 
 class ServerEngine(Engine):
-    def __init__(self, policy: Policy, config: RolloutConfig):
+    def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
-        self.config = config
-        url = split_url(config.vllm_server_base_url, "--vllm_server_base_url")
+        self.args = args
+        url = split_url(args.vllm_server_base_url, "--vllm_server_base_url")
         # OpenAI's clients are given the URL with /v1. None of the routes used here is below it.
         self.url = url._replace(path=url.path.rstrip("/").removesuffix("/v1")).geturl()
         self.endpoint = Endpoint("--rollout vllm-server", "VLLM_API_KEY", follow_redirects=True)
@@ -36,7 +37,7 @@ class ServerEngine(Engine):
 
     def _wait_until_up(self) -> None:
         print(f"waiting for the vLLM server at {self.url}", flush=True)
-        deadline = time.monotonic() + self.config.vllm_server_timeout
+        deadline = time.monotonic() + self.args.vllm_server_timeout
         causes = {"ConnectionError"}  # which is how a server that is still starting looks
         while True:
             try:
@@ -65,8 +66,8 @@ class ServerEngine(Engine):
                 self.url + route,
                 body,
                 read,
-                self.config.vllm_server_timeout,
-                self.config.vllm_server_retries,
+                self.args.vllm_server_timeout,
+                self.args.vllm_server_retries,
                 first_wait=2.0,
                 before_retry=lambda failure: warn(f"the vLLM server failed on {route} ({failure})"),
             )
@@ -95,12 +96,12 @@ class ServerEngine(Engine):
                 for choice in sorted(answer["choices"], key=lambda choice: choice["index"])
             ]
 
-        with ThreadPoolExecutor(max(1, self.config.rollout_batch_size // sampling.n)) as pool:
+        with ThreadPoolExecutor(max(1, self.args.rollout_batch_size // sampling.n)) as pool:
             return [sample for samples in pool.map(group, prompts) for sample in samples]
 
     def load_weights(self, policy: Policy) -> None:
         self.policy = policy
-        folder = Path(self.config.output_dir).resolve() / WEIGHTS
+        folder = Path(self.args.output_dir).resolve() / WEIGHTS
 
         def reload() -> None:
             self._post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
@@ -109,7 +110,7 @@ class ServerEngine(Engine):
             self._post("/reset_encoder_cache")
 
         try:
-            self.policy.save(folder, dtype=self.policy.dtype)
+            save_model(self.policy, folder, dtype=self.policy.dtype)
             self.policy.world.on_main(reload)
         finally:
             if self.policy.world.is_main:

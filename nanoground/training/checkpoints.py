@@ -1,11 +1,15 @@
-"""Saving a policy and its optimizer, and restoring them on any number of processes.
+"""Checkpoints: a policy and its optimizer, published complete or not at all, and restored on any number of processes.
 
 checkpoint-N/ is a model folder (with LoRA, an adapter folder) plus optimizer.safetensors and state.json.
 """
 
+import hashlib
+import os
+import re
 import shutil
-import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,82 +17,131 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.optim import Optimizer
 
+from nanoground.errors import UserError, warn
 from nanoground.files import checked_write
-from nanoground.model.distributed import distribute_like, full_tensor, local_shard
-from nanoground.model.policy import Policy, write_tensors
-from nanoground.model.settings import read_versioned
-from nanoground.training.checkpoint_files import MOMENTS, PARTIAL, STATE, prune, publish
-from nanoground.training.model_card import write_card
-from nanoground.training.optimization import NonFiniteGuard
+from nanoground.model.distributed import World, distribute_like, full_tensor, local_shard
+from nanoground.model.saving import collect, save_model, write_tensors
+from nanoground.model.settings import NewerFormat, read_versioned, write_versioned
+from nanoground.model.trainable import TrainablePolicy
+
+STATE, MOMENTS = "state.json", "optimizer.safetensors"
+CARD = "README.md"  # the user's to edit, so it has no checksum
+PARTIAL = ".partial"  # the folder being written, and folders being removed
+NOTHING_DELETED = "Nothing was deleted. Restore it from a copy, or start again in a new --output_dir."
 
 
-class Checkpoints:
-    """Those of one run. Every process makes every call."""
-
-    def __init__(self, run_folder: Path, policy: Policy, optimizer: Optimizer, guard: NonFiniteGuard):
-        self.run_folder, self.policy, self.optimizer, self.guard = run_folder, policy, optimizer, guard
-        self.last_saved: int | None = None
-        self.saved_at = time.monotonic()
-
-    def minutes_since_save(self) -> float:
-        """Or since the start; by the main process's clock, so that all agree."""
-        return self.policy.world.on_main(lambda: (time.monotonic() - self.saved_at) / 60)
-
-    def save(self, step: int) -> None:
-        policy = self.policy
-
-        def fill(folder: Path) -> None:
-            policy.save(folder, merged=False)
-            moments = policy.collect(
-                (f"{kind}/{name}", full_tensor(value))
-                for name, parameter in policy.trainable_parameters().items()
-                for kind, value in sorted(self.optimizer.state[parameter].items())
-            )
-            policy.world.on_main(lambda: write_tensors(folder, lambda: save_file(moments, folder / MOMENTS)))
-
-        _write(self.run_folder / f"checkpoint-{step}", policy, fill, {"step": step, **self.guard.state_dict()})
-        self.last_saved, self.saved_at = step, time.monotonic()
-
-    def restore(self, folder: Path) -> None:
-        """Bring the starting policy, and its new optimizer, to where the checkpoint was."""
-        tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-        for name, parameter in self.policy.trainable_parameters().items():
-            weight = distribute_like(tensors[self.policy.stored_name(name)], parameter)
-            with torch.no_grad():
-                local_shard(parameter).copy_(local_shard(weight))
-            if f"step/{name}" in tensors:
-                state = {
-                    kind: distribute_like(tensors[f"{kind}/{name}"], parameter) for kind in ("exp_avg", "exp_avg_sq")
-                }
-                state["step"] = tensors[f"step/{name}"].to(local_shard(parameter).device, copy=True)
-                self.optimizer.state[parameter] = state
-        self.guard.load_state_dict(read_versioned(folder / STATE))
-
-    def prune(self, step: int, limit: int, scores: dict[int, float], pending: Collection[int] = ()) -> None:
-        self.policy.world.on_main(lambda: prune(self.run_folder, step, limit, scores, pending))
+def save_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    with publishing(folder, policy.world, state) as partial:
+        save_model(policy, partial, merged=False)
+        named = (
+            (f"{kind}/{name}", full_tensor(value))
+            for name, parameter in policy.trainable_parameters().items()
+            for kind, value in sorted(optimizer.state[parameter].items())
+        )
+        moments = collect(policy, named)
+        policy.world.on_main(lambda: write_tensors(partial, lambda: save_file(moments, partial / MOMENTS)))
 
 
-def save_final(run_folder: Path, step: int, policy: Policy, command: Sequence[str] = ()) -> None:
-    """final/: the model for stock transformers and vLLM. With LoRA it is merged, and has the adapter inside.
-
-    With the run's `command` it gets a model card.
-    """
-
-    def fill(folder: Path) -> None:
-        policy.save(folder, final=True)
-        if policy.adapters:
-            policy.save(folder / "adapter", merged=False)
-        if command:
-            policy.world.on_main(lambda: checked_write(folder, lambda: write_card(folder, policy, command)))
-
-    _write(run_folder / "final", policy, fill, {"step": step})
+def restore_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict[str, Any]:
+    """Bring the starting policy, and its new optimizer, to where the checkpoint was. Returns its state."""
+    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    for name, parameter in policy.trainable_parameters().items():
+        weight = distribute_like(tensors[(policy.adapters or policy.family).stored_name(name)], parameter)
+        with torch.no_grad():
+            local_shard(parameter).copy_(local_shard(weight))
+        if f"step/{name}" in tensors:
+            state = {kind: distribute_like(tensors[f"{kind}/{name}"], parameter) for kind in ("exp_avg", "exp_avg_sq")}
+            state["step"] = tensors[f"step/{name}"].to(local_shard(parameter).device, copy=True)
+            optimizer.state[parameter] = state
+    return read_versioned(folder / STATE)
 
 
-def _write(folder: Path, policy: Policy, fill: Callable[[Path], None], state: dict[str, Any]) -> None:
+@contextmanager
+def publishing(folder: Path, world: World, state: dict[str, Any]) -> Iterator[Path]:
+    """A hidden folder to fill, which then becomes `folder`."""
     partial = folder.with_name(PARTIAL)
     try:
-        fill(partial)
-        policy.world.on_main(lambda: checked_write(folder, lambda: publish(partial, folder, state)))
+        yield partial
+        world.on_main(lambda: checked_write(folder, lambda: publish(partial, folder, state)))
     finally:
-        if policy.world.is_main:
+        if world.is_main:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(folder: Path) -> None:
+    """The rename comes first, so that a kill cannot leave half a checkpoint under a checkpoint's name."""
+    if folder.exists():
+        shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}-{folder.name}")))
+
+
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    def checksum(name: str) -> tuple[str, str]:
+        with open(folder / name, "rb") as file:
+            return name, hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(pool.map(checksum, names))
+
+
+def publish(partial: Path, folder: Path, state: dict[str, Any]) -> None:
+    """Flush a hidden folder to the disk, and only then give it its name."""
+    files = [path for path in partial.rglob("*") if path.is_file()]
+    sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in files if path.name != CARD}
+    write_versioned(partial / STATE, state | {"files": sizes, "sha256": _checksums(partial, sizes)})
+    for path in (*files, partial / STATE, partial):
+        _sync(path)
+    remove(folder)
+    partial.rename(folder)
+    _sync(folder.parent)
+
+
+def saved_steps(run_folder: Path) -> list[int]:
+    names = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run_folder.glob("checkpoint-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with a saved folder, as after a copy that was cut short. Some hold sizes and no checksums."""
+    try:
+        state = read_versioned(folder / STATE)
+        sizes, checksums = dict(state["files"]), dict(state.get("sha256", {}))
+    except NewerFormat:
+        raise
+    except (UserError, KeyError, TypeError, ValueError):
+        return f"{STATE} is damaged or missing"
+    for name, size in sizes.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return f"{name} is cut short or missing"
+    found = _checksums(folder, sizes) if checksums else {}
+    return next((f"{name} does not match its checksum" for name in found if found[name] != checksums.get(name)), None)
+
+
+def latest_complete(run_folder: Path) -> int:
+    """The step to resume from; 0 if there is no checkpoint. Where all are damaged, starting afresh would lose them."""
+    problems: list[str] = []
+    for step in reversed(saved_steps(run_folder)):
+        if not (problem := find_damage(run_folder / f"checkpoint-{step}")):
+            for earlier in problems:
+                warn(f"passing over {earlier}")
+            return step
+        problems.append(f"{run_folder / f'checkpoint-{step}'}: {problem}")
+    if problems:
+        raise UserError("\n".join(["cannot resume: no checkpoint is complete.", *problems, NOTHING_DELETED]))
+    return 0
+
+
+def prune(run_folder: Path, step: int, limit: int, scores: dict[int, float], pending: Collection[int]) -> None:
+    """Keep the newest `limit` up to `step`, the best by `scores`, and those whose evaluation is `pending`."""
+    steps = [saved for saved in saved_steps(run_folder) if saved <= step]
+    best = max((saved for saved in steps if saved in scores), key=scores.__getitem__, default=None)
+    for saved in steps[:-limit]:
+        if saved != best and saved not in pending:
+            remove(run_folder / f"checkpoint-{saved}")

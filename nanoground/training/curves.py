@@ -1,12 +1,11 @@
 """Plot a run's metrics.jsonl as one picture."""
 
-import json
 import math
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from nanoground.errors import warn
+from nanoground.training.metrics import read_metrics
 
 # Each panel's title and the keys that it shows. A panel with no values is left out.
 PANELS = {
@@ -24,24 +23,18 @@ PANELS = {
     "learning rate": ("learning_rate",),
     "seconds a step": ("time/step",),
 }
+# Any key that is neither in a panel nor here, such as one that a copy of a script logs, gets a panel of its own.
+NOT_PLOTTED = "tokens dropped_rows replaced_groups frac_reward_zero_std completions/truncated completions/parsed"
+NOT_PLOTTED += " eval/* time/* memory/peak_gb transforms/*"
 
 
 def read_curves(metrics_jsonl: Path) -> dict[str, dict[int, float]]:
     """Each key's finite numbers by step. Where a step was logged twice, the later line counts."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
-    unreadable = 0
-    for line in Path(metrics_jsonl).read_text(encoding="utf-8", errors="replace").split("\n"):
-        try:
-            record = json.loads(line)
-            step = int(record.pop("step"))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            unreadable += bool(line.strip())  # a killed run leaves half a line
-            continue
-        for key, value in record.items():
-            if type(value) in (int, float) and math.isfinite(value):
-                curves[key][step] = value
-    if unreadable:
-        warn(f"{metrics_jsonl}: {unreadable} unreadable lines are left out of the plot")
+    for line in read_metrics(metrics_jsonl):
+        for key, value in line.items():
+            if key != "step" and type(value) in (int, float) and math.isfinite(value):
+                curves[key][line["step"]] = value
     return {key: dict(sorted(points.items())) for key, points in curves.items()}
 
 
@@ -52,11 +45,12 @@ def choose_panels(keys: list[str]) -> dict[str, list[str]]:
         shown = [k for p in patterns for k in keys if fnmatchcase(k, p) and k.count("/") == p.count("/")]
         if shown:
             panels[title] = shown
-    return panels
+    known = [*NOT_PLOTTED.split(), *(key for shown in panels.values() for key in shown)]
+    return panels | {key: [key] for key in keys if not any(fnmatchcase(key, pattern) for pattern in known)}
 
 
 def plot_curves(metrics_jsonl: Path, png: Path) -> None:
-    """Draw a panel for each kind of figure. A long curve is drawn faintly, under its moving mean."""
+    """Draw a panel for each kind of metric. A long curve is drawn faintly, under its moving mean."""
     import numpy as np
     from matplotlib.figure import Figure  # not pyplot, which keeps global state and looks for a screen
     from matplotlib.ticker import MaxNLocator
@@ -83,7 +77,7 @@ def plot_curves(metrics_jsonl: Path, png: Path) -> None:
         if title in ("loss", "gradient norm") and min(every) > 0 and max(every) > 100 * min(every):
             axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:.4g}")
-        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_title(title, parse_math=False, loc="left", fontsize=11)
         axes.set_xlabel("step", fontsize=8, color="grey")
         axes.xaxis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10], integer=True))
         axes.tick_params(labelsize=8)

@@ -12,16 +12,16 @@ import subprocess
 import sys
 import threading
 import time
-from argparse import ArgumentParser, BooleanOptionalAction
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any
 
-from nanoground.config import EvalConfig
 from nanoground.errors import UserError, warn
-from nanoground.flags import add_model_flags, add_rollout_flags
+from nanoground.flags import Args, Parser, add_model_flags, add_rollout_flags, as_words
 from nanoground.rewards.weighted import add_reward_flags
+from nanoground.utils import STAGES
 
 WEIGHTS, SCORES = "weights", "scores"
 
@@ -39,35 +39,38 @@ def environment() -> dict[str, str]:
     return {name: os.environ[name] for name in kept} | {"PYTHONUNBUFFERED": "1"}  # a killed job's log is complete
 
 
-def evaluate_flags(run_flags: Mapping[str, Any], default_rewards: Sequence[str] = ()) -> list[str]:
+def evaluate_flags(args: Args, default_rewards: Sequence[str] = ()) -> list[str]:
     """The flags with which evaluate.py asks and scores as the run itself would."""
-    shared = ArgumentParser(add_help=False)
+    shared, own = Parser(None), copy(args)
     for add in (add_model_flags, add_rollout_flags, add_reward_flags):
         add(shared)
-    values = {**run_flags, "reward": run_flags.get("reward") or list(default_rewards), "vllm_sleep": False}
-    if values["rollout"].startswith("vllm"):  # the server is the trainer's, and the job's device may not run vLLM
-        values["rollout"] = "auto"
-    flags = [f"--data={os.path.abspath(path)}" for path in values["eval_data"]]
-    flags += [f"--max_completion_length={values['max_completion_length']}", "--multiple_choice=generate"]
-    for action in shared._actions:
-        value = values.get(action.dest, action.default)
-        if value == action.default:
-            continue
-        if isinstance(action, BooleanOptionalAction):
-            flags.append(action.option_strings[not value])
-        else:
-            flags += [f"--{action.dest}={one}" for one in (value if isinstance(value, list) else [value])]
-    return flags
+    own.parser, own.reward = shared, args.reward or list(default_rewards) or None
+    if args.rollout.startswith("vllm"):  # the server is the trainer's, and the job's device may not run vLLM
+        own.rollout = "auto"
+    words = [f"--data={os.path.abspath(path)}" for path in args.eval_data]
+    words += [f"--max_completion_length={args.max_completion_length}", "--multiple_choice=generate", "--no-ask_absent"]
+    return words + as_words(own, vars(own))
 
 
-def worker_devices(config: EvalConfig, gpus: int) -> str:
+def choose_runner(args: Args, default_rewards: Sequence[str], gpus: int) -> "Runner":
+    command = [sys.executable, str(STAGES / "evaluate.py"), *evaluate_flags(args, default_rewards)]
+    if args.eval_sbatch_args is not None and not shutil.which("sbatch"):
+        raise UserError("--eval_sbatch_args: there is no sbatch on the PATH")
+    # An sbatch on the PATH is not enough: many workstations have the client and no cluster.
+    on_cluster = (args.eval_sbatch_args is not None or "SLURM_JOB_ID" in os.environ) and shutil.which("sbatch")
+    if on_cluster and args.eval_mode == "sidecar" and args.eval_devices is None:
+        return SlurmJob(command, args.eval_sbatch_args or "", gpus > 0, args.eval_timeout)
+    return Worker(command, worker_devices(args, gpus), lasting=args.eval_mode == "reserved")
+
+
+def worker_devices(args: Args, gpus: int) -> str:
     """CUDA_VISIBLE_DEVICES for a worker on this node, where the trainer sees `gpus` GPUs and uses the first ones."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = [name.strip() for name in listed.split(",")][:gpus] if listed else [str(i) for i in range(gpus)]
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     training, spare = visible[:processes], visible[processes:]
-    chosen = (spare or training)[:1] if config.eval_devices is None else config.eval_devices.split(",")
-    if config.eval_mode == "reserved" and (taken := [name for name in chosen if name in training]):
+    chosen = (spare or training)[:1] if args.eval_devices is None else args.eval_devices.split(",")
+    if args.eval_mode == "reserved" and (taken := [name for name in chosen if name in training]):
         raise UserError(
             f"--eval_mode reserved needs a device kept out of training, but GPU {taken[0]} trains. "
             "Launch fewer processes than there are GPUs, or name another device with --eval_devices"
@@ -144,19 +147,6 @@ class SlurmJob(Runner):
             kinds = {"--gpus=1": ("--gres", "--gpus", "-G"), "--cpus-per-task=8": ("--cpus",), "--mem=64G": ("--mem",)}
             defaults += [default for default, kind in kinds.items() if not any(arg.startswith(kind) for arg in own)]
         self.command, self.sbatch_args = command, defaults + own
-
-    @staticmethod
-    def wanted(config: EvalConfig) -> bool:
-        """An sbatch on the PATH is not enough: many workstations have the client and no cluster."""
-        if config.eval_sbatch_args is not None and not shutil.which("sbatch"):
-            raise UserError("--eval_sbatch_args: there is no sbatch on the PATH")
-        on_cluster = config.eval_sbatch_args is not None or "SLURM_JOB_ID" in os.environ
-        return (
-            config.eval_mode == "sidecar"
-            and config.eval_devices is None
-            and on_cluster
-            and bool(shutil.which("sbatch"))
-        )
 
     def start(self, folder: Path, log: Path) -> None:
         lines = [

@@ -5,21 +5,24 @@ A step's rows and seeds follow from the seed and the step's number alone, so a r
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import Dataset
 
 from nanoground.data.images import load_image, stored_size
 from nanoground.data.prefetch import prefetch
 from nanoground.data.rows import Row, as_written, batched
-from nanoground.data.transforms import Transforms, View, move_boxes
-from nanoground.errors import UserError
+from nanoground.data.transform_rules import GEOMETRY, ruled_out
+from nanoground.data.transforms import TransformedRow, Transforms, View, move_boxes
+from nanoground.data.wording import sample
+from nanoground.errors import UserError, warn
 from nanoground.model.policy import Policy
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Prompt
+from nanoground.rewards.weighted import Rewards
+from nanoground.training.metrics import Meter
 
 
 class DataOrder:
@@ -84,30 +87,39 @@ def balance(rows: Sequence[Row], encoder: PromptEncoder, processes: int) -> list
     return [sorted(share) for share in shares]
 
 
-class StepDataset(Dataset):
-    """dataset[n]: this process's prompts at step n, and why any of its rows were dropped."""
+class Loader:
+    """This process's prompts, step after step. `rewards`: those that will score samples of them, if any will."""
 
-    def __init__(
-        self,
-        rows: Sequence[Row],
-        order: DataOrder,
-        policy: Policy,
-        keep_pil: bool,
-        transforms: Transforms | None = None,
-    ):
-        self.rows, self.order, self.encoder, self.keep_pil = rows, order, policy.encoder, keep_pil
-        self.rank, self.processes, self.transforms = policy.world.rank, policy.world.size, transforms
+    def __init__(self, rows: Sequence[Row], order: DataOrder, policy: Policy, steps: range, rewards: Rewards | None):
+        self.rows, self.order, self.encoder, self.world = rows, order, policy.encoder, policy.world
+        self.keep_pil = rewards is not None  # for a rollout engine
+        self.transforms = _plan_transforms(policy, rows, rewards)
+        self.ahead = prefetch(self, steps, policy.loader_workers)
 
     def __getitem__(self, step: int) -> tuple[list[Prompt], list[str]]:
+        """The prompts, and why any of the rows were dropped."""
         return self._prompts(self.order[step], step, [1])
 
-    def replacements(self, step: int, attempt: int, count: int) -> tuple[list[Prompt], list[str]]:
-        """The same for `count` fresh rows, over all processes. They take nothing from any later step."""
-        return self._prompts(self.order.replacements(step, attempt)[:count], step, [3, attempt])
+    def next(self, meter: Meter) -> list[Prompt]:
+        prompts, meter.dropped = next(self.ahead)
+        if self.transforms:
+            kinds = self.transforms.kinds
+            withheld = [prompt.row.withheld for prompt in prompts if isinstance(prompt.row, TransformedRow)]
+            meter.count("transforms/left_alone", withheld.count(kinds))
+            for kind in sorted(kinds):
+                meter.count(f"transforms/no_{kind}", sum(kind in own for own in withheld))
+        meter.lap("data")
+        return prompts
+
+    def replacements(self, step: int, attempt: int, count: int, meter: Meter) -> list[Prompt]:
+        """This process's share of `count` other rows. They take nothing from any later step."""
+        prompts, dropped = self._prompts(self.order.replacements(step, attempt)[:count], step, [3, attempt])
+        meter.dropped += dropped
+        return prompts
 
     def _prompts(self, numbers: list[int], step: int, stream: list[int]) -> tuple[list[Prompt], list[str]]:
         rows = [self.rows[i] for i in numbers]
-        mine = balance(rows, self.encoder, self.processes)[self.rank]
+        mine = balance(rows, self.encoder, self.world.size)[self.world.rank]
         seeds = np.random.default_rng([self.order.seed, step, *stream]).integers(2**62, size=len(rows)).tolist()
         if self.transforms:
             views = self.transforms.views(rows, step, {path for i in mine for path in rows[i].images})
@@ -136,15 +148,24 @@ class StepDataset(Dataset):
         return results
 
 
-def step_loader(
-    rows: Sequence[Row],
-    order: DataOrder,
-    policy: Policy,
-    start: int,
-    end: int,
-    keep_pil: bool = False,
-    transforms: Transforms | None = None,
-) -> closing[Generator[tuple[list[Prompt], list[str]], None, None]]:
-    """The items of the steps after `start`, prepared ahead of time. A rollout engine needs `keep_pil`."""
-    dataset = StepDataset(rows, order, policy, keep_pil, transforms)
-    return closing(prefetch(dataset, range(start + 1, end + 1), policy.loader_workers))
+def _plan_transforms(policy: Policy, rows: Sequence[Row], rewards: Rewards | None) -> Transforms | None:
+    """Those of --image_transforms, with a warning where they will do little."""
+    args, warnings, columns = policy.args, [], set[str]()
+    if not args.image_transforms:
+        return None
+    if rewards:
+        for reward in (one for one in rewards.rewards if one.reads not in ("boxes", "answer", "layout")):  # the user's
+            needs, takes = reward.asks_for()
+            columns.update(rewards.columns if takes is None else takes)
+            if {"image", "images"} & set(takes or needs) and set(GEOMETRY) & set(args.image_transforms):
+                warnings.append(f"the reward {reward.name} gets moved boxes, but the unchanged images")
+    some = [(row, ruled_out(row, columns)) for row in sample(rows) if row.images]
+    if not some:
+        warnings.append("none of the rows that were looked at has an image")
+    for kind in dict.fromkeys(args.image_transforms):
+        hit = [f"{row.where}, {reasons[kind]}" for row, reasons in some if kind in reasons]
+        if len(hit) > len(some) / 2:
+            warnings.append(f"about {len(hit) / len(some):.0%} of the rows get no {kind}. In {hit[0]}")
+    for warning in warnings if policy.world.is_main else ():
+        warn(f"--image_transforms: {warning}")
+    return Transforms(args.image_transforms, args.image_transforms_strength, args.seed, columns)

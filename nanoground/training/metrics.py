@@ -1,19 +1,26 @@
-"""A step's figures: means over its micro-batches and processes, and the time of each phase."""
+"""A step's metrics, and metrics.jsonl, which holds a line of them for each step."""
 
+import json
 import math
 import resource
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nanoground.files import replacing
 from nanoground.model.distributed import World
 from nanoground.model.samples import Sample
+from nanoground.rewards.weighted import Rewards
+from nanoground.utils import parse_boxes
 
 Line = dict[str, Any]
+METRICS = "metrics.jsonl"
 
 
 class Meter:
@@ -22,20 +29,23 @@ class Meter:
     def __init__(self) -> None:
         self.sums: dict[str, list[Any]] = {}  # name → [total, count]
         self.counts: Counter[str] = Counter()  # summed over the processes
-        self.figures: Line = {}  # those that are the same on every process
+        self.values: Line = {}  # those that are the same on every process
+        self.dropped: list[str] = []  # why any of this process's rows could not be run
         self.times: dict[str, float] = defaultdict(float)
         self.began = self.last_lap = time.perf_counter()
 
-    def set(self, **figures: Any) -> None:
-        self.figures |= figures
+    def set(self, **values: Any) -> None:
+        self.values |= values
 
-    def count(self, counts: dict[str, int]) -> None:
-        """This process's part of each. Every process must give the same names."""
-        self.counts.update(counts)
+    def count(self, name: str, number: int) -> None:
+        """This process's part of a sum."""
+        self.counts[name] += number
 
     def lap(self, phase: str) -> None:
         """Count the time since the last lap toward `phase`."""
-        now = clock()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        now = time.perf_counter()
         self.times[f"time/{phase}"] += now - self.last_lap
         self.times["time/step"], self.last_lap = now - self.began, now
 
@@ -54,17 +64,24 @@ class Meter:
         """A micro-batch's part of the step's loss."""
         self.sums.setdefault("loss", [0.0, 0.0])[0] += part.detach()
 
-    def add_rollouts(
-        self, samples: list[Sample], totals: list[float], by_name: dict, parsed: list[bool], logged: dict | None = None
-    ) -> None:
-        self.add("reward", totals)
+    def add_rollouts(self, samples: list[Sample], rewards: Rewards, by_name: dict[str, list], shown: int) -> None:
+        """Of samples that were just scored. The first `shown` are logged whole."""
+        self.add("reward", [sample.reward for sample in samples])
         for name, values in by_name.items():
             self.add(f"reward/{name}", values)
         self.add("completions/mean_length", [len(sample.ids) for sample in samples])
         self.add("completions/truncated", [sample.truncated for sample in samples])
-        self.add("completions/parsed", parsed)
-        for name, values in (logged or {}).items():
+        answers = [rewards.answer(sample.text, sample.prompt.row) for sample in samples]
+        self.add("completions/parsed", [parse_boxes(answer) is not None for answer in answers])
+        for name, values in rewards.logged.metrics.items():
             self.add(name, values)
+        if shown:
+            extra = rewards.logged.columns(len(samples))
+            self.values["completions"] = [
+                {"id": one.prompt.row.id, "solution": one.prompt.row.solution, "completion": one.text}
+                | {"reward": _finite(one.reward), **{name: values[i] for name, values in extra.items()}}
+                for i, one in enumerate(samples[:shown])
+            ]
 
     def result(self, world: World) -> Line:
         everyone = world.gather([{name: [float(x) for x in pair] for name, pair in self.sums.items()}])
@@ -72,32 +89,37 @@ class Meter:
         for name in dict.fromkeys(name for sums in everyone for name in sums):
             total, count = (sum(sums[name][i] for sums in everyone if name in sums) for i in (0, 1))
             line[name] = total if name == "loss" else total / count if count else None
-        if self.counts:
-            counts = world.gather([self.counts])
-            line |= {name: sum(own[name] for own in counts) for name in self.counts}
-        return line | self.figures
+        counts, dropped = world.gather([self.counts]), world.gather(self.dropped)
+        line |= {name: sum(own[name] for own in counts) for name in self.counts}
+        line |= self.values | self.times | {"memory/peak_gb": peak_memory(world.device) / 1e9}
+        return line | {"dropped_rows": len(dropped)} | ({"dropped": dropped} if dropped else {})
 
 
-def clock() -> float:
-    """The time, once the GPU has done its work."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def show_completions(samples: list[Sample], texts: list[str], rewards: list[float], extra: dict | None = None) -> Line:
-    shown = [
-        {"id": row.id, "solution": row.solution, "completion": text, "reward": None if math.isnan(reward) else reward}
-        for row, text, reward in zip((sample.prompt.row for sample in samples), texts, rewards)
-    ]
-    for name, values in (extra or {}).items():
-        shown = [one | {name: value} for one, value in zip(shown, values)]
-    return {"completions": shown}
-
-
-def memory(device: torch.device) -> Line:
-    """The process's peak so far: on the GPU if there is one."""
+def peak_memory(device: torch.device) -> int:
+    """The process's bytes so far: on the GPU if there is one."""
     if device.type == "cuda":
-        return {"memory/peak_gb": torch.cuda.max_memory_allocated() / 1e9}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"memory/peak_gb": peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9}
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def read_metrics(path: Path) -> Iterator[Line]:
+    """The lines of a metrics.jsonl, if there is one, less any that a kill cut short."""
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            yield json.loads(text)
+        except ValueError:
+            continue
+
+
+def append_metrics(path: Path, lines: Iterable[Line]) -> None:
+    with open(path, "a") as file:
+        file.writelines(json.dumps({name: _finite(value) for name, value in line.items()}) + "\n" for line in lines)
+
+
+def write_metrics(path: Path, lines: Iterable[Line]) -> None:
+    with replacing(path) as partial:
+        append_metrics(partial, lines)
+
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN

@@ -3,14 +3,15 @@
 import json
 import re
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from nanoground.data.wording import SLOT, Wording
+from nanoground.flags import as_words
 from nanoground.model.policy import Policy
 from nanoground.model.settings import read_versioned
-from nanoground.training.checkpoint_files import CARD
-from nanoground.training.run_folder import METRICS, RECORD
+from nanoground.training.checkpoints import CARD
+from nanoground.training.metrics import METRICS, read_metrics
+from nanoground.training.run_folder import RECORD
 
 SCALES = {
     "bbox": '`"bbox"` is x1, y1, x2, y2, from 0 to 1 of the upright photo.',
@@ -42,11 +43,13 @@ answer = processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_specia
 print(answer)"""
 
 
-def write_card(folder: Path, policy: Policy, command: Sequence[str]) -> None:
+def write_card(folder: Path, policy: Policy) -> None:
     """`folder` is in the run's own, and about to become final/."""
     run, settings = folder.parent, policy.settings
     record = read_versioned(run / RECORD)
     flags, base = record["flags"], policy.source.base
+    script = Path(record["script"]["path"]).name
+    command = [script, f"--model={flags['model']}", *as_words(policy.args, flags.keys() - {"model"})]
     head = ["---", "library_name: transformers", "tags: [nanoground]"]
     head += [f"pipeline_tag: {'image-text-to-text' if policy.source.is_multimodal else 'text-generation'}"]
     head += [] if base.startswith(("/", "random:")) else [f"base_model: {json.dumps(base)}"]
@@ -55,7 +58,8 @@ def write_card(folder: Path, policy: Policy, command: Sequence[str]) -> None:
         f"# {_code(run.resolve().name)}",
         f"- Base model: {_code(flags['model'])}\n"
         f"- Data: {_code(flags['data'])}, {record['rows']:,} rows, hash {record['data_hash']}\n"
-        f"- Training: {record['stage'].upper()} for {record['total_steps']:,} steps, with nanoground"
+        f"- Training: {record['stage'].upper()} for {record['total_steps']:,} steps, with nanoground\n"
+        f"- Script: {_code(script)}, SHA-256 {record['script']['sha256']}"
         + (f"\n- Classes: {', '.join(map(_code, settings.classes))}" if settings.classes else ""),
         _block("bash", re.sub(r"://[^/\s]*@", "://", shlex.join(["accelerate", "launch", *command]))),  # no password
         *_scores(run / METRICS, record["total_steps"]),
@@ -76,10 +80,10 @@ def write_card(folder: Path, policy: Policy, command: Sequence[str]) -> None:
 
 
 def _scores(metrics: Path, step: int) -> list[str]:
-    lines = [line for line in map(json.loads, metrics.read_text().splitlines()) if line["step"] == step]
+    lines = [line for line in read_metrics(metrics) if line["step"] == step]
     scores = {key: value for line in lines for key, value in line.items() if re.match(r"eval/.+/", key)}
     rows = [f"| {_code(key[5:])} | {value:.4g} |" for key, value in scores.items() if isinstance(value, int | float)]
-    table = "\n".join(["| File and figure | Value |", "|---|---|", *rows])
+    table = "\n".join(["| File and metric | Value |", "|---|---|", *rows])
     return ["## Scores", "Of greedy answers to `--eval_data`, after the last step.", table] if rows else []
 
 

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from nanoground.errors import UserError, warn
 from nanoground.model.distributed import World, local_shard
 from nanoground.model.loading import compute_dtype
-from nanoground.model.policy import Policy
+from nanoground.model.trainable import TrainablePolicy
 
 MIXED_PRECISION = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -30,21 +30,7 @@ def accelerator_options(precision: str, world: World) -> dict[str, Any]:
     }
 
 
-def make_scaler(device: torch.device, enabled: bool) -> GradScaler:
-    scaler = GradScaler(device.type, init_scale=2.0**10, enabled=enabled)
-    scaler.scale(torch.zeros((), device=device))  # makes the scale, which a process with no micro-batch would lack
-    return scaler
-
-
-def loss_scaler(accelerator: Accelerator) -> GradScaler:
-    """fp16's loss scale, installed in the accelerator, which makes none on a CPU. Call it before `prepare`."""
-    scaler = make_scaler(accelerator.device, enabled=accelerator.mixed_precision == "fp16")
-    if scaler.is_enabled():
-        accelerator.scaler, accelerator.native_amp = scaler, True
-    return scaler
-
-
-def parameter_groups(policy: Policy, vision_lr_scale: float, weight_decay: float) -> list[dict[str, Any]]:
+def parameter_groups(policy: TrainablePolicy, vision_lr_scale: float, weight_decay: float) -> list[dict[str, Any]]:
     """A group's "scale" is its share of the learning rate. Gains and biases have no weight decay."""
     groups = defaultdict(list)
     for name, parameter in policy.trainable_parameters().items():
@@ -63,7 +49,7 @@ def lr_schedule(step: int, total: int, warmup_ratio: float, kind: str) -> float:
     return 1.0 if kind == "constant" else (1 + math.cos(math.pi * (step - 1 - warmup) / (total - warmup))) / 2
 
 
-def sum_gradients(policy: Policy) -> None:
+def sum_gradients(policy: TrainablePolicy) -> None:
     """Each process's loss is its part of the step's loss, so gradients are summed, not averaged.
 
     That happens once, and not inside backward: so processes may differ in their micro-batches and in the weights
@@ -83,14 +69,18 @@ def sum_gradients(policy: Policy) -> None:
 class NonFiniteGuard:
     """Counts the updates that were skipped for a non-finite gradient, and ends a run that makes no others."""
 
-    def __init__(self, scaler: GradScaler, max_skipped: int, world: World):
-        self.scaler, self.max_skipped, self.world = scaler, max_skipped, world
-        self.skipped_in_a_row = 0
+    def __init__(self, accelerator: Accelerator, max_skipped: int, world: World):
+        """It installs fp16's loss scale in the accelerator, which makes none on a CPU. So it comes before `prepare`."""
+        self.max_skipped, self.world, self.skipped_in_a_row = max_skipped, world, 0
+        self.scaler = GradScaler(world.device.type, init_scale=2.0**10, enabled=accelerator.mixed_precision == "fp16")
+        self.scaler.scale(torch.zeros((), device=world.device))  # makes the scale, which an idle process would lack
+        if self.scaler.is_enabled():
+            accelerator.scaler, accelerator.native_amp = self.scaler, True
 
-    def stepped(self) -> None:
-        self.skipped_in_a_row = 0
-
-    def skipped(self, step: int) -> None:
+    def admits(self, grad_norm: float, step: int) -> bool:
+        if math.isfinite(grad_norm):
+            self.skipped_in_a_row = 0
+            return True
         self.scaler.update()  # in fp16, the loss scale backs off
         self.skipped_in_a_row += 1
         if self.world.is_main:
@@ -100,6 +90,7 @@ class NonFiniteGuard:
                 f"step {step}: {self.skipped_in_a_row} non-finite gradients in a row. The checkpoints are untouched; "
                 "check the rewards, and try a lower --learning_rate or a wider --precision"
             )
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         return {"loss_scale": self.scaler.state_dict(), "skipped_in_a_row": self.skipped_in_a_row}

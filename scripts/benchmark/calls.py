@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from nanoground.config import ModelConfig
+from nanoground.training.memory import estimate
 from transformers import AutoModelForImageTextToText
 
 import grpo
 import utils
-from nanoground.config import ModelConfig
 from nanoground.data.rows import read_rows
 from nanoground.model.distributed import World
 from nanoground.model.families.lfm2 import random_lfm2_vl
 from nanoground.model.policy import Policy
 from nanoground.model.random_models import config_and_processor
-from nanoground.training.memory import estimate
 from scripts.benchmark.data import mixed_data
 from scripts.benchmark.processes import Result, run_side
 from scripts.benchmark.sides import Work

@@ -44,9 +44,10 @@ def checksum(completions: list[Any], **_: Any) -> list[float]:
 
 
 def export(work: Work, _: Path) -> dict[str, Any]:
+    from nanoground.config import ModelConfig
+
     import evaluate
     import utils
-    from nanoground.config import ModelConfig
     from nanoground.model.distributed import World
     from nanoground.model.policy import Policy
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import datasets
 import torch
+from nanoground.config import ModelConfig, RewardConfig
 from trl import GRPOConfig, GRPOTrainer
 
 import grpo
 import utils
-from nanoground.config import ModelConfig, RewardConfig
 from nanoground.data.rows import read_rows
 from nanoground.model.settings import Settings
 from nanoground.rewards.weighted import Rewards

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from nanoground.config import TransformConfig
 from nanoground.data import phrasings
 from nanoground.data.examples import Example, to_row
 from nanoground.data.images import load_image
@@ -48,7 +47,7 @@ def mark_in(image, label):
 
 
 def views_of(rows, step, kinds=ALL, strength=1.0, seed=0, photos=None):
-    transforms = Transforms(TransformConfig(seed, kinds, strength))
+    transforms = Transforms(kinds, strength, seed)
     return transforms.views(rows, step, photos or {path for one in rows for path in one.images})
 
 

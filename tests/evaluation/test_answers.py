@@ -11,7 +11,7 @@ from nanoground.rewards.text import Tags
 from tests.stages.test_utils import A, B, seeded
 
 ONE, TWO = (json.dumps({"label": "cat", "bbox": box}) for box in (A, B))
-STRICT, LENIENT = (AnswerReader(utils.parse_boxes, utils.valid_box, Tags(), lenient) for lenient in (False, True))
+STRICT, LENIENT = (AnswerReader(Tags(), lenient) for lenient in (False, True))
 
 
 @pytest.mark.parametrize(

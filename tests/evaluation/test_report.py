@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-import utils
 from nanoground.evaluation import report
 from tests.stages.test_evaluate import HALF, in_scratch, record, run  # noqa: F401
 from tests.stages.test_utils import A, B, answer
@@ -38,7 +37,7 @@ def test_a_sideways_phone_photo_is_shown_upright_under_its_box():
     assert thumbnail.convert("L").point(lambda value: value < 128).getbbox() == (10, 40, 40, 120)
     assert data["rows"][0]["targets"][0]["box"] == A
 
-    (drawn,) = report.draw_answer(["phone.jpg"], [{"bbox": A}], utils.valid_box)
+    (drawn,) = report.draw_answer(["phone.jpg"], [{"bbox": A}])
     assert drawn.size == (200, 400) and drawn.getpixel((20, 160)) == (255, 45, 149)
     assert drawn.getpixel((50, 160))[2] > 200 > drawn.getpixel((50, 160))[0]
 
@@ -46,7 +45,7 @@ def test_a_sideways_phone_photo_is_shown_upright_under_its_box():
 def test_a_box_is_drawn_on_its_own_image_only():
     Image.new("RGB", (600, 400)).save("a.png")
     items = [{"bbox": A, "image_id": 1, "label": "a\ncat \ud83d"}, "junk"]
-    pictures = report.draw_answer(["a.png", "a.png"], items, utils.valid_box)
+    pictures = report.draw_answer(["a.png", "a.png"], items)
     assert [picture.getbbox() is not None for picture in pictures] == [False, True]
 
 

@@ -5,6 +5,7 @@ from peft import PeftModel
 
 from nanoground.errors import UserError
 from nanoground.model.samples import Sampling
+from nanoground.model.saving import stock_weights
 from tests.train_helpers import (
     FAMILIES,
     LFM2,
@@ -65,7 +66,7 @@ def test_grpo_on_an_sft_adapter_is_held_to_that_adapter(tmp_path):
     adapter = tmp_path / "sft/final/adapter"
     stock = PeftModel.from_pretrained(hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "base/final"), adapter)
     policy = make_policy(adapter)
-    merged = dict(policy.weights(stored_names=False))
+    merged = dict(stock_weights(policy, stored_names=False))
     assert all(torch.allclose(p, merged[name], atol=1e-6) for name, p in stock.merge_and_unload().named_parameters())
 
     reference = policy.reference()
@@ -89,10 +90,10 @@ def test_a_hundred_weight_updates_in_bf16_leave_the_base_bit_identical(tmp_path)
     base = {name: p.clone() for name, p in policy.named_parameters() if not p.requires_grad}
     assert {p.dtype for p in base.values()} == {torch.bfloat16}
     engine, prompts = make_engine(policy), encode(policy, mixed_rows(tmp_path)[:1])
-    before = engine.generate(prompts, Sampling(3))[0].logprobs, dict(policy.weights())
+    before = engine.generate(prompts, Sampling(3))[0].logprobs, dict(stock_weights(policy))
     perturb(policy.trainable_parameters().values(), 0.2)
     for _ in range(100):
-        sent = dict(policy.weights())
+        sent = dict(stock_weights(policy))
     assert identical(base, {name: p for name, p in policy.named_parameters() if not p.requires_grad})
     assert not identical(sent, before[1]) and engine.generate(prompts, Sampling(3))[0].logprobs != before[0]
 

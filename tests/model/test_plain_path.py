@@ -7,6 +7,7 @@ import transformers as hf
 from nanoground.data.images import load_image
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
+from nanoground.model import saving
 from nanoground.model.samples import Sample, Sampling
 from nanoground.rollout.transformers_engine import Sampler
 from tests.model.other_models import OTHER_MODELS, gemma4, llava, save_model, template
@@ -127,7 +128,7 @@ def test_a_model_that_is_blind_is_named_and_an_image_that_its_processor_refuses_
     policy = make_policy(folder, rows=mixed_rows(tmp_path))
     assert "do not change with the photo" not in capsys.readouterr().err
     policy.model.model.embed_vision.embedding_projection.weight.data.zero_()
-    policy.save(folder)
+    saving.save_model(policy, folder)
     policy = make_policy(folder, rows=mixed_rows(tmp_path))
     assert "do not change with the photo" in capsys.readouterr().err
     policy.family.image_processor.max_soft_tokens = 3

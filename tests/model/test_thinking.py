@@ -7,7 +7,6 @@ import pytest
 import evaluate
 import grpo
 import utils
-from nanoground.config import RewardConfig
 from nanoground.data.rows import Row, read_rows
 from nanoground.data.wording import Wording
 from nanoground.errors import UserError
@@ -16,6 +15,7 @@ from nanoground.model.families.registry import family_of
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Prompt, Sample
+from nanoground.model.saving import save_model
 from nanoground.model.settings import Settings
 from nanoground.rewards.text import Tags
 from nanoground.rewards.weighted import Rewards
@@ -50,7 +50,7 @@ def encoder_of(name, **settings):
     processor.chat_template = TEMPLATES.get(name, processor.chat_template)
     family = family_of(config, processor)
     settings = Settings(**settings, native=family.native_prompt())
-    return PromptEncoder(family, settings, utils.reconcile_image_tokens, [], 999)
+    return PromptEncoder(family, settings, [], 999)
 
 
 def prompt_of(encoder, *messages):
@@ -103,7 +103,7 @@ def test_two_turns_stand_as_the_template_gives_them_and_both_answers_are_scored(
 def test_an_earlier_turn_ends_where_it_does_under_a_template_that_also_closes_the_chat():
     encoder = encoder_of("does not think")
     encoder.processor.chat_template += "{% if not add_generation_prompt %}<|endoftext|>{% endif %}"
-    encoder = PromptEncoder(encoder.family, encoder.settings, encoder.reconcile, [], 999)
+    encoder = PromptEncoder(encoder.family, encoder.settings, [], 999)
     chat = [turn("user", "one?"), turn("assistant", "first"), turn("user", "two?")]
     prompt = prompt_of(encoder, *chat, turn("assistant", "second"))
     assert prompt.ids == encoder.tokenizer.encode(encoder.template.render(chat, add_generation_prompt=True))
@@ -142,7 +142,7 @@ def test_boxes_in_reasoning_take_the_models_format_under_its_native_prompt(tmp_p
 def test_reasoning_survives_a_rows_file_and_trains_in_both_stages(tmp_path):
     policy = make_policy(QWEN3)
     policy.family.processor.chat_template = TEMPLATES["opens"]
-    policy.save(tmp_path / "model")
+    save_model(policy, tmp_path / "model")
     chat = [turn("user", photo(tmp_path, "a"), "one?"), answer("[]", " "), turn("user", "two?"), answer(BOX, "Red.")]
     data = rows_file(tmp_path, [Row("0", chat)])
     assert [m.get("reasoning_content") for m in read_rows(data)[0].messages] == [None, None, None, "Red."]
@@ -156,7 +156,7 @@ def test_reasoning_survives_a_rows_file_and_trains_in_both_stages(tmp_path):
 
 @pytest.mark.parametrize("name", THINKING)
 def test_the_default_rewards_give_a_perfect_answer_all_and_unfinished_reasoning_nothing(name):
-    rewards = Rewards(RewardConfig.from_args(parse(QWEN3)), utils.BOX_REWARDS, grpo.DEFAULT_REWARDS)
+    rewards = Rewards(parse(QWEN3), grpo.DEFAULT_REWARDS)
     encoder, asked = encoder_of(name), row("0", "Find it")
     prompt = prompt_of(encoder, *asked.messages)
     start = "" if prompt.opening else "<think>"
@@ -169,7 +169,7 @@ def test_the_default_rewards_give_a_perfect_answer_all_and_unfinished_reasoning_
 def test_evaluation_reads_a_thinking_model_alike_from_the_model_and_from_its_predictions(tmp_path, monkeypatch):
     policy = make_policy(QWEN3)
     policy.family.processor.chat_template = TEMPLATES["opens"]
-    policy.save(tmp_path / "model")
+    save_model(policy, tmp_path / "model")
     texts = {"right": f"Red.</think>\n{BOX}", "unfinished": f"```json\n{BOX}\n```"}
     ids = {name: [*policy.encoder.tokenizer.encode(text), 7] for name, text in texts.items()}
     monkeypatch.setattr(

@@ -8,6 +8,7 @@ from nanoground.data.images import load_image
 from nanoground.model import logprobs as head
 from nanoground.model.logprobs import split, stock_batch
 from nanoground.model.samples import Sample
+from nanoground.model.saving import save_model
 from tests.train_helpers import (
     FAMILIES,
     LFM2,
@@ -67,7 +68,7 @@ def test_the_tree_equals_the_plain_path(tmp_path, model, flags):
 def test_smolvlm_at_another_tile_size_scores_as_the_stock_model_does_also_once_saved(tmp_path, tokens):
     make_policy(SMOL).save(tmp_path / "stock")
     policy = make_policy(tmp_path / "stock", "--max_image_tokens", tokens)
-    policy.save(tmp_path / "saved")
+    save_model(policy, tmp_path / "saved")
     (prompt,) = encode(policy, [row("0", photo(tmp_path, "a"), "Find it")])
     inputs = stock_batch(policy.family, [prompt], [[40]], "cpu")
     for name in ("stock", "saved"):
@@ -107,7 +108,7 @@ def test_log_probs_are_those_of_stock_transformers_on_each_row_alone_at_any_budg
         with torch.no_grad():
             expected.append(policy.model(**inputs).logits[0, -4:-1].log_softmax(-1)[range(3), sample.ids])
     for policy.on_tree in (True, False):
-        for policy.config.max_tokens_per_batch in (1, 150, 4096):
+        for policy.token_budget in (1, 150, 4096):
             assert gap(logprobs(policy, samples), expected) < 1e-4
 
 

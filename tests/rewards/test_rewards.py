@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 import utils
-from nanoground.config import RewardConfig
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.rewards.weighted import Rewards, add_reward_flags
@@ -19,7 +18,7 @@ ROOTS = (r"2\sqrt{3} units", "2*sqrt(3)", "2√3", r"The answer is 2 \sqrt{3} cm
 def build(*argv, default=()):
     parser = argparse.ArgumentParser()
     add_reward_flags(parser)
-    return Rewards(RewardConfig.from_args(parser.parse_args(argv)), utils.BOX_REWARDS, default)
+    return Rewards(parser.parse_args(argv), default)
 
 
 def row(solution, **columns):

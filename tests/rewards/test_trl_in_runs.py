@@ -11,6 +11,7 @@ import torch
 import evaluate
 from nanoground.data.images import load_image
 from nanoground.errors import UserError
+from nanoground.model import saving
 from nanoground.model.samples import Sample
 from nanoground.rewards.trl_arguments import OWN_COLUMNS, OWN_METRICS
 from nanoground.training.eval_jobs import SCORES, WEIGHTS, Worker
@@ -37,7 +38,7 @@ def plain(value):
 
 def test_arguments_and_scores_equal_those_of_trls_trainer(tmp_path, own):
     policy, model = make_policy(LFM2, "--system_prompt", "Answer"), save_model(tmp_path / "scorer")
-    policy.save(tmp_path / "policy")
+    saving.save_model(policy, tmp_path / "policy")
     asked = [("a", "Find it", "1"), ("b", "How many red circles are there?", "2")]
     rows = [replace(row(n, photo(tmp_path, n), q, answer=a), columns={"level": [n]}) for n, q, a in asked]
     records = [

@@ -5,6 +5,7 @@ import grpo
 from nanoground.errors import UserError
 from nanoground.model.logprobs import stock_batch
 from nanoground.model.samples import Sampling
+from nanoground.model.saving import save_model
 from nanoground.rollout.engine import check_prompt
 from tests.train_helpers import (
     FAMILIES,
@@ -82,7 +83,7 @@ def test_a_group_shares_its_prefill_and_finished_rows_leave(tmp_path):
 def test_a_second_stop_token_is_not_truncation(tmp_path):
     policy = make_policy(TEXT)
     policy.encoder.stop_ids = list(range(10, 200))
-    policy.save(tmp_path / "model")
+    save_model(policy, tmp_path / "model")
     data = rows_file(tmp_path, [row("0", "Find it")])
     flags = ["--mask_truncated_completions", "--max_steps", 1, "--max_completion_length", 40, "--num_generations", 8]
     (line,) = train("grpo", data, tmp_path / "run", *flags, model=tmp_path / "model")

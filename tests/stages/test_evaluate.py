@@ -9,7 +9,7 @@ from PIL import Image
 import evaluate
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
-from nanoground.training.eval_queue import NOT_FIGURES
+from nanoground.training.validation import NOT_METRICS
 from tests.rewards.test_rewards import build
 from tests.stages.test_utils import A, B, answer
 
@@ -331,7 +331,7 @@ def test_an_overshoot_is_clipped_for_the_metrics_alone_and_training_logs_the_sam
     rows, rewards = read_rows("test.jsonl", check_images=False), build("--reward", "iou_f1")
     background = {name: value for name, value in scores.items() if isinstance(value, int | float)}
     sync = evaluate.score(rows, list(given.values()), rewards) | {"dropped": 0}
-    assert {name: value for name, value in background.items() if name not in NOT_FIGURES} == sync
+    assert {name: value for name, value in background.items() if name not in NOT_METRICS} == sync
 
 
 def test_boxes_that_stand_beside_readable_ones_are_counted(capsys):

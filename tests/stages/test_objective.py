@@ -11,6 +11,7 @@ import grpo
 from nanoground.data.images import load_image
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Sample
+from nanoground.model.saving import save_model
 from nanoground.rollout.transformers_engine import TransformersEngine
 from tests.toy_rewards import checksum
 from tests.train_helpers import (
@@ -44,9 +45,9 @@ def start(tmp_path_factory):
         25,
     )
     policy = make_policy(folder / "sft/final")
-    policy.save(folder / "policy")
+    save_model(policy, folder / "policy")
     perturb(policy.parameters())
-    policy.save(folder / "reference")
+    save_model(policy, folder / "reference")
     questions = ["Find red circle", "Find the blue square in the picture", "Find it"]
     return folder, [row(str(i), photo(folder, str(i)), question) for i, question in enumerate(questions)]
 

@@ -21,7 +21,7 @@ from nanoground.data.chats import text_of
 from nanoground.errors import UserError
 from nanoground.evaluation import inference
 from nanoground.rollout.transformers_engine import TransformersEngine
-from nanoground.training.checkpoint_files import find_damage
+from nanoground.training.checkpoints import find_damage
 from tests.train_helpers import LFM2, QWEN, encode, make_policy, photo, row, rows_file, train
 
 CLASSES = ["dog", "cat"]

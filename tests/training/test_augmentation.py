@@ -8,12 +8,10 @@ import pytest
 
 import grpo
 import sft
-from nanoground.compat.later_flags import refuse_later_flags
-from nanoground.config import TransformConfig
 from nanoground.data.targets import format_target
 from nanoground.data.transforms import Transforms, View
 from nanoground.errors import UserError
-from nanoground.flags import Parser, add_training_machinery, check_flags
+from nanoground.flags import check_flags
 from nanoground.model.tree import number_features
 from nanoground.training import log
 from nanoground.training.loader import DataOrder, StepDataset
@@ -42,7 +40,7 @@ def pets(folder):
 def test_any_number_of_processes_sees_the_same_pixels_with_the_boxes_on_them(tmp_path, model):
     rows, policy = pets(tmp_path), make_policy(model)
     order = DataOrder(rows, 4, 0)
-    dataset = StepDataset(rows, order, policy, True, Transforms(TransformConfig(0, ALL, 1.0)))
+    dataset = StepDataset(rows, order, policy, True, Transforms(ALL, 1.0, 0))
 
     def prompts(step, processes):
         found = {}
@@ -67,7 +65,7 @@ def test_any_number_of_processes_sees_the_same_pixels_with_the_boxes_on_them(tmp
 
 def test_a_missing_photo_drops_its_row_with_the_cause(tmp_path):
     rows = [row("0", str(tmp_path / "gone.png"), "Find the cat", answer=CAT)]
-    transforms = Transforms(TransformConfig(0, ALL, 1.0))
+    transforms = Transforms(ALL, 1.0, 0)
     prompts, (reason,) = StepDataset(rows, DataOrder(rows, 1, 0), make_policy(), False, transforms)[1]
     assert not prompts and "is missing" in reason
 
@@ -126,12 +124,3 @@ def test_release_01s_runs_and_programs(tmp_path, name, value):
     check_continues(tmp_path, vars(off), "grpo")
     with pytest.raises(UserError, match=f"--{name} was off"):
         check_continues(tmp_path, vars(on), "grpo")
-
-    refuse_later_flags(off)
-    with pytest.raises(UserError, match=f"--{name} came after release 0.1"):
-        refuse_later_flags(on)
-    add_training_machinery(own := Parser(""))
-    for parser, required in ((own, []), (grpo.build_parser(), REQUIRED)):
-        parser.add_argument(f"--{name}")  # a program's own
-        refuse_later_flags(args := parser.parse_args([*required, f"--{name}=mine"]))
-        assert vars(args)[name] == "mine"

@@ -15,11 +15,11 @@ import evaluate
 import grpo
 import prepare_data
 import sft
-from nanoground.config import EvalConfig
 from nanoground.errors import UserError
 from nanoground.flags import check_flags
+from nanoground.model.saving import save_model
 from nanoground.training.eval_jobs import SlurmJob, Worker, evaluate_flags, worker_devices
-from nanoground.training.eval_queue import EvalQueue
+from nanoground.training.validation import EvalQueue
 from tests.train_helpers import make_policy, perturb
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +43,7 @@ def talkative_model(folder):
     """The flag for a model whose greedy answers vary. As initialised, it only repeats the prompt's last token."""
     policy = make_policy()
     perturb(policy.parameters(), by=0.2)
-    policy.save(folder / "start")
+    save_model(policy, folder / "start")
     return f"--model={folder}/start"
 
 
@@ -119,7 +119,7 @@ def new_queue(tmp_path):
 
     def make(*flags, runner=None, lasting=True):
         runner = runner or Worker([sys.executable, "-c", STAND_IN], "3", lasting)
-        queues.append(EvalQueue(EvalConfig.from_args(parse("--output_dir", tmp_path, *flags)), runner))
+        queues.append(EvalQueue(parse("--output_dir", tmp_path, *flags), runner))
         return queues[-1]
 
     yield make

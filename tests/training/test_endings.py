@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from nanoground.errors import UserError
-from nanoground.training import checkpoint_files, checkpoints
+from nanoground.training import checkpoints
 from tests import train_helpers
 from tests.train_helpers import CONSTANT, ROOT, TEXT, arguments, identical, metrics, row, rows_file, train, weights
 
@@ -105,7 +105,7 @@ def test_save_minutes_counts_from_the_last_save(tmp_path, data, monkeypatch, scr
 
     monkeypatch.setattr(checkpoints, "time", Clock)
     train(script, data, tmp_path / "run", "--max_steps", 7, "--save_steps", 0, "--save_minutes", 2.5, model=TEXT)
-    assert checkpoint_files.saved_steps(tmp_path / "run") == [3, 6]
+    assert checkpoints.saved_steps(tmp_path / "run") == [3, 6]
 
 
 def test_training_needs_no_library_of_one_source_or_flag(tmp_path, data):

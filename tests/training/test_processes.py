@@ -12,8 +12,7 @@ import pytest
 
 from nanoground.errors import run_main
 from nanoground.training import log, optimization
-from nanoground.training.checkpoint_files import latest_complete
-from nanoground.training.checkpoints import Checkpoints
+from nanoground.training.checkpoints import Checkpoints, latest_complete
 from tests.train_helpers import (
     NOISY,
     arguments,

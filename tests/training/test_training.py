@@ -13,15 +13,14 @@ import transformers as hf
 
 import grpo
 import sft
-from nanoground.config import ModelConfig
 from nanoground.data.prefetch import prefetch
 from nanoground.errors import UserError
 from nanoground.model.policy import Policy
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.settings import Settings
-from nanoground.training import checkpoint_files, optimization
-from nanoground.training.health import HealthMonitor
+from nanoground.training import checkpoints, optimization
 from nanoground.training.loader import DataOrder, balance
+from nanoground.training.log import HealthMonitor
 from tests.train_helpers import (
     CONSTANT,
     FAMILIES,
@@ -289,7 +288,7 @@ def test_a_signal_saves_and_resume_ends_bit_identical(tmp_path, data, script, mo
 def test_resume_passes_over_a_damaged_checkpoint_and_refuses_another_run(tmp_path, data, capsys):
     folder, flags = tmp_path / "run", ["--max_steps", 4, "--save_steps", 1, "--save_total_limit", 2]
     train("sft", data, folder, *flags)
-    assert checkpoint_files.saved_steps(folder) == [3, 4]
+    assert checkpoints.saved_steps(folder) == [3, 4]
     expected = weights(folder / "final")
     with pytest.raises(UserError, match="holds another run"):
         train("sft", data, folder, *flags)
@@ -316,7 +315,7 @@ def test_the_best_checkpoint_is_saved_and_outlives_the_limit(tmp_path, data, mon
     monkeypatch.setattr(sft.evaluate, "score", lambda *_, **__: {"iou_f1": next(scores)})
     flags = ["--max_steps", 4, "--save_steps", save_steps, "--save_total_limit", 1]
     train("sft", data, tmp_path / "run", *flags, "--eval_data", data, "--eval_steps", 1)
-    assert checkpoint_files.saved_steps(tmp_path / "run") == [2, 4]
+    assert checkpoints.saved_steps(tmp_path / "run") == [2, 4]
 
 
 def test_sft_finds_out_before_training_that_its_evaluation_cannot_sample(tmp_path, data):
@@ -340,7 +339,7 @@ def test_a_model_on_the_hub_brings_its_settings(tmp_path, monkeypatch):
     (cached / "refs/main").write_text(snapshot.name)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    config = ModelConfig.from_args(parse("me/model"))
+    config = parse("me/model")
     assert Settings.of(config) == Settings()
     Settings(box_format="pixels").save(snapshot)
     assert Settings.of(config).box_format == "pixels"
@@ -357,7 +356,7 @@ def test_a_full_disk_is_a_clear_error_that_leaves_the_last_checkpoint_whole(tmp_
             train("sft", data, tmp_path / "run", *flags)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-    assert checkpoint_files.latest_complete(tmp_path / "run") == 1 and not list((tmp_path / "run").glob(".partial*"))
+    assert checkpoints.latest_complete(tmp_path / "run") == 1 and not list((tmp_path / "run").glob(".partial*"))
     assert [line["step"] for line in train("sft", data, tmp_path / "run", *flags)] == [1, 2, 3]
 
 

@@ -1,6 +1,6 @@
 """What a model family must tell the token tree, the prompts and the rollout engines."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,7 +16,6 @@ from nanoground.model.samples import EncodedImage, Prompt
 
 Arrays = dict[str, np.ndarray]
 Size = tuple[int, int]  # (width, height)
-Reconcile = Callable[..., str | None]  # utils.reconcile_image_tokens
 
 
 @cache
@@ -33,8 +32,6 @@ def refusing(what: str) -> Iterator[None]:
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if "can't allocate memory" in str(error):
-            raise
         raise UserError(f"{what}: {type(error).__name__}: {' '.join(str(error).split()):.500}") from error
 
 
@@ -45,7 +42,6 @@ class Family:
     decoder = ""  # module paths
     final_norm = "norm"  # within the decoder
     tower = ""
-    uint8_pixels = False  # whether images leave the loader as bytes, for `pixels` to normalise on the device
     tiles = True  # whether --image_splitting means anything
     boxes_in_photo = False  # whether --box_format pixels means those of the photo, not of the resized image
     gated_tower = False  # whether the vision tower has gated MLPs, which keep more activations
@@ -93,10 +89,8 @@ class Family:
         return 256
 
     def pixels(self, arrays: list[np.ndarray], run: int, device: torch.device) -> Tensor:
-        """Pixel values, joined and normalised as the processor would. In them, a colour stands `run` times in a row."""
+        """Bytes, joined and normalised as the processor would. In them, a colour stands `run` times in a row."""
         values, processor = upload(np.concatenate(arrays), device), self.image_processor
-        if values.dtype != torch.uint8:
-            return values
         scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         mean, std = (_statistics(tuple(np.broadcast_to(x, 3)), device) * scale for x in (mean, std))
@@ -110,7 +104,7 @@ class Family:
         """What to keep of the processor's output for one image."""
         return inputs
 
-    def check_image_tokens(self, prompt: Prompt, reconcile: Reconcile) -> str | None:
+    def check_image_tokens(self, prompt: Prompt) -> str | None:
         """Why the prompt's placeholders and its images' features disagree, if they do."""
         return None
 

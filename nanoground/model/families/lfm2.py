@@ -15,11 +15,12 @@ from transformers.models.siglip2.modeling_siglip2 import Siglip2Attention
 from nanoground.data.wording import NativePrompt
 from nanoground.model.attention import Buckets
 from nanoground.model.devices import upload
-from nanoground.model.families.base import Arrays, Family, Reconcile, Size
+from nanoground.model.families.base import Arrays, Family, Size
 from nanoground.model.families.text import Text
 from nanoground.model.random_parts import CHAT_TEMPLATE, IMAGE, make_tokenizer, text_shape, vision_shape
 from nanoground.model.samples import EncodedImage, Prompt
 from nanoground.model.tree import TREE_LAYERS, Tree
+from nanoground.utils import reconcile_image_tokens
 
 # The prompts that Liquid AI documents: for the 450M, which the 1.6B gets too, and for the deeper 3B.
 NATIVE = NativePrompt(
@@ -89,7 +90,6 @@ class Lfm2Text(Text):
 class Lfm2Vl(Family):
     on_tree = True
     decoder, final_norm, tower = "model.language_model", "embedding_norm", "model.vision_tower"
-    uint8_pixels = True
 
     def stored_name(self, name: str) -> str:
         return name.replace("vision_tower.", "vision_tower.vision_model.")
@@ -144,9 +144,9 @@ class Lfm2Vl(Family):
             groups[shape][number] = patches
         return groups
 
-    def check_image_tokens(self, prompt: Prompt, reconcile: Reconcile) -> str | None:
+    def check_image_tokens(self, prompt: Prompt) -> str | None:
         shapes = [shape for image in prompt.images for shape in image.inputs["spatial_shapes"].tolist()]
-        return reconcile(prompt.ids, shapes, self.config.image_token_id, self.config.downsample_factor)
+        return reconcile_image_tokens(prompt.ids, shapes, self.config.image_token_id, self.config.downsample_factor)
 
     def stock_inputs(self, prompt: Prompt) -> Arrays:
         if not prompt.images:

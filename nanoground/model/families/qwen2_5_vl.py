@@ -44,7 +44,7 @@ TREE_LAYERS[Qwen2_5_VLVisionAttention] = PackedAttention
 class Qwen25Vl(Family):
     on_tree = True
     decoder, tower = "model.language_model", "model.visual"  # this tower ends in the projector
-    uint8_pixels = gated_tower = True
+    gated_tower = True
     tiles = False
 
     def _token_pixels(self) -> int:

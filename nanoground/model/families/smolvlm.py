@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nanoground.errors import UserError
 from nanoground.model.devices import upload
-from nanoground.model.families.base import Arrays, Family, Reconcile, Size
+from nanoground.model.families.base import Arrays, Family, Size
 from nanoground.model.random_parts import CHAT_TEMPLATE, IMAGE, PAD, make_tokenizer, text_shape, vision_shape
 from nanoground.model.samples import EncodedImage, Prompt
 
@@ -18,7 +18,6 @@ class Idefics3(Family):
 
     on_tree = True
     decoder, tower = "model.text_model", "model.vision_model"
-    uint8_pixels = True
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
         self.image_processor.do_image_splitting = splitting
@@ -64,7 +63,7 @@ class Idefics3(Family):
     def unpad(self, inputs: Arrays) -> Arrays:
         return {"pixel_values": inputs["pixel_values"][0]}  # [tiles, 3, side, side]
 
-    def check_image_tokens(self, prompt: Prompt, reconcile: Reconcile) -> str | None:
+    def check_image_tokens(self, prompt: Prompt) -> str | None:
         shapes = [image.inputs["pixel_values"].shape for image in prompt.images]
         features = sum(tiles * (side // self._token_pixels()) ** 2 for tiles, _, _, side in shapes)
         return None if features == len(prompt.slots) else f"{len(prompt.slots)} image tokens for {features} features"

@@ -13,11 +13,10 @@ from torch import nn
 from nanoground.data.chats import text_of
 from nanoground.data.rows import Row, as_written
 from nanoground.errors import UserError, warn
-from nanoground.flags import Unset
 from nanoground.model.distributed import World
 from nanoground.model.logprobs import LOGITS_PER_CHUNK
-from nanoground.model.policy import Block, Policy
 from nanoground.model.samples import Prompt
+from nanoground.model.trainable import Block, TrainablePolicy
 
 # What a layer keeps for the backward pass: this share of its linear layers' inputs and outputs, in the compute
 # precision; and for its norms, this many fp32 copies of the hidden state. A test holds both to what autograd saves.
@@ -44,15 +43,15 @@ class Estimate(NamedTuple):
         return min(MAX_BUDGET, int(tokens) // 256 * 256)
 
 
-def estimate(policy: Policy, with_reference: bool, engine_bytes: float = 0) -> Estimate:
-    tuning, width = policy.tuning, policy.dtype.itemsize
+def estimate(policy: TrainablePolicy, engine_bytes: float = 0) -> Estimate:
+    args, width = policy.args, policy.dtype.itemsize
     parameters = list(policy.model.parameters())
     total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     state = sum(p.numel() * p.element_size() for p in parameters) + 12 * trained  # a gradient and two moments
-    if with_reference and not policy.adapters:
+    if policy.with_reference and not policy.adapters:
         state += width * total
     if policy.sharded:
-        state = 0 if tuning.fsdp_offload and policy.world.device.type == "cuda" else state // policy.world.size
+        state = 0 if args.fsdp_offload and policy.world.device.type == "cuda" else state // policy.world.size
         # All but the decoder's layers are whole during a pass, with their gradients.
         named = policy.model.named_parameters()
         state += 2 * width * sum(p.numel() for name, p in named if policy.family.part_of(name) != "language")
@@ -75,7 +74,7 @@ def estimate(policy: Policy, with_reference: bool, engine_bytes: float = 0) -> E
         products = [width * sum(m.in_features + m.out_features for m in own) for own in linears]
         sizes = [kept * product + NORM_COPIES * state for product, state in zip(products, states)]
         # With checkpointing: each layer's input, and all of one layer.
-        return sum(states) + max(sizes, default=0) if tuning.gradient_checkpointing else sum(sizes)
+        return sum(states) + max(sizes, default=0) if args.gradient_checkpointing else sum(sizes)
 
     text = per_position("language", KEPT["gated"]) + (0 if policy.on_tree else 3 * 4 * head)
     tower = per_position("vision", KEPT["gated" if policy.family.gated_tower else "plain"])
@@ -90,7 +89,7 @@ def capacity(world: World) -> float:
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def longest_prompt(policy: Policy, rows: Sequence[Row]) -> Prompt | None:
+def longest_prompt(policy: TrainablePolicy, rows: Sequence[Row]) -> Prompt | None:
     """Of the rows with the most images and text, and of a sample: encoding every image would take hours."""
     sizes = (256 * len(row.images) + sum(len(text_of(turn)) for turn in row.messages) / 3 for row in as_written(rows))
     numbers = {number for number, _ in heapq.nlargest(CANDIDATES, enumerate(sizes), key=lambda pair: pair[1])}
@@ -99,18 +98,16 @@ def longest_prompt(policy: Policy, rows: Sequence[Row]) -> Prompt | None:
     return max((one for one in encoded if isinstance(one, Prompt)), key=lambda one: len(one.ids), default=None)
 
 
-def plan_memory(
-    policy: Policy, rows: Sequence[Row], completion_tokens: int, with_reference: bool = False, engine_bytes: float = 0
-) -> None:
+def plan_memory(policy: TrainablePolicy, rows: Sequence[Row], completion_tokens: int, engine_bytes: float = 0) -> None:
     """On a GPU, raise an unset token budget to what fits. Warn if the budget, or the longest row, will not fit.
 
     `completion_tokens`: the most that are sampled for one prompt; 0 where the row's own answer is learnt.
     """
-    config, world = policy.config, policy.world
-    sizes, room = estimate(policy, with_reference, engine_bytes), capacity(world)
-    if world.device.type == "cuda" and isinstance(config.max_tokens_per_batch, Unset):
-        config.max_tokens_per_batch = max(int(config.max_tokens_per_batch), sizes.budget(room))
-        world.print(f"micro-batches of {config.max_tokens_per_batch:,} tokens (--max_tokens_per_batch)")
+    args, world = policy.args, policy.world
+    sizes, room = estimate(policy, engine_bytes), capacity(world)
+    if world.device.type == "cuda" and "max_tokens_per_batch" not in args.typed:
+        policy.token_budget = max(policy.token_budget, sizes.budget(room))
+        world.print(f"micro-batches of {policy.token_budget:,} tokens (--max_tokens_per_batch)")
     if not world.is_main:
         return
 
@@ -119,7 +116,7 @@ def plan_memory(
             warn(f"{what} about {peak / 1e9:.0f} GB, and the device has {room / 1e9:.0f}. {remedy}")
         return peak <= USABLE * room
 
-    budget, limit = config.max_tokens_per_batch, config.max_prompt_length
+    budget, limit = policy.token_budget, args.max_prompt_length
     smaller = "Use --lora_rank, --fsdp or --freeze" + (", or --vllm_sleep" if engine_bytes else "")
     lower = f"Lower --max_tokens_per_batch to {max(256, sizes.budget(room))}" + _or_checkpointing(policy)
     if (
@@ -134,18 +131,16 @@ def plan_memory(
         check(sizes.peak(tokens, len(prompt.slots)), f"{prompt.row.where}: its {tokens:,} tokens need", remedy)
 
 
-def _or_checkpointing(policy: Policy) -> str:
-    return "" if policy.tuning.gradient_checkpointing else ", or add --gradient_checkpointing"
+def _or_checkpointing(policy: TrainablePolicy) -> str:
+    return "" if policy.args.gradient_checkpointing else ", or add --gradient_checkpointing"
 
 
 @contextmanager
-def naming_out_of_memory(policy: Policy) -> Iterator[None]:
+def naming_out_of_memory(policy: TrainablePolicy) -> Iterator[None]:
     """Turns running out of memory into a message with the row and the flag."""
     try:
         yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
+    except torch.OutOfMemoryError:
         prompts = {sample.prompt for sample in policy.running}
         if not prompts:
             raise UserError(
@@ -156,7 +151,7 @@ def naming_out_of_memory(policy: Policy) -> Iterator[None]:
         row = f"{longest.row.where} (id {longest.row.id}), whose prompt has {len(longest.ids):,} tokens"
         if len(prompts) > 1:
             where = f"in a micro-batch of {len(prompts)} rows. The longest is {row}"
-            remedy = f"Lower --max_tokens_per_batch from {policy.config.max_tokens_per_batch}"
+            remedy = f"Lower --max_tokens_per_batch from {policy.token_budget}"
         else:
             where, remedy = f"on {row}, alone", f"Drop such rows with --max_prompt_length {len(longest.ids) - 1}"
         remedy += f"{_or_checkpointing(policy)}; then --resume. A lower --max_image_tokens needs a new --output_dir"

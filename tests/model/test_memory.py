@@ -3,10 +3,10 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from nanoground.errors import UserError
+from nanoground.model import memory
 from nanoground.model.policy import Policy
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample
-from nanoground.training import memory
 from tests.train_helpers import FAMILIES, LFM2, encode, make_policy, mixed_rows, photo, row, rows_file, train
 
 
@@ -46,7 +46,7 @@ def test_on_a_gpu_an_unset_budget_is_what_fits_and_never_under_2048(on_an_h100, 
     def budget(engine, *flags):
         policy = on_an_h100(*flags)
         memory.plan_memory(policy, mixed_rows(tmp_path), 1024, True, engine)
-        return policy.config.max_tokens_per_batch
+        return policy.token_budget
 
     sizes = memory.estimate(on_an_h100(), True)
     assert sizes.text_token + sizes.image_token == pytest.approx(7.3e6, rel=0.1)
