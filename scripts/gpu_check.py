@@ -5,41 +5,35 @@ import math
 import os
 import statistics
 import sys
-from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from nanoground.config import ModelConfig, RolloutConfig, TuningConfig
-from nanoground.training.preflight import preflight
 from safetensors.torch import load_file
 from torch import Tensor
 
 import grpo
-import utils
 from nanoground.errors import UserError, run_main
-from nanoground.flags import check_flags
-from nanoground.model.distributed import World
+from nanoground.flags import Args
 from nanoground.model.families.registry import SHAPES
-from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
+from nanoground.model.trainable import TrainablePolicy
 from nanoground.rollout.start import start_engine
+from nanoground.training.metrics import METRICS, read_metrics
+from nanoground.training.run import Run
 from scripts.benchmark import sides
 
 TIMED_STEPS = 4
-RESULTS: list[dict[str, Any]] = []
+Check = dict[str, Any]
 
 
-def check(name: str, value: float, limit: float) -> bool:
+def check(name: str, value: float, limit: float) -> Check:
     print(f"{'ok  ' if value <= limit else 'FAIL'} {name}: {value:.1e} (at most {limit:.0e})", flush=True)
-    RESULTS.append(
-        {"check": name, "value": value if math.isfinite(value) else None, "limit": limit, "ok": value <= limit}
-    )
-    return value <= limit
+    return {"check": name, "value": value if math.isfinite(value) else None, "limit": limit, "ok": value <= limit}
 
 
-def logprobs(policy: Policy, samples: list[Sample], backward: bool = False) -> Tensor:
+def logprobs(policy: TrainablePolicy, samples: list[Sample], backward: bool = False) -> Tensor:
     """All the samples' raw log-probs, end to end."""
     found: dict[int, Tensor] = {}
     for batch in policy.micro_batches(samples):
@@ -51,7 +45,7 @@ def logprobs(policy: Policy, samples: list[Sample], backward: bool = False) -> T
     return torch.cat([found[i] for i in sorted(found)])
 
 
-def tree_against_plain(policy: Policy, samples: list[Sample], exact: bool) -> list[bool]:
+def tree_against_plain(policy: TrainablePolicy, samples: list[Sample], exact: bool) -> list[Check]:
     results = []
     for policy.on_tree in (False, True):
         values = logprobs(policy, samples, backward=True)
@@ -66,20 +60,16 @@ def tree_against_plain(policy: Policy, samples: list[Sample], exact: bool) -> li
     ]
 
 
-def agreements(args: Namespace) -> list[bool]:
-    check_flags(args)
-    rows, _ = preflight(
-        args.data, args.eval_data, args.output_dir, args.resume, args.rollout, not args.skip_image_check
-    )
-    model, tuning = ModelConfig.from_args(args), TuningConfig.from_args(args)
-    policy = Policy(model, World(args.fsdp_offload), utils.reconcile_image_tokens, rows, tuning, args.temperature)
+def agreements(args: Args) -> list[Check]:
+    run = Run("grpo", grpo.__file__, args, grpo.DEFAULT_REWARDS)  # checks the flags and the data, and writes nothing
+    rows, policy = run.rows, TrainablePolicy(args, run.world, run.rows, args.temperature)
     prompts = [prompt for prompt in policy.encoder.encode_all(rows[:4]) if isinstance(prompt, Prompt)]
     if not prompts:
         raise UserError(policy.encoder.encode_all(rows[:1])[0])
     on_gpu = policy.world.device.type == "cuda"
     if on_gpu and find_spec("vllm") and args.rollout in ("auto", "vllm") and not policy.source.quantized:
         args.rollout, args.vllm_sleep = "vllm", True
-    engine, exact = start_engine(policy, RolloutConfig.from_args(args)), policy.dtype == torch.float32
+    engine, exact = start_engine(policy, args), policy.dtype == torch.float32
     limit = 1e-3 if exact else args.max_logprob_gap
     sampling = Sampling(min(32, args.max_completion_length), n=2, temperature=1.0)
 
@@ -88,10 +78,10 @@ def agreements(args: Namespace) -> list[bool]:
         return (logprobs(policy, samples) - theirs).abs().mean().item()
 
     samples = engine.generate(prompts, sampling)
-    passed = [check("engine against trainer at the start", gap(samples), limit)]
+    checks = [check("engine against trainer at the start", gap(samples), limit)]
     engine.sleep()
     if policy.family.on_tree:
-        passed += tree_against_plain(policy, samples[:4], exact)
+        checks += tree_against_plain(policy, samples[:4], exact)
 
     # Shake the weights until stale ones could not pass: first the vision tower's alone, for the same photos.
     for part in ("vision", "language"):
@@ -107,20 +97,20 @@ def agreements(args: Namespace) -> list[bool]:
         samples = engine.generate(prompts, sampling)
         engine.sleep()
         after = "sleep, wake and " * args.vllm_sleep + f"an update of the {part} weights"
-        passed.append(
+        checks.append(
             check(f"engine against trainer after {after} (stale: {stale:.1e})", gap(samples), min(limit, stale / 2))
         )
     if not args.vllm_sleep:
         print("skip sleep and wake: they need vLLM on a GPU")
-    return passed
+    return checks
 
 
-def agree(args: Namespace) -> None:
-    if not all(agreements(args)):
+def agree(args: Args) -> None:
+    if not all(one["ok"] for one in agreements(args)):
         raise UserError("a check failed; do not start the long run")
 
 
-def resume(flags: list[str], folder: Path) -> bool:
+def resume(flags: list[str], folder: Path) -> Check:
     """Four steps against two and two. A GPU's sums are not in a fixed order, so the two may differ by rounding."""
     flags = [*flags, "--resume", "--lr_scheduler_type=constant", "--warmup_ratio=0", "--learning_rate=1e-4"]
     for name, steps in (("whole", 4), ("parts", 2), ("parts", 4), ("start", 0)):
@@ -129,11 +119,8 @@ def resume(flags: list[str], folder: Path) -> bool:
         torch.cat([tensor.flatten() for tensor in load_file(folder / name / "final/model.safetensors").values()])
         for name in ("whole", "parts", "start")
     )
-    return check(
-        "a resumed run against an unbroken one, over the way moved",
-        ((parts - whole).norm() / (whole - start).norm()).item(),
-        0.05,
-    )
+    error = (parts - whole).norm() / (whole - start).norm()
+    return check("a resumed run against an unbroken one, over the way moved", error.item(), 0.05)
 
 
 def tiny_models(data: str, folder: Path, vllm: bool) -> None:
@@ -143,24 +130,24 @@ def tiny_models(data: str, folder: Path, vllm: bool) -> None:
     flags += ["--rollout=vllm"] if vllm else ["--rollout=transformers", "--precision=fp32"]
     torch.backends.cudnn.allow_tf32 = False  # or a convolution's fp32 is not fp32
     models = [f"random:{name}" for name in SHAPES if name.endswith("-tiny") and "vl" in name][: 1 if vllm else None]
+    checks = []
     for model in models:
-        agreements(grpo.build_parser().parse_args([*flags, f"--model={model}", f"--output_dir={folder}/none"]))
-        for result in RESULTS:
-            result.setdefault("model", model)
+        args = grpo.build_parser().parse_args([*flags, f"--model={model}", f"--output_dir={folder}/none"])
+        checks += [one | {"model": model} for one in agreements(args)]
     if not vllm:
-        resume([*flags, f"--model={models[0]}"], folder)
-    (folder / "result.json").write_text(json.dumps({"checks": RESULTS}))
+        checks.append(resume([*flags, f"--model={models[0]}"], folder))
+    (folder / "result.json").write_text(json.dumps({"checks": checks}))
 
 
-def speed(args: Namespace) -> None:
+def speed(args: Args) -> None:
     asked, args.max_steps = args.max_steps, 1 + TIMED_STEPS
-    args.save_steps, default = 0, grpo.build_parser().get_default
+    args.save_steps, default = 0, args.parser.get_default
     for name in vars(args):
         if name.startswith(("eval_", "metric_", "wandb_")):
             setattr(args, name, default(name))
     grpo.train(args)
     folder, processes = Path(args.output_dir), int(os.environ.get("PROCESSES", "1"))
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    lines = list(read_metrics(folder / METRICS))
     seconds = statistics.median(line["time/step"] for line in lines[1:])
     rows = json.loads((folder / "run.json").read_text())["rows"]
     steps = asked or math.ceil(args.epochs * math.ceil(rows / (args.prompts_per_step * processes)))

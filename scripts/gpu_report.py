@@ -33,12 +33,12 @@ def run_checks(engine: str, data: str, folder: Path, deadline: float) -> Result:
     return result
 
 
-def time_steps(data: str, prompts: int, folder: Path, profile: Path, deadline: float) -> Result:
+def time_steps(data: str, prompts: int, profile: Path, deadline: float) -> Result:
     """The published recipe's step, of 32 prompts with 4 completions each, on the largest shape that fits."""
     memory = torch.cuda.get_device_properties(0).total_memory if ON_GPU else 0
     model = "random:lfm2-vl-" + ("1.6b" if memory > 75e9 else "450m" if memory > 23e9 else "tiny")
     work = Work(model, data, prompts, generations=4, steps=3, vllm=ON_GPU and bool(find_spec("vllm")))
-    parts = {"export": run_side("export", replace(work, data=str(folder)), deadline)}
+    parts = {"export": run_side("export", work, deadline)}
     if "failed" in parts["export"]:
         return parts
     work.model = parts.pop("export")["folder"]
@@ -60,7 +60,7 @@ def main(output: Path) -> None:
         folder, deadline = Path(scratch), began + SECONDS
         data = mixed_data(folder, max(prompts, 4))
         parts = {engine: run_checks(engine, data, folder, deadline) for engine in ("transformers", "vllm")}
-        parts |= time_steps(data, prompts, folder, output / "profile.txt", deadline)
+        parts |= time_steps(data, prompts, output / "profile.txt", deadline)
 
     seconds = {name: statistics.median(part["time/step"]) for name, part in parts.items() if "time/step" in part}
     for name, part in parts.items():

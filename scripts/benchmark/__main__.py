@@ -1,7 +1,7 @@
 """Time our real scripts against TRL's trainers, on the same model, rows, precision and lengths.
 
     python -m scripts.benchmark --photos coco/val2017      every case; about an hour and 22 GB on 2 CPU cores
-    python -m scripts.benchmark --cases grpo4 calls --rounds 3 --release
+    python -m scripts.benchmark --cases grpo4 calls --rounds 3
 
 The sides alternate, each in a process of its own. A side's first step is warm-up and is not timed.
 """
@@ -11,7 +11,6 @@ import json
 import os
 import statistics
 import sys
-import tarfile
 import tempfile
 import time
 from dataclasses import replace
@@ -27,7 +26,6 @@ from scripts.benchmark.sides import Work
 
 ON_GPU = torch.cuda.is_available()
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-RELEASE = Path(__file__).parents[2] / "tests/compat/release-0.1.tar.gz"
 CASES = {
     "grpo4": "whole GRPO step, 4 completions",
     "grpo8": "whole GRPO step, 8 completions",
@@ -49,7 +47,6 @@ def parse_args() -> argparse.Namespace:
     add("--steps", type=int, default=5 if ON_GPU else 1, help="timed steps in a round")
     add("--rounds", type=int, default=1, help="turns that each side takes")
     add("--photos", type=Path, help="a folder of JPEGs, for the case of that name")
-    add("--release", action="store_true", help="release 0.1 takes a turn too")
     add("--output", type=Path, help="also write every figure to this JSON file")
     return parser.parse_args()
 
@@ -93,31 +90,25 @@ def make_work(case: str, args: argparse.Namespace, folder: Path) -> Work:
     data = write_data(folder, images, [shared], shared, describe=case == "smolvlm")
     vllm = bool(find_spec("vllm")) and generations > 0 and (ON_GPU or case == "smolvlm")
     work = Work(model, data, batch, generations, steps, vllm, budget=512 if case == "scale" else 0)
-    # All sides load one folder, which holds the image settings too.
-    return replace(work, model=run_side("export", replace(work, data=str(folder)))["folder"])
+    return replace(work, model=run_side("export", work)["folder"])
 
 
-def measure(case: str, work: Work, rounds: int, release: str, rate: float) -> Result:
-    ours, theirs, released = [], [], []
+def measure(case: str, work: Work, rounds: int, rate: float) -> Result:
+    ours, theirs = [], []
     for _ in range(rounds):
         if case == "scale":
             theirs.append(run_ours(replace(work, batch=work.batch // 10)))
         else:  # with the settings that worked in the round before
             known = {key: theirs[-1][key] for key in ("vllm", "micro_batch") if theirs and key in theirs[-1]}
             theirs.append(run_trl(replace(work, **known)))
-            released += [run_ours(replace(work, release=release))] if release else []
         ours.append(run_ours(work))
 
-    def seconds(results: list[Result]) -> list[float]:
-        return [statistics.median(result["time/step"]) for result in results]
-
     failure = next((result["failed"] for result in theirs if "failed" in result), None)
-    sides = {"ours": ours, "release 0.1": released, "a tenth" if case == "scale" else "TRL": [] if failure else theirs}
-    for name, results in ((name, results) for name, results in sides.items() if results):
+    sides = {"ours": ours} if failure else {"ours": ours, "a tenth" if case == "scale" else "TRL": theirs}
+    seconds = {name: [statistics.median(result["time/step"]) for result in sides[name]] for name in sides}
+    for name, results in sides.items():
         memory = spread([result["peak_gb"] for result in results], " GB")
-        print(f"  {name}: {spread(seconds(results), ' s')}, {memory}, {results[0]['length']:.0f} tokens each")
-        if results is not theirs and case != "scale" and not failure:
-            print(f"    {spread([a / b for a, b in zip(seconds(theirs), seconds(results))], '×')} as fast as TRL")
+        print(f"  {name}: {spread(seconds[name], ' s')}, {memory}, {results[0]['length']:.0f} tokens each")
     print("  our phases: " + ", ".join(f"{key[5:]} {median(ours, key):.2f}" for key in ours[0] if "time/" in key))
     share = ours[0]["flops"] / median(ours, "time/train") / rate
     print(f"  our training pass's linear layers reach {share:.0%} of the matmul rate", flush=True)
@@ -127,7 +118,9 @@ def measure(case: str, work: Work, rounds: int, release: str, rate: float) -> Re
         activations = ours[0]["activation_bytes"] / theirs[0]["activation_bytes"]
         slower = median(ours, "time/step") / median(theirs, "time/step")
         print(f"  against a tenth of the prompts: {slower:.2f}× the time, {activations:.2f}× the activation memory")
-    return {"ours": ours, "against": theirs, "release": released}
+    else:
+        print(f"  {spread([a / b for a, b in zip(seconds['TRL'], seconds['ours'])], '×')} as fast as TRL")
+    return {"ours": ours, "against": theirs}
 
 
 def main() -> None:
@@ -141,14 +134,10 @@ def main() -> None:
             print("  not run: --photos must name a folder of JPEGs")
             continue
         with tempfile.TemporaryDirectory() as folder:
-            release = f"{folder}/release" if args.release else ""
-            if release:
-                with tarfile.open(RELEASE) as archive:
-                    archive.extractall(release, filter="data")
             if case == "calls":
-                results[case] = count_calls(Path(folder), release)
+                results[case] = count_calls(Path(folder))
             else:
-                results[case] = measure(case, make_work(case, args, Path(folder)), args.rounds, release, rate)
+                results[case] = measure(case, make_work(case, args, Path(folder)), args.rounds, rate)
         if args.output:
             args.output.write_text(json.dumps(results, indent=2))
 

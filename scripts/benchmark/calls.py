@@ -4,17 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from nanoground.config import ModelConfig
-from nanoground.training.memory import estimate
 from transformers import AutoModelForImageTextToText
 
 import grpo
-import utils
 from nanoground.data.rows import read_rows
 from nanoground.model.distributed import World
 from nanoground.model.families.lfm2 import random_lfm2_vl
-from nanoground.model.policy import Policy
+from nanoground.model.memory import estimate
 from nanoground.model.random_models import config_and_processor
+from nanoground.model.trainable import TrainablePolicy
 from scripts.benchmark.data import mixed_data
 from scripts.benchmark.processes import Result, run_side
 from scripts.benchmark.sides import Work
@@ -27,21 +25,20 @@ def default_budget(data: str) -> int:
     args = grpo.build_parser().parse_args(
         ["--model=random:lfm2-vl-tiny", "--precision=bf16", "--data=", "--output_dir="]
     )
-    policy = Policy(ModelConfig.from_args(args), World(), utils.reconcile_image_tokens, read_rows(data))
+    policy = TrainablePolicy(args, World(), read_rows(data), with_reference=True)
     with torch.device("meta"):
         policy.model = AutoModelForImageTextToText.from_config(config_and_processor("random:lfm2-vl-1.6b")[0])
-    return max(2048, estimate(policy, True, args.vllm_gpu_memory_utilization * H100).budget(H100))
+    return max(2048, estimate(policy, args.vllm_gpu_memory_utilization * H100).budget(H100))
 
 
-def count_calls(folder: Path, release: str) -> Result:
+def count_calls(folder: Path) -> Result:
     """8 prompts with 22 images, 4 completions each. The model has the 1.6B's layers, but thin: no count needs width."""
     config, processor = random_lfm2_vl((32, 4, 1, 16), (8, 16, 27, 1), 48)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder / "model")
     processor.save_pretrained(folder / "model")
     work = Work(str(folder / "model"), mixed_data(folder, 8), batch=8, generations=4, steps=1, vllm=False)
     results = {}
-    for name, code in {"release 0.1": release, "ours": ""}.items() if release else [("ours", "")]:
-        for budget in (2048, default_budget(work.data)):
-            result = results[f"{name}, budget {budget}"] = run_side("calls", replace(work, budget=budget, release=code))
-            print(f"  {name}, budget {budget}: {result}", flush=True)
+    for budget in (2048, default_budget(work.data)):
+        results[f"budget {budget}"] = result = run_side("calls", replace(work, budget=budget))
+        print(f"  budget {budget}: {result}", flush=True)
     return results

@@ -1,7 +1,4 @@
-"""One side's turn in the benchmark, in a process of its own.
-
-nanoground is imported only inside the functions, since `Work.release` may first put another release on the path.
-"""
+"""One side's turn in the benchmark, in a process of its own."""
 
 import json
 import os
@@ -12,13 +9,22 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import grpo
+import sft
+from nanoground.data.rows import read_rows
+from nanoground.model import attention, tree
+from nanoground.model.distributed import World
+from nanoground.model.policy import Policy, load_policy
+from nanoground.model.saving import save_model
+from nanoground.rollout.vllm_engine import engine_options
+from nanoground.training.metrics import METRICS, peak_memory, read_metrics
 
 PROMPT_LENGTH, LENGTH, BETA, LEARNING_RATE = 1280, 36, 0.01, 1e-6
 ON_GPU = torch.cuda.is_available()
@@ -34,7 +40,6 @@ class Work:
     vllm: bool
     budget: int = 0  # our tokens in a micro-batch, if not the default
     micro_batch: int = 0  # TRL's rows in one
-    release: str = ""  # a folder with release 0.1, to run in place of this checkout
     profile: str = ""  # a file for the profile of one more step
 
 
@@ -44,29 +49,19 @@ def checksum(completions: list[Any], **_: Any) -> list[float]:
 
 
 def export(work: Work, _: Path) -> dict[str, Any]:
-    from nanoground.config import ModelConfig
-
-    import evaluate
-    import utils
-    from nanoground.model.distributed import World
-    from nanoground.model.policy import Policy
-
-    folder = Path(work.data) / "model"
-    args = evaluate.build_parser().parse_args(["--model", work.model, "--precision", "fp32"])
-    Policy(ModelConfig.from_args(args), World(), utils.reconcile_image_tokens).save(folder)
+    """Save the model beside the rows. All sides load that one folder, which holds the image settings too."""
+    folder = Path(work.data).with_name("model")
+    args = sft.build_parser().parse_args([f"--model={work.model}", "--precision=fp32", "--data=", "--output_dir="])
+    save_model(load_policy(args, World()), folder)
     return {"folder": str(folder)}
 
 
-def _policy_class(work: Work) -> Any:
-    return import_module("nanoground.policy" if work.release else "nanoground.model.policy").Policy
-
-
-def _count_first_step(work: Work, counts: dict[str, float], folder: Path) -> None:
+def _count_first_step(counts: dict[str, float], folder: Path) -> None:
     """During the warm-up step, count the FLOPs of the training pass's linear layers, and what it saves for backward."""
-    real = _policy_class(work).run
+    real = Policy.run
 
     def run(policy: Any, model: Any, batch: Any) -> Any:
-        if (folder / "metrics.jsonl").stat().st_size or (model is policy.model and not torch.is_grad_enabled()):
+        if (folder / METRICS).stat().st_size or (model is policy.model and not torch.is_grad_enabled()):
             return real(policy, model, batch)
         saved: dict[int, int] = {}
 
@@ -86,7 +81,7 @@ def _count_first_step(work: Work, counts: dict[str, float], folder: Path) -> Non
         counts["activation_bytes"] = max(counts["activation_bytes"], activations)
         return scores
 
-    _policy_class(work).run = run
+    Policy.run = run  # type: ignore[assignment]
 
 
 def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
@@ -101,13 +96,13 @@ def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
         flags += ["--batch_size", work.batch]
     if work.budget:
         flags += ["--max_tokens_per_batch", work.budget]
-    import_module("grpo" if work.generations else "sft").main([str(flag) for flag in (*flags, *more)])
-    return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    (grpo if work.generations else sft).main([str(flag) for flag in (*flags, *more)])
+    return list(read_metrics(folder / "run" / METRICS))
 
 
 def ours(work: Work, folder: Path) -> dict[str, Any]:
     counts = {"flops": 0.0, "activation_bytes": 0.0}
-    _count_first_step(work, counts, folder / "run")
+    _count_first_step(counts, folder / "run")
     with _profiling(work) if work.profile else ExitStack():
         lines = _train(work, folder, "--max_steps", work.steps + bool(work.profile))[1 : work.steps]
     times = {key: [line[key] for line in lines] for key in lines[0] if key.startswith("time/")}
@@ -144,18 +139,12 @@ class OperatorCalls(TorchDispatchMode):
         self.calls[function.overloadpacket.__name__] += 1
         return function(*args, **kwargs or {})
 
-    @property
-    def products(self) -> int:
-        return sum(self.calls[name] for name in ("mm", "addmm", "bmm", "baddbmm"))
-
 
 def calls(work: Work, folder: Path) -> dict[str, Any]:
     """The operator calls of one step's micro-batch loop, in bf16 and with the shapes that a GPU is given."""
-    tables = [import_module("nanoground.tree" if work.release else "nanoground.model.tree").BLOCK]
-    tables += [] if work.release else [import_module("nanoground.model.attention").PAIRS_PER_CALL]
-    for table in tables:
+    for table in (tree.BLOCK, attention.PAIRS_PER_CALL):
         table["cpu"] = table["cuda"]
-    counter, real, batches = OperatorCalls(), _policy_class(work).micro_batches, []
+    counter, real, batches = OperatorCalls(), Policy.micro_batches, []
 
     def counted(*values: Any) -> Iterator[Any]:
         training = torch.is_grad_enabled()  # not the first step's check of the engine
@@ -164,11 +153,11 @@ def calls(work: Work, folder: Path) -> dict[str, Any]:
                 batches.append(training)
                 yield batch
 
-    _policy_class(work).micro_batches = counted
+    Policy.micro_batches = counted  # type: ignore[assignment]
     (line,) = _train(work, folder, "--precision", "bf16")
     return {
         "calls": counter.calls.total(),
-        "products": counter.products,
+        "products": sum(counter.calls[name] for name in ("mm", "addmm", "bmm", "baddbmm")),
         "micro_batches": sum(batches),
         "kl": line["kl"],
     }
@@ -179,10 +168,6 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
     import transformers
     from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-    from nanoground.data.rows import read_rows
-    from nanoground.rollout.vllm_engine import engine_options
-    from nanoground.training.metrics import memory
-
     device, ends, peaks = torch.device("cuda" if ON_GPU else "cpu"), [], []
 
     class Clock(transformers.TrainerCallback):
@@ -190,7 +175,7 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
             if ON_GPU:
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
-            peaks.append(memory(device)["memory/peak_gb"])
+            peaks.append(peak_memory(device) / 1e9)
 
     records = []
     for row in read_rows(work.data):
@@ -249,6 +234,5 @@ def _give_vllm(options: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     side, work, folder = sys.argv[1], Work(**json.loads(sys.argv[2])), Path(sys.argv[3])
-    sys.path[:0] = filter(None, [work.release])
     result = {"export": export, "ours": ours, "calls": calls, "trl": trl}[side](work, folder)
     (folder / "result.json").write_text(json.dumps(result))

@@ -12,7 +12,10 @@ Prints the tables of docs/results.md. Run it again to continue: what is finished
 
 import argparse
 import math
+import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,12 +27,11 @@ import numpy as np
 import utils
 from nanoground.data.chats import image_part
 from nanoground.data.rows import Row, read_rows, write_rows
-from nanoground.errors import run_main
+from nanoground.errors import UserError, run_main
 from nanoground.evaluation.scores import Table
 from nanoground.files import read_records
 from nanoground.training.curves import read_curves
 from scripts.results.dense_crops import corners_of
-from scripts.results.jobs import run_stage
 
 # fmt: off
 EVERY_STAGE = "--precision fp32 --max_completion_length 192 --rollout transformers --dataloader_num_workers 0"
@@ -55,6 +57,14 @@ TRIALS = {
 }
 # fmt: on
 SETS = ("white-cells", "red-cells", "cones")
+
+
+def run_stage(script: str, flags: list[object], log: Path) -> None:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, str(Path(__file__).parents[2] / script), *map(str, flags)]
+    with open(log, "a") as file:
+        if subprocess.run(command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
+            raise UserError(f"{script} failed; see {log}")
 
 
 def prepare(name: str, folder: Path, bccd: Path, cones: Path) -> None:

@@ -18,7 +18,7 @@ export THP_MEM_ALLOC_ENABLE=1
 
 # stage MARK SCRIPT FLAGS: run the script, unless it has left $out/MARK.
 stage() {
-  [ -e "$out/$1" ] || python "$ROOT/$2" "${@:3}"
+  [ -e "$out/$1" ] || "$PYTHON" "$ROOT/$2" "${@:3}"
   [ -e "$out/$1" ] # a trainer that a signal stopped exits with 0
 }
 
@@ -45,4 +45,4 @@ stage eval-start/scores.json evaluate.py "${score[@]}" --model "$model" --output
 stage eval-sft/scores.json evaluate.py "${score[@]}" --model "$out/sft/final" --output_dir "$out/eval-sft"
 stage eval-grpo/scores.json evaluate.py "${score[@]}" --model "$out/grpo/final" --output_dir "$out/eval-grpo" \
   --baseline "$out/eval-sft"
-python "$ROOT/scripts/summary.py" "$out"
+"$PYTHON" "$ROOT/scripts/summary.py" "$out"

@@ -1,19 +1,17 @@
 """TRL's GRPOTrainer under grpo.py's flags, for comparing learning curves. Writes metrics.jsonl and final/."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import datasets
 import torch
-from nanoground.config import ModelConfig, RewardConfig
 from trl import GRPOConfig, GRPOTrainer
 
 import grpo
-import utils
 from nanoground.data.rows import read_rows
 from nanoground.model.settings import Settings
 from nanoground.rewards.weighted import Rewards
+from nanoground.training.metrics import METRICS, write_metrics
 
 SAME_NAME = (
     *("output_dir", "seed", "max_steps", "num_generations", "max_completion_length", "temperature", "beta", "epsilon"),
@@ -24,10 +22,7 @@ SAME_NAME = (
 
 def main() -> None:
     args = grpo.build_parser().parse_args()
-    rows, rewards = (
-        list(read_rows(args.data)),
-        Rewards(RewardConfig.from_args(args), utils.BOX_REWARDS, grpo.DEFAULT_REWARDS),
-    )
+    rows, rewards = list(read_rows(args.data)), Rewards(args, grpo.DEFAULT_REWARDS)
 
     def reward(completions: list[Any], number: list[int], **_: Any) -> list[float]:
         return rewards([completion[0]["content"] for completion in completions], [rows[i] for i in number])[0]
@@ -39,7 +34,7 @@ def main() -> None:
 
     data = datasets.Dataset.from_list(list(records())).cast_column("images", datasets.List(datasets.Image()))
     config = GRPOConfig(
-        **{name: getattr(args, name) for name in SAME_NAME},
+        **{name: vars(args)[name] for name in SAME_NAME},
         per_device_train_batch_size=args.prompts_per_step * args.num_generations,
         warmup_steps=args.warmup_ratio,
         use_bias_correction_kl=False,
@@ -63,9 +58,8 @@ def main() -> None:
 
     out = Path(args.output_dir)
     trainer.save_model(str(out / "final"))
-    Settings.of(ModelConfig.from_args(args)).save(out / "final")
-    lines = [json.dumps(line) + "\n" for line in trainer.state.log_history if "reward" in line]
-    (out / "metrics.jsonl").write_text("".join(lines))
+    Settings.of(args).save(out / "final")
+    write_metrics(out / METRICS, (line for line in trainer.state.log_history if "reward" in line))
 
 
 if __name__ == "__main__":

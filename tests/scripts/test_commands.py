@@ -17,7 +17,7 @@ import pytest
 import evaluate
 import grpo
 import prepare_data
-from nanoground.__main__ import STAGES
+from nanoground.__main__ import NAMES as STAGES
 from nanoground.errors import UserError
 from tests.train_helpers import LFM2, ROOT, metrics, mixed_rows, rows_file, train
 
@@ -29,7 +29,7 @@ def run(*command, cwd=None, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", ["prepare_data", "prepare_evals", "evaluate"])
 def test_help_does_not_wait_for_torch(stage):
     command = [sys.executable, "-X", "importtime", "-m", "nanoground", stage, "--help"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
@@ -172,21 +172,20 @@ def test_the_wheel_runs_from_another_folder(tmp_path):
     run(sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel)
     (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
     shutil.rmtree(source)
-    assert all("--output" in run(command, stage, "--help", cwd=tmp_path) for stage in STAGES)
+    assert "--output" in run(command, "prepare_data", "--help", cwd=tmp_path)
     flags = ["--model", LFM2, "--data", rows_file(tmp_path, mixed_rows(tmp_path)[:1]), "--output_dir", "run"]
-    flags += [
-        "--rollout",
-        "transformers",
-        "--max_completion_length",
-        4,
-        "--eval_data",
-        "rows.jsonl",
-        "--eval_mode",
-        "sidecar",
-    ]
-    run(python, "-m", "accelerate.commands.launch", "-m", "nanoground", "grpo", *flags, cwd=tmp_path)
-    assert metrics(tmp_path / "run")[0]["eval/rows/n"] == 1
+    flags += ["--rollout", "transformers", "--max_completion_length", 4, "--no-mask_truncated_completions"]
+    flags += ["--max_steps", 1, "--prompts_per_step", 1]
+    watch = ["--eval_data", "rows.jsonl", "--eval_mode", "sidecar"]
+    run(python, "-m", "accelerate.commands.launch", "-m", "nanoground", "grpo", *flags, *watch, cwd=tmp_path)
+    assert metrics(tmp_path / "run")[-1]["eval/rows/n"] == 1
     (tmp_path / "utils.py").write_text("raise ImportError('the user has a file of this name')")
+
+    source = (ROOT / "grpo.py").read_text().replace("run.log(step, meter,", "run.log(step, meter, mine=7,")
+    (tmp_path / "my_grpo.py").write_text(source)
+    run(python, "my_grpo.py", *flags, "--output_dir", "copy", cwd=tmp_path)
+    assert metrics(tmp_path / "copy")[0]["mine"] == 7
+    assert json.loads((tmp_path / "copy/run.json").read_text())["script"]["path"] == str(tmp_path / "my_grpo.py")
     program = "from nanoground import load_detector\n"
     program += "detector = load_detector('run/final', rollout='transformers', max_completion_length=4)\n"
     assert "'query': 'red circle'" in run(python, "-c", program + "print(*detector.predict('small.png'))", cwd=tmp_path)

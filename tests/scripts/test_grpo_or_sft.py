@@ -3,6 +3,9 @@
 import json
 import shlex
 import sys
+from contextlib import nullcontext
+from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +70,10 @@ def test_only_the_start_and_the_chosen_trials_see_the_test_rows(tmp_path, monkey
     short = ["--batch_size 2 --learning_rate 1e-4", "--batch_size 2 --learning_rate 1e-3"]
     monkeypatch.setattr(grpo_or_sft, "TRIALS", {"sft": short, "grpo": ["--no-mask_truncated_completions --beta 0"]})
     monkeypatch.setattr(grpo_or_sft, "EVERY_STAGE", grpo_or_sft.EVERY_STAGE + " --max_completion_length 4")
+    monkeypatch.setattr(grpo_or_sft, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
+    monkeypatch.setattr(
+        grpo_or_sft, "run_stage", lambda script, words, _: import_module(script[:-3]).main(list(map(str, words)))
+    )
     flags = shlex.split("--cones . --sets red-cells --seeds 0 --seconds 0.1 --round_steps 1 --max_rounds 1")
     monkeypatch.setattr(sys, "argv", ["grpo_or_sft", str(tmp_path / "out"), "--bccd", str(tmp_path / "BCCD"), *flags])
     grpo_or_sft.main()
