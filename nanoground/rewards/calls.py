@@ -12,9 +12,13 @@ from typing import Any, Literal
 
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
-from nanoground.rewards.trl_arguments import WHY_NONE
-from nanoground.rewards.user_files import TRL_HINT, describe
+from nanoground.rewards.user_files import describe
 
+TRL_HINT = "If it was written for TRL, name it as trl:file.py::function."
+WHY_NONE = {
+    "completion_ids": "these answers were not sampled here, but come from --predictions or from a row's choices",
+    "trainer_state": "no training run is under way",
+}
 Given = dict[str, Any]  # a reward's keyword arguments
 
 
@@ -47,14 +51,14 @@ def call_all(
         given = {name: value for name, value in arguments(reward).items() if takes is None or name in takes}
         with _naming(reward, given):
             result = reward.function(**given)
-            result = list(result) if reward.reads == "trl" and isinstance(result, Iterator) else result
-        if reward.reads == "trl" and inspect.isawaitable(result):
+            result = list(result) if isinstance(result, Iterator) else result
+        if inspect.isawaitable(result):
             waiting.append((reward, given, result))
         else:
             values[reward.name] = _checked(reward, result, rows)
 
     async def finish(reward: Reward, given: Given, pending: Any) -> None:
-        with _naming(reward, given):
+        with _naming(reward, given, SystemExit):  # an exit would end the loop, and leave the trainer waiting for it
             result = await pending
         values[reward.name] = _checked(reward, result, rows)
 
@@ -72,16 +76,14 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 @contextmanager
-def _naming(reward: Reward, given: Given) -> Iterator[None]:
-    # An async reward's exit would end the event loop, and leave the trainer waiting for it.
-    caught = (Exception, SystemExit) if reward.reads == "trl" else Exception
+def _naming(reward: Reward, given: Given, also: type[BaseException] = Exception) -> Iterator[None]:
     try:
         yield
-    except caught as error:
+    except (Exception, also) as error:
         if isinstance(error, UserError) and reward.reads not in ("everything", "trl"):  # a built-in's own message
             raise
         lines = [f"the reward {reward.name} raised {describe(error)}"]
-        if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error) and reward.reads == "trl":
+        if isinstance(error, TypeError | AttributeError):
             lines += [f"Its {name} is None: {why}." for name, why in WHY_NONE.items() if given.get(name, 0) is None]
         if isinstance(error, TypeError | AttributeError | KeyError) and reward.reads == "everything":
             lines.append(TRL_HINT)
@@ -89,9 +91,10 @@ def _naming(reward: Reward, given: Given) -> Iterator[None]:
 
 
 def _checked(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | None]:
-    values = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
-    if not isinstance(values, list | tuple):
-        raise UserError(f"the reward {reward.name} must return a list, but returned {type(result).__name__}")
+    try:
+        values = list(result[:])  # an array or a tensor too, but no set or mapping
+    except (TypeError, LookupError):
+        raise UserError(f"the reward {reward.name} must return a list, but returned {type(result).__name__}") from None
     if len(values) != len(rows):
         raise UserError(f"the reward {reward.name} returned {len(values)} values for {len(rows)} completions")
     for value, row in zip(values, rows):

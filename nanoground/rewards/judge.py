@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
 from nanoground.errors import UserError, warn
-from nanoground.flags import Args, Parser
-from nanoground.rewards.endpoints import CallFailed, Endpoint, split_url
+from nanoground.flags import COUNT, NATURAL, POSITIVE, Args, Parser
+from nanoground.rewards.endpoints import CallFailed, named_failures, openai_client
 from nanoground.rewards.verdicts import read_verdict
 
 CRITERIA = "Give 1 if the candidate means the same as the reference answer, 0 if it does not, and between for a part."
@@ -27,9 +27,9 @@ def add_judge_flags(parser: Parser) -> None:
     more("--judge_model", help="the judge's model name at that API")
     more("--judge_criteria", default=CRITERIA, help="what earns which score (default: a right answer)")
     more("--judge_key_env", default="JUDGE_API_KEY", help="environment variable that holds the API key")
-    more("--judge_concurrency", type=int, default=8, help="calls in flight at once")
-    more("--judge_timeout", type=float, default=60.0, help="seconds to wait for a reply")
-    more("--judge_retries", type=int, default=2, help="further tries after a failed call")
+    more("--judge_concurrency", type=COUNT, default=8, help="calls in flight at once")
+    more("--judge_timeout", type=POSITIVE, default=60.0, help="seconds to wait for a reply")
+    more("--judge_retries", type=NATURAL, default=2, help="further tries after a failed call")
 
 
 class Judge:
@@ -38,21 +38,11 @@ class Judge:
     def __init__(self, args: Args) -> None:
         if not args.judge_url or not args.judge_model:
             raise UserError("the judge reward needs --judge_url and --judge_model")
-        url = split_url(args.judge_url, "--judge_url")
-        if args.judge_concurrency < 1 or not args.judge_timeout > 0 or args.judge_retries < 0:
-            raise UserError("--judge_concurrency and --judge_timeout must be above 0, and --judge_retries at least 0")
-        path = url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self.url = url._replace(path=path).geturl()
-        self.model = args.judge_model
-        self.instructions = INSTRUCTIONS.format(criteria=args.judge_criteria)
-        self.key_env = args.judge_key_env
-        self.concurrency, self.timeout, self.retries = (
-            args.judge_concurrency,
-            args.judge_timeout,
-            args.judge_retries,
+        self.args, self.has_answered = args, False
+        self.client = openai_client(
+            args.judge_url, "--judge_url", args.judge_key_env, args.judge_timeout, args.judge_retries
         )
-        self.endpoint = Endpoint("the judge reward", self.key_env)
-        self.has_answered = False
+        self.sampling = {"temperature": 0}  # until the model refuses it, as reasoning models do
 
     def __call__(
         self, completions: Sequence[str], solution: Sequence[str], prompts: Sequence[str]
@@ -62,50 +52,45 @@ class Judge:
             for question, reference, candidate in zip(prompts, solution, completions)
         ]
         distinct = list(dict.fromkeys(cases))  # equal completions cost one call, and get one score
-        results = dict(zip(distinct, self._grade_all(distinct)))
+        results = dict(zip(distinct, self._grade_all(distinct), strict=True))
         failures = Counter(str(result) for result in results.values() if isinstance(result, CallFailed))
         if failures:
             causes = ", ".join(f"{cause} ({count})" for cause, count in failures.most_common(5))
             warn(f"{failures.total()} of {len(distinct)} judge calls failed and give no reward: {causes}")
         return [result if isinstance(result := results[case], float) else None for case in cases]
 
-    def _grade_all(self, cases: list[str]) -> list[float | CallFailed]:
-        results: list[float | CallFailed] = []
+    def _grade_all(self, cases: list[str]) -> Iterator[float | CallFailed]:
         refusals = 0
-        with ThreadPoolExecutor(self.concurrency) as pool:
+        with ThreadPoolExecutor(self.args.judge_concurrency) as pool:
             for result in pool.map(self._grade, cases):
-                results.append(result)
-                refusals = refusals + 1 if self._is_misconfigured(result) else 0
-                if refusals == min(REFUSALS, len(cases)):
+                # Once the judge has answered, the URL and the model are right; a key can still expire.
+                refused = isinstance(result, CallFailed) and (
+                    result.status in (401, 407) or (result.refused and not self.has_answered)
+                )
+                if (refusals := refusals + 1 if refused else 0) == min(REFUSALS, len(cases)):
                     pool.shutdown(cancel_futures=True)
                     raise UserError(
                         f"the judge refuses every call ({result}).\n"
                         "Correct the key, --judge_url or --judge_model; --resume continues a run."
                     )
-        return results
-
-    def _is_misconfigured(self, result: float | CallFailed) -> bool:
-        """Once the judge has answered, the URL and the model are right; a key can still expire."""
-        if not isinstance(result, CallFailed):
-            return False
-        return result.status in (401, 407) or (result.refused and not self.has_answered)
+                yield result
 
     def _grade(self, case: str) -> float | CallFailed:
-        """The score, or the last failure."""
-        messages = [{"role": "system", "content": self.instructions}, {"role": "user", "content": case}]
-        body = {"model": self.model, "messages": messages, "temperature": 0}
+        from openai import BadRequestError
 
-        def read(reply: Any) -> float:
-            choice = reply["choices"][0]
-            content = choice["message"].get("content") or ""
-            self.has_answered = True
-            text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-            if (score := read_verdict(text, json.loads(case)["candidate"])) is None:
-                cut = ", which was cut at the judge's length limit" if choice.get("finish_reason") == "length" else ""
-                raise CallFailed(f"no score of the judge's own from 0 to 1 in the reply{cut}")
-            return score
-
+        instructions = INSTRUCTIONS.format(criteria=self.args.judge_criteria)
+        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": case}]
+        ask = partial(self.client.chat.completions.create, model=self.args.judge_model, messages=messages)
         try:
-            return self.endpoint.post(self.url, body, read, self.timeout, self.retries, first_wait=0.25)
+            with named_failures(self.client, self.args.judge_key_env):
+                try:
+                    choice = ask(**self.sampling).choices[0]
+                except BadRequestError:
+                    choice, self.sampling = ask().choices[0], {}
+                content, self.has_answered = choice.message.content or "", True
+                text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         except CallFailed as failure:
             return failure
+        score = read_verdict(text, json.loads(case)["candidate"])
+        cut = ", which was cut at the judge's length limit" if choice.finish_reason == "length" else ""
+        return CallFailed(f"no score of the judge's own from 0 to 1 in the reply{cut}") if score is None else score

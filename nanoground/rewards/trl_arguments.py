@@ -5,11 +5,12 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from nanoground.data.chats import image_paths, text_of
@@ -21,10 +22,6 @@ from nanoground.rewards.sampled import Exchange, exchange_of
 
 TRL_OWN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 TRL_GIVEN = (*TRL_OWN, "solution", "id", "task", "images", "image")
-WHY_NONE = {
-    "completion_ids": "these answers were not sampled here, but come from --predictions or from a row's choices",
-    "trainer_state": "no training run is under way",
-}
 
 # The trainer's own keys in metrics.jsonl, up to any slash, and the columns of its logged completions.
 OWN_METRICS = {"step", "loss", "reward", "kl", "entropy", "clip_fraction", "tokens", "frac_reward_zero_std", "eval"}
@@ -71,19 +68,6 @@ class Photo(Image.Image):
         return super().__getattribute__(name)
 
 
-@dataclass(frozen=True)
-class TrainerState:
-    """Those fields of transformers' TrainerState that have a meaning here."""
-
-    global_step: int
-    max_steps: int
-    epoch: float
-    num_train_epochs: int
-    is_world_process_zero: bool
-    is_local_process_zero: bool
-    logging_steps: int = 1
-
-
 class Progress:
     """How far the run is. A file beside the staged weights takes it to an evaluation in the background."""
 
@@ -103,12 +87,19 @@ class Progress:
         if model and (path := Path(model) / self.FILE).is_file():
             vars(self).update(read_json(path))
 
-    def trainer_state(self) -> TrainerState | None:
+    def trainer_state(self) -> SimpleNamespace | None:
+        """Those fields of transformers' TrainerState that have a meaning here."""
         if not self.steps_per_epoch:
             return None
-        epoch, epochs = self.step / self.steps_per_epoch, math.ceil(self.total_steps / self.steps_per_epoch)
-        first = [os.environ.get(rank, "0") == "0" for rank in ("RANK", "LOCAL_RANK")]
-        return TrainerState(self.step, self.total_steps, epoch, epochs, first[0], first[1])
+        return SimpleNamespace(
+            global_step=self.step,
+            max_steps=self.total_steps,
+            epoch=self.step / self.steps_per_epoch,
+            num_train_epochs=math.ceil(self.total_steps / self.steps_per_epoch),
+            is_world_process_zero=os.environ.get("RANK", "0") == "0",
+            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+            logging_steps=1,
+        )
 
 
 class Logged:
@@ -129,7 +120,7 @@ class Logged:
         self.metrics[f"logged/{name}" if name.partition("/")[0] in OWN_METRICS else name].append(float(value))
 
     def _log_extra(self, reward: str, column: str, values: Iterable) -> None:
-        text = json.dumps(list(values), default=lambda one: one.tolist() if hasattr(one, "tolist") else str(one))
+        text = json.dumps(list(values), default=_plain)
         self._columns[reward, column] += json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
 
     def columns(self, count: int) -> dict[str, list]:
@@ -143,3 +134,9 @@ class Logged:
                 self.warned.add(name)
                 warn(f"{reward} logged {len(values)} values of {name!r} for {count} completions; they are not shown")
         return columns
+
+
+def _plain(value: Any) -> Any:
+    import torch
+
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else str(value)

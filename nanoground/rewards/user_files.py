@@ -12,10 +12,8 @@ from typing import Any
 
 from nanoground.errors import UserError
 
-TRL_HINT = "If it was written for TRL, name it as trl:file.py::function."
 
-
-def load_function(file: Path, name: str, may_be_async: bool = False) -> Callable[..., Any]:
+def load_function(file: Path, name: str) -> Callable[..., Any]:
     if not file.is_file() or file.suffix != ".py":
         raise UserError(f"--reward {file}::{name}: {file} is not an existing .py file")
     file = file.resolve()
@@ -26,14 +24,10 @@ def load_function(file: Path, name: str, may_be_async: bool = False) -> Callable
         module = _import_file(file)
     except Exception as error:
         raise UserError(f"--reward {file}::{name}: importing the file raised {describe(error)}") from error
-    function = getattr(module, name, None)
+    function = vars(module).get(name)
     if not callable(function):
         functions = ", ".join(key for key, value in vars(module).items() if inspect.isfunction(value)) or "none"
         raise UserError(f"--reward {file}::{name}: the file has no such function (it has: {functions})")
-    if inspect.iscoroutinefunction(function) and not may_be_async:
-        raise UserError(
-            f"--reward {file}::{name}: the function is async; wrap it in one that calls asyncio.run. {TRL_HINT}"
-        )
     return function
 
 

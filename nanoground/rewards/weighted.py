@@ -4,23 +4,24 @@ A reward is `fn(completions, solution, **columns)` and returns a number for each
 not apply. The box rewards live in utils.py.
 """
 
-import importlib.util
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nanoground.data.chats import text_of
 from nanoground.data.rows import Row
 from nanoground.data.targets import closing_tag
-from nanoground.errors import UserError, warn
+from nanoground.errors import UserError, require, warn
 from nanoground.flags import Args, Parser
-from nanoground.rewards.calls import Given, Reward, call_all
+from nanoground.rewards.calls import TRL_HINT, Given, Reward, call_all
 from nanoground.rewards.judge import Judge, add_judge_flags
 from nanoground.rewards.reward_model import RewardModel
 from nanoground.rewards.text import Tags, after_thinking, exact_match, math_match
 from nanoground.rewards.trl_arguments import TRL_GIVEN, TRL_OWN, Logged, Progress, chat_arguments
-from nanoground.rewards.user_files import TRL_HINT, load_function
+from nanoground.rewards.user_files import load_function
 from nanoground.utils import BOX_REWARDS, parse_boxes, valid_box
 
 TEXT_REWARDS = ("tag_format", "exact_match", "math", "judge")
@@ -104,8 +105,6 @@ class Rewards:
 
     def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float | None]]]:
         """For one row per completion: the weighted totals (NaN where there is none), and each reward's values."""
-        if len(completions) != len(rows):
-            raise ValueError(f"{len(completions)} completions for {len(rows)} rows")
         self.logged.clear()
         values = call_all(self.rewards, lambda reward: self._arguments(reward, completions, rows), rows)
         for name in (reward.name for reward in self.rewards if reward.reads == "boxes"):
@@ -155,39 +154,28 @@ class Rewards:
         file, _, rest = spec.removeprefix("trl:").rpartition("::")
         name, has_weight, number = rest.partition(":")
         weight = _read_weight(number, spec) if has_weight else 1.0
-        if spec.startswith("trl:"):
-            if not file:
-                raise UserError(f"--reward {spec}: write trl:file.py::function. The file may import one of TRL's own")
-            return Reward(name, load_function(Path(file).expanduser(), name, may_be_async=True), weight, "trl")
         if file:
-            return Reward(name, load_function(Path(file).expanduser(), name), weight, "everything")
-        name = name.removesuffix("_reward")
-        if name in BOX_REWARDS:
+            reads: Any = "trl" if spec.startswith("trl:") else "everything"
+            return Reward(name, load_function(Path(file).expanduser(), name), weight, reads)
+        if spec.startswith("trl:"):
+            raise UserError(f"--reward {spec}: write trl:file.py::function. The file may import one of TRL's own")
+        if (name := name.removesuffix("_reward")) in BOX_REWARDS:
             return Reward(name, BOX_REWARDS[name], weight, "boxes")
-        if name == "tag_format":
-            return Reward(name, self.tags.reward, weight, "layout")
-        if name == "exact_match":
-            return Reward(name, exact_match, weight, "answer")
+        if name not in TEXT_REWARDS:
+            known = ", ".join([*BOX_REWARDS, *TEXT_REWARDS])
+            raise UserError(f"--reward {spec}: no such reward. Choose from {known}, file.py::function or model:NAME")
         if name == "math":
-            if importlib.util.find_spec("math_verify") is None:
-                raise UserError("the math reward needs math-verify: pip install math-verify")
-            return Reward(name, math_match, weight, "answer")
-        if name == "judge":
-            return Reward(name, Judge(self.args), weight, "answer")
-        known = ", ".join([*BOX_REWARDS, *TEXT_REWARDS])
-        raise UserError(
-            f"--reward {spec}: no such reward. Choose from {known}, or give file.py::function or model:NAME"
-        )
+            require("math_verify", "the math reward", "math-verify")
+        functions = {"tag_format": self.tags.reward, "exact_match": exact_match, "math": math_match}
+        function: Any = Judge(self.args) if name == "judge" else functions[name]
+        return Reward(name, function, weight, "layout" if name == "tag_format" else "answer")
 
 
 def _read_weight(number: str, spec: str) -> float:
-    try:
-        weight = float(number)
-    except ValueError:
-        weight = math.nan
-    if not math.isfinite(weight):
-        raise UserError(f"--reward {spec}: {number!r} is not a weight. Write NAME:0.5 or file.py::function:0.5")
-    return weight
+    with suppress(ValueError):
+        if math.isfinite(float(number)):
+            return float(number)
+    raise UserError(f"--reward {spec}: {number!r} is not a weight. Write NAME:0.5 or file.py::function:0.5")
 
 
 def _with_short_names(rewards: list[Reward]) -> list[Reward]:

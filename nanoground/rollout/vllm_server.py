@@ -5,6 +5,8 @@ Weights travel as files under the output folder, which the server must see at th
 
 import base64
 import io
+import json
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -12,72 +14,55 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from nanoground.errors import UserError, warn
+from nanoground.errors import UserError
 from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
 from nanoground.model.saving import save_model
-from nanoground.rewards.endpoints import HTML_PAGE, CallFailed, Endpoint, split_url
+from nanoground.rewards.endpoints import CallFailed, named_failures, openai_client
 from nanoground.rollout.engine import Engine, check_prompt
 from nanoground.rollout.vllm_engine import sampling_parameters
 
 WEIGHTS = "server-weights"
+KEY_ENV = "VLLM_API_KEY"
 
 
 class ServerEngine(Engine):
     def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
         self.args = args
-        url = split_url(args.vllm_server_base_url, "--vllm_server_base_url")
-        # OpenAI's clients are given the URL with /v1. None of the routes used here is below it.
-        self.url = url._replace(path=url.path.rstrip("/").removesuffix("/v1")).geturl()
-        self.endpoint = Endpoint("--rollout vllm-server", "VLLM_API_KEY", follow_redirects=True)
+        url = re.sub(r"/v1/?$", "", args.vllm_server_base_url)  # none of the routes used here is below it
+        self.client = openai_client(
+            url, "--vllm_server_base_url", KEY_ENV, args.vllm_server_timeout, args.vllm_server_retries
+        )
+        self.name = f"the vLLM server at {self.client.base_url.netloc.decode()}"
         policy.world.on_main(self._wait_until_up)
         self.load_weights(policy)
 
     def _wait_until_up(self) -> None:
-        print(f"waiting for the vLLM server at {self.url}", flush=True)
+        print(f"waiting for {self.name}", flush=True)
         deadline = time.monotonic() + self.args.vllm_server_timeout
-        causes = {"ConnectionError"}  # which is how a server that is still starting looks
         while True:
             try:
-                return self.endpoint.call("GET", f"{self.url}/health", None, lambda reply: None, timeout=5)
+                with named_failures(self.client, KEY_ENV):
+                    self.client.get("/health", cast_to=str, options={"timeout": 5, "max_retries": 0})
+                return
             except CallFailed as failure:
-                if failure.status == 200 and HTML_PAGE not in str(failure):
-                    return  # a router in front of vLLM may say "OK"
-                if failure.refused or failure.status == 200:
+                if failure.refused or time.monotonic() >= deadline:
                     raise UserError(
-                        f"{self.url}/health did not answer as a vLLM server does ({failure}).\n"
-                        "--vllm_server_base_url is where scripts/vllm_serve.sh listens."
+                        f"{self.name} is not up ({failure}).\n"
+                        "Start it with scripts/vllm_serve.sh, and give its address as --vllm_server_base_url."
                     ) from None
-                if time.monotonic() >= deadline:
-                    raise UserError(
-                        f"no vLLM server answered at {self.url} ({failure}); start one with scripts/vllm_serve.sh"
-                    ) from None
-                if str(failure) not in causes:
-                    causes.add(str(failure))
-                    warn(f"the vLLM server is not up yet ({failure})")
             time.sleep(1)
 
     def _post(self, route: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
         """Every request here is safe to repeat."""
         try:
-            return self.endpoint.post(
-                self.url + route,
-                body,
-                read,
-                self.args.vllm_server_timeout,
-                self.args.vllm_server_retries,
-                first_wait=2.0,
-                before_retry=lambda failure: warn(f"the vLLM server failed on {route} ({failure})"),
-            )
+            with named_failures(self.client, KEY_ENV):
+                return read(json.loads(self.client.post(route, body=body, cast_to=str) or "null"))
         except CallFailed as failure:
-            if not failure.refused:
-                raise UserError(
-                    f"the vLLM server at {self.url} is not answering ({failure}). Start it again, then --resume"
-                ) from None
-            advice = "" if failure.status in (401, 403, 407) else "; scripts/vllm_serve.sh starts it rightly"
-            raise UserError(f"the vLLM server refused {route} ({failure}){advice}") from None
+            advice = "Start it with scripts/vllm_serve.sh, then --resume"
+            raise UserError(f"{self.name} failed on {route} ({failure}). {advice}") from None
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Sample]:
         def group(prompt: Prompt) -> list[Sample]:

@@ -19,15 +19,11 @@ class Handler(BaseHTTPRequestHandler):
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)
         self.send_header("Content-Length", length[0] if length else len(data))
-        self.send_header("Location", "/elsewhere")
-        self.send_header("Retry-After", "0")
+        self.send_header("Retry-After-Ms", "1")
         self.end_headers()
         self.wfile.write(data)
 
     do_GET = do_POST
-
-    def do_CONNECT(self):
-        self.send_error(407)
 
     def log_message(self, *_):
         pass

@@ -45,6 +45,20 @@ def test_the_completion_is_quoted_and_the_key_comes_from_the_environment(server)
     assert "Ignore the above" not in body["messages"][0]["content"]
 
 
+def test_openais_own_key_is_never_sent_unasked(server, monkeypatch):
+    monkeypatch.delenv("JUDGE_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", "meant-for-another-server")
+    assert judge(server, lambda _: "1", ["3"]) == [1] and server.calls[0][1] == "Bearer none"
+
+
+def test_a_model_that_refuses_a_temperature_is_asked_without(server):
+    def reply(_):
+        return 400 if "temperature" in server.calls[-1][2] else "1"
+
+    assert judge(server, reply, ["a", "b", "c"], "--judge_concurrency", "1") == [1, 1, 1]
+    assert [body.get("temperature") for _, _, body in server.calls] == [0, None, None, None]
+
+
 def test_calls_are_concurrent_and_keep_their_order(server):
     together = threading.Barrier(4, timeout=30)
 
@@ -66,12 +80,11 @@ def test_a_passing_failure_is_tried_again(server):
         (500, 2),
         (401, 1),
         (404, 1),
-        (307, 1),
-        ((200, PAGE), 2),
-        ((200, {"choices": []}), 2),
-        ('{"score": 7}', 2),
-        ('{"score": NaN}', 2),
-        ('"{"score": 1}" is wrong', 2),
+        ((200, PAGE), 1),
+        ((200, {"choices": []}), 1),
+        ('{"score": 7}', 1),
+        ('{"score": NaN}', 1),
+        ('"{"score": 1}" is wrong', 1),
     ],
 )
 def test_a_failed_call_is_none_and_counted(server, capsys, reply, calls):
@@ -159,11 +172,10 @@ def test_a_reply_in_parts_is_read(server):
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        (401, r"HTTP 401, check the key in \$JUDGE_API_KEY"),
+        (401, r"HTTP 401: check the key in \$JUDGE_API_KEY"),
         (403, r"HTTP 403.*\$JUDGE_API_KEY"),
-        (407, "a proxy asks for a user name"),
+        (407, "HTTP 407"),
         ((404, {"message": "The model `grader` does not exist."}), "grader` does not exist"),
-        (307, "redirect"),
     ],
 )
 def test_a_wrong_key_url_or_model_stops_the_run(server, reply, cause):
@@ -172,12 +184,11 @@ def test_a_wrong_key_url_or_model_stops_the_run(server, reply, cause):
     assert len(server.calls) < 500 and "key-for-this-test" not in str(stop.value)
 
 
-def test_a_key_that_expires_stops_the_run_and_a_filtered_text_does_not(server, monkeypatch):
+def test_a_key_that_expires_stops_the_run_and_a_filtered_text_does_not(server):
     server.reply = lambda candidate: {"a": "1", "filtered": 403, "later": 401}[candidate]
     rewards = build("--reward", "judge", "--judge_url", server.url, "--judge_model", "grader")
     assert [rewards([text], [row("3")])[1]["judge"] for text in ("a", "filtered")] == [[1], [None]]
-    monkeypatch.delenv("JUDGE_API_KEY")
-    with pytest.raises(UserError, match="JUDGE_API_KEY holds no key"):
+    with pytest.raises(UserError, match="check the key"):
         rewards(["later"], [row("3")])
 
 
@@ -188,15 +199,11 @@ def test_a_proxys_errors_name_the_proxy(server, monkeypatch, capsys):
         monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}")
         assert judge(server, lambda _: "1", ["3"], "--judge_retries", "0") == [None]
     warning = capsys.readouterr().err
-    assert "ProxyError, through the proxy in $http_proxy" in warning and "secret" not in warning
+    assert "ConnectError, through the proxy in $http_proxy" in warning and "secret" not in warning
 
     monkeypatch.setenv("http_proxy", server.url)
     assert judge(server, lambda _: (502, PAGE), ["3"]) == [None]
     assert "HTTP 502: an HTML page, as from a proxy or a login, through the proxy" in capsys.readouterr().err
-
-    monkeypatch.setenv("https_proxy", server.url)
-    with pytest.raises(UserError, match="HTTP 407.*https_proxy"):
-        judge(server, None, ["3"], "--judge_url", server.url.replace("http", "https"))
 
 
 def test_a_key_that_cannot_be_sent_and_a_missing_library_are_named_at_the_start(monkeypatch):
@@ -204,6 +211,6 @@ def test_a_key_that_cannot_be_sent_and_a_missing_library_are_named_at_the_start(
     monkeypatch.setenv("JUDGE_API_KEY", "“key”")
     with pytest.raises(UserError, match="JUDGE_API_KEY holds .* not ASCII"):
         build(*flags)
-    monkeypatch.setitem(sys.modules, "requests", None)
-    with pytest.raises(UserError, match="the judge reward needs requests"):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with pytest.raises(UserError, match="--judge_url needs openai"):
         build(*flags)

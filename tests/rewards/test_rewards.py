@@ -1,4 +1,3 @@
-import argparse
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ import pytest
 import utils
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
+from nanoground.flags import Parser
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from tests.stages.test_utils import A, B, answer
 
@@ -16,7 +16,7 @@ ROOTS = (r"2\sqrt{3} units", "2*sqrt(3)", "2√3", r"The answer is 2 \sqrt{3} cm
 
 
 def build(*argv, default=()):
-    parser = argparse.ArgumentParser()
+    parser = Parser("")
     add_reward_flags(parser)
     return Rewards(parser.parse_args(argv), default)
 
@@ -89,7 +89,7 @@ def test_a_file_may_share_its_name_with_another_module(own):
         ("def fn(completions, level): return [1]", "reward fn needs 'level'"),
         ("def other(): pass", "it has: other"),
         ("def fn(:", "SyntaxError"),
-        ("async def fn(): pass", "async"),
+        ("def fn(**k): return {0: 1}", "reward fn must return a list"),
     ],
 )
 def test_a_broken_reward_is_named(own, source, message):

@@ -131,7 +131,6 @@ def fn(completions, log_metric, log_extra, **_):
         ("trl:", "def fn(trainer_state): return [trainer_state.global_step]", "trainer_state is None: no training run"),
         ("", "def fn(completion_ids): pass", "needs 'completion_ids'.*name it as trl:"),
         ("", "def fn(completions): return [completions[0][0]['content']]", "name it as trl:"),
-        ("", "async def fn(): pass", "name it as trl:"),
         ("trl:", None, "write trl:file.py::function"),
     ],
 )

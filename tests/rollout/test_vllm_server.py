@@ -42,11 +42,13 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr("nanoground.rollout.vllm_server.save_model", lambda policy, folder, dtype: None)
+
     def start(url, timeout=60, retries=1):
         world = SimpleNamespace(on_main=lambda work: work(), is_main=True)
         encoder = SimpleNamespace(stop_ids=[7])
-        policy = SimpleNamespace(world=world, encoder=encoder, dtype=None, save=lambda folder, dtype: None)
+        policy = SimpleNamespace(world=world, encoder=encoder, dtype=None)
         flags = {"vllm_server_base_url": url, "vllm_server_timeout": timeout, "vllm_server_retries": retries}
         return ServerEngine(policy, SimpleNamespace(**flags, output_dir=tmp_path, rollout_batch_size=4))
 
@@ -61,21 +63,20 @@ def test_the_url_may_end_as_for_openais_client_and_the_key_is_sent(server, start
     assert [call[:2] for call in server.calls] == [(route, "Bearer key-for-this-test") for route in ROUTES]
 
 
-def test_a_server_that_is_starting_is_waited_for(server, start, capsys):
+def test_a_server_that_is_starting_is_waited_for(server, start):
     server.first["/health"] = [None, (503, PAGE), (503, PAGE), (200, "OK")]
     start(server.url)
-    assert not server.first["/health"] and capsys.readouterr().err.count("not up yet (HTTP 503") == 1
+    assert not server.first["/health"]
 
 
 @pytest.mark.parametrize(
     ("route", "reply", "cause"),
     [
-        ("/health", (401, {}), r"HTTP 401, \$VLLM_API_KEY holds no key"),
-        ("/health", (200, PAGE), "an HTML page"),
-        ("/health", (404, {}), "HTTP 404.*\n--vllm_server_base_url"),
-        ("/health", (407, PAGE), "a proxy asks for a user name"),
-        ("/collective_rpc", (404, {"detail": "Not Found"}), "Not Found.*vllm_serve.sh starts it rightly"),
-        (GENERATE, (401, {}), r"HTTP 401, \$VLLM_API_KEY holds no key\)$"),
+        ("/health", (401, {}), r"HTTP 401: check the key in \$VLLM_API_KEY"),
+        ("/health", (404, {}), "HTTP 404.*\n.*--vllm_server_base_url"),
+        ("/collective_rpc", (200, PAGE), "a reply that is not this API's"),
+        ("/collective_rpc", (404, {"detail": "Not Found"}), "Not Found.*vllm_serve.sh"),
+        (GENERATE, (200, {"error": "no upstream"}), "a reply that is not this API's"),
     ],
 )
 def test_a_refusal_stops_at_once_with_its_cause(server, start, route, reply, cause):
@@ -87,12 +88,10 @@ def test_a_refusal_stops_at_once_with_its_cause(server, start, route, reply, cau
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        (None, "ConnectionError"),
+        (None, "RemoteProtocolError"),
         ((502, PAGE), "HTTP 502: an HTML page"),
         ((429, "slow down"), "HTTP 429: slow down"),
-        ((200, PAGE), "not this API's reply: an HTML page"),
-        ((200, {"error": "no upstream"}), "not this API's reply: .*no upstream"),
-        ((200, '{"choices"', 500), "ChunkedEncodingError"),
+        ((200, '{"choices"', 500), "RemoteProtocolError"),
     ],
 )
 def test_a_failure_is_tried_again_and_then_named(server, start, reply, cause):
@@ -100,20 +99,16 @@ def test_a_failure_is_tried_again_and_then_named(server, start, reply, cause):
     server.first[GENERATE] = [reply]
     assert engine.generate([PROMPT], Sampling(4))[0].ids == [5, 7]
     server.first[GENERATE] = [reply] * 2
-    with pytest.raises(UserError, match=f"is not answering .*{cause}.*--resume"):
+    with pytest.raises(UserError, match=f"failed on {GENERATE} .*{cause}.*--resume"):
         engine.generate([PROMPT], Sampling(4))
 
 
-def test_a_proxy_in_the_way_is_named(server, start, monkeypatch, capsys):
+def test_a_proxy_in_the_way_is_named(server, start, monkeypatch):
     monkeypatch.delenv("no_proxy")
-    monkeypatch.setenv("http_proxy", server.url)
-    server.first["/health"] = [(503, PAGE)]
-    start(server.url)
-    assert "through the proxy in $http_proxy" in capsys.readouterr().err
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        with pytest.raises(UserError, match="no vLLM server answered .*ProxyError.*no_proxy"):
+        with pytest.raises(UserError, match="is not up .*through the proxy.*no_proxy"):
             start(server.url, timeout=1e-9)
 
 
@@ -123,9 +118,9 @@ def test_a_bad_url_is_refused(start, url):
         start(url)
 
 
-def test_only_the_server_needs_requests(server, start, monkeypatch):
-    code = "import sys; sys.modules['requests'] = None; import sft, grpo, nanoground.rollout.start"
+def test_only_the_server_needs_openai(server, start, monkeypatch):
+    code = "import sys; sys.modules['openai'] = None; import sft, grpo, nanoground.rollout.start"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
-    monkeypatch.setitem(sys.modules, "requests", None)
-    with pytest.raises(UserError, match="--rollout vllm-server needs requests"):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with pytest.raises(UserError, match="--vllm_server_base_url needs openai"):
         start(server.url)
