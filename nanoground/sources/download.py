@@ -45,7 +45,8 @@ def download(
             except (requests.RequestException, _BadReply) as error:
                 have = partial.stat().st_size if partial.exists() else 0
                 failures, furthest = (0, have) if have > furthest else (failures + 1, furthest)
-                status = error.response.status_code if isinstance(error, requests.HTTPError) else 0
+                response = error.response if isinstance(error, requests.HTTPError) else None
+                status = response.status_code if response is not None else 0
                 if failures >= ATTEMPTS or status in (400, 401, 403, 404, 410):
                     kind = str(error) if isinstance(error, _BadReply) else type(error).__name__
                     cause = f"HTTP {status}" if status else kind
