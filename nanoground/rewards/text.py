@@ -4,8 +4,10 @@ import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from nanoground.errors import UserError
+from nanoground.flags import Args
 from nanoground.rewards.sampled import is_thinking
 
 THINK_START, THINK_END = "<think>", "</think>"  # as chat templates write them
@@ -25,6 +27,14 @@ class Tags:
 
     think: str = "think"
     answer: str = "answer"
+
+    @classmethod
+    def of(cls, args: Args) -> Self:
+        think = "think" if args.think_tag is None else args.think_tag.strip("<> ")
+        answer = "answer" if args.answer_tag is None else args.answer_tag.strip("<> ")
+        if not answer or think == answer or set(think + answer) & set("<>/"):
+            raise UserError("--think_tag and --answer_tag take two different names, such as reasoning and solution")
+        return cls(think, answer)
 
     def inside(self, text: str) -> str | None:
         """The text of the last answer tag, so that a list of guesses earns one guess's reward."""

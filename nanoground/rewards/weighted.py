@@ -47,7 +47,7 @@ class Rewards:
     """The rewards that `--reward` names. Build it before the model loads, so that a bad one fails early."""
 
     def __init__(self, args: Args, default: Sequence[str] = ()) -> None:
-        self.tags = _read_tags(args)
+        self.tags = Tags.of(args)
         self.args = args
         self.rewards = _with_short_names([self._load(spec) for spec in args.reward or default])
         self.models = [reward.function for reward in self.rewards if isinstance(reward.function, RewardModel)]
@@ -182,11 +182,3 @@ def _with_short_names(rewards: list[Reward]) -> list[Reward]:
     """As in TRL, a model goes by the last part of its name; but by all of it where two rewards would share that."""
     short = [Path(reward.name).name or reward.name for reward in rewards]
     return [replace(reward, name=name) if short.count(name) == 1 else reward for reward, name in zip(rewards, short)]
-
-
-def _read_tags(args: Args) -> Tags:
-    think = "think" if args.think_tag is None else args.think_tag.strip("<> ")
-    answer = "answer" if args.answer_tag is None else args.answer_tag.strip("<> ")
-    if not answer or think == answer or set(think + answer) & set("<>/"):
-        raise UserError("--think_tag and --answer_tag take two different names, such as reasoning and solution")
-    return Tags(think, answer)
