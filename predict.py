@@ -14,30 +14,22 @@ from pathlib import Path
 from nanoground import flags
 from nanoground.errors import UserError, run_main, warn
 from nanoground.evaluation import exports
-from nanoground.evaluation.answers import AnswerReader, explain
-from nanoground.evaluation.detector import Counts, Detector, add_reading_flags, find_photos
+from nanoground.evaluation.answers import explain
+from nanoground.evaluation.detector import Counts, Detector, add_detector_flags, find_photos
 from nanoground.files import fresh_output, write_json
-from nanoground.rewards.text import Tags
 
 
-# fmt: off
 def build_parser() -> flags.Parser:
-    parser = flags.Parser(__doc__)
-    add = parser.add_argument
-    add("--model", required=True, help="a hub name, or a folder such as a run's final/")
+    parser = flags.Parser(__doc__, "--model MODEL --images PHOTO_OR_FOLDER ... --output_dir DIR [flags]")
+    add, more = parser.group("photos in, boxes out")
     add("--images", required=True, nargs="+", action="extend", metavar="PHOTO_OR_FOLDER", help="with their subfolders")
-    add("--query", nargs="+", action="extend", default=[], metavar="TEXT",
-        help="what to find, each in a question of its own (default: the checkpoint's classes)")
-    add("--min_score", type=flags.SHARE, default=0.0, help="leave out boxes with a lower score (default: 0)")
-    add("--output_dir", required=True, type=Path, help="a new or empty folder")
+    add("--query", nargs="+", action="extend", default=[], help="what to find (default: the checkpoint's classes)")
+    add("--min_score", type=flags.SHARE, default=0.0, help="leave out boxes with a lower score")
+    add("--output_dir", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     add("--yolo", action="store_true", help="also write YOLO labels: labels/, data.yaml and classes.txt")
-    add("--report_photos", type=flags.NATURAL, default=300, help="most photos in report.html (default: 300)")
-    add("--seed", type=flags.NATURAL, default=0, help="of a random model (default: 0)")
-    add_reading_flags(parser)
-    flags.add_model_flags(parser)
-    flags.add_rollout_flags(parser, ("vllm", "transformers"))
+    more("--report_photos", type=flags.NATURAL, default=300, help="most photos in report.html")
+    add_detector_flags(parser)
     return parser
-# fmt: on
 
 
 def describe(counts: Counts, other_files: int, lenient: bool, limit: int) -> list[str]:
@@ -55,19 +47,17 @@ def describe(counts: Counts, other_files: int, lenient: bool, limit: int) -> lis
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    flags.check_flags(args)
 
-    # 1. Everything that can be wrong with the input, before the model loads.
+    # 1. What can be wrong with the photos and the folder, before the model loads.
     photos, other_files = find_photos(args.images)
     root = exports.common_folder(args.images)
     if args.yolo:
         exports.check_yolo_names(photos, root)
-    detector = Detector(args, AnswerReader(Tags(args.think_tag, args.answer_tag), args.lenient))
-    queries = detector.queries(args.query)
-    # The checkpoint's classes keep the numbers that they had in its data set, whichever of them are asked for.
-    classes = list(dict.fromkeys([*detector.classes, *queries])) if set(queries) & set(detector.classes) else queries
 
     with fresh_output(args.output_dir) as folder:
+        detector = Detector(args)
+        queries = detector.queries(args.query)
+
         # 2. The answers, a photo at a time. If the run is stopped, what is done is kept and exported.
         detections, done, stopped = folder / "detections.jsonl", 0, None
         with open(detections, "w", encoding="utf-8") as file:
@@ -85,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"none of the {len(photos):,} photos could be read or run")
 
     # 3. The other files; summary.json last.
+    # The checkpoint's classes keep the numbers that they had in its data set, whichever of them are asked for.
+    classes = list(dict.fromkeys([*detector.classes, *queries])) if set(queries) & set(detector.classes) else queries
     counts = detector.counts
     notes = describe(counts, other_files, args.lenient, args.max_completion_length)
     notes += [f"The run was stopped after {done:,} of {len(photos):,} photos."] if stopped else []

@@ -1,38 +1,40 @@
 """A model as a detector: photos and queries in, scored boxes in each photo's own pixels out."""
 
 import os
-from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nanoground import flags
 from nanoground.data.images import IMAGE_SUFFIXES, image_size
 from nanoground.data.rows import Row
 from nanoground.data.wording import SLOT, Wording
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.detection import ClassNames
-from nanoground.flags import COUNT, Args
+from nanoground.evaluation.inference import Predictor
+from nanoground.model.loading import ModelSource
 from nanoground.model.settings import Settings
+from nanoground.rewards.text import Tags
 from nanoground.sources.photo_index import files_under
 from nanoground.utils import valid_box
-
-if TYPE_CHECKING:
-    from nanoground.evaluation.inference import Predictor
 
 Line = dict[str, Any]  # of detections.jsonl
 NAMED = 20  # bad photos that are named on the terminal
 
 
-def add_reading_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("how the answers are read").add_argument
-    add("--max_completion_length", type=COUNT, default=256, help="tokens in an answer (default: 256)")
+def add_detector_flags(parser: flags.Parser) -> None:
+    add, more = parser.group("the answers")
+    add("--model", required=True, help="a hub name, or a folder such as a run's final/")
+    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens in an answer")
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
-    add("--think_tag", default="think", metavar="NAME", help="of the reasoning before an answer (default: think)")
-    add("--answer_tag", default="answer", metavar="NAME", help="around an answer, if it has one (default: answer)")
+    more("--think_tag", help="name of the tag around the reasoning before an answer (default: think)")
+    more("--answer_tag", help="name of the tag around an answer, if it has one (default: answer)")
+    more("--seed", type=flags.NATURAL, default=0, help="of a random model")
+    flags.add_model_flags(parser)
+    flags.add_rollout_flags(parser, ("vllm", "transformers"))
 
 
 def find_photos(places: Sequence[str | Path]) -> tuple[list[str], int]:
@@ -83,23 +85,16 @@ class _Rows(Sequence[Row]):
 
 
 class Detector:
-    def __init__(self, args: Args, reader: AnswerReader):
-        self.args, self.reader, plain = args, reader, copy(args)
-        plain.native_prompt = False
-        self.settings = Settings.of(plain)  # needs no torch, so a mistake shows at once
-        self.classes = list(self.settings.classes)
-        self.names = ClassNames(self.classes)
+    def __init__(self, args: flags.Args):
+        flags.check_flags(args)
+        self.args, self.reader = args, AnswerReader(Tags.of(args), args.lenient)
+        native = ModelSource(args.model, args.seed).family.native_prompt()
+        if args.native_prompt is None and not args.box_format and not Settings.of(args, native=native).tuned:
+            args.native_prompt = bool(native)
+        self.predictor = Predictor(args)
+        self.settings = self.predictor.settings
+        self.classes, self.names = list(self.settings.classes), ClassNames(self.settings.classes)
         self.counts = Counts()  # of the latest call
-        self.predictor: Predictor | None = None
-
-    def _load(self) -> "Predictor":
-        from nanoground.evaluation.inference import Predictor
-        from nanoground.model.loading import ModelSource
-
-        args = self.args
-        if args.native_prompt is None and not self.settings.tuned and not args.box_format:
-            args.native_prompt = bool(ModelSource(args.model, args.seed).family.native_prompt())
-        return Predictor(args)
 
     def queries(self, given: str | Sequence[str] = ()) -> list[str]:
         """Those that were given, or else the checkpoint's classes. One that is a class takes the class's spelling."""
@@ -107,11 +102,7 @@ class Detector:
         if not all(given):
             raise UserError("a --query is empty")
         if not given and not self.classes:
-            if (final := Path(self.args.model, "final")).is_dir():
-                raise UserError(f"{self.args.model} is a run's folder; did you mean --model {final}?")
-            raise UserError(
-                f"{self.args.model} is no checkpoint that remembers its classes; say what to find with --query"
-            )
+            raise UserError(f"{self.args.model} remembers no classes; say what to find with --query")
         question = self.settings.question
         queries = list(dict.fromkeys(self.names.find(query) or query for query in given)) or self.classes
         if question and SLOT not in question and not set(queries) <= set(self.classes):
@@ -133,20 +124,18 @@ class Detector:
         if self.classes and self.settings.question is None:
             warn("the model's training rows had no question in common, so it is asked in our wording")
         asked = [self.settings.objects] if at_once else queries
-        self.predictor, self.counts = self.predictor or self._load(), Counts()
+        self.counts = Counts()
 
-        answers = self.predictor.stream(_Rows(self.predictor.settings.wording, photos, asked))
+        answers = self.predictor.stream(_Rows(self.settings.wording, photos, asked))
         for photo, *own in zip(photos, *[answers] * len(asked), strict=True):
-            completions = [one for one in own if isinstance(one, Completion)]
-            if len(completions) < len(own):
-                cause = next(str(one) for one in own if not isinstance(one, Completion)).partition("): ")[2]
+            if cause := next((str(one) for one in own if isinstance(one, UserError)), None):
                 self.counts.bad_photos[photo] = cause
                 if len(self.counts.bad_photos) <= NAMED:
                     warn(f"passing over {photo}: {cause}")
                 continue
             self.counts.photos += 1
             size = image_size(photo)
-            for number, completion in enumerate(completions):
+            for number, completion in enumerate(own):
                 boxes, remarks = self._boxes(completion, None if at_once else queries[number], size, min_score)
                 for query in queries if at_once else [queries[number]]:
                     kept = [box for box in boxes if box["label"] == query]

@@ -1,12 +1,11 @@
-"""From detections.jsonl to the files that other tools read, and to the report. Each streams, a photo at a time."""
+"""From detections.jsonl to the files that other tools read, and to the report."""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import IO
 
 from nanoground.data.wording import SLOT, Wording
 from nanoground.errors import UserError
@@ -36,41 +35,24 @@ def _in_unit(box: dict, photo: Line) -> list[float]:
     return [value / photo[side] for value, side in zip(box["bbox"], ("width", "height") * 2)]
 
 
-def _write_array(file: IO[str], items: Iterable[dict]) -> None:
-    file.write("[")
-    file.writelines(",\n"[not number :] + json.dumps(item) for number, item in enumerate(items))
-    file.write("\n]")
-
-
 def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) -> None:
     """A COCO data set, whose annotations also have a score."""
     ids = {name: number for number, name in enumerate(classes, 1)}
-
-    def images() -> Iterator[dict]:
-        for number, photo in enumerate(_photos(detections), 1):
-            name = Path(os.path.relpath(photo["image"], root)).as_posix()
-            yield {"id": number, "file_name": name, "width": photo["width"], "height": photo["height"]}
-
-    def annotations() -> Iterator[dict]:
-        boxes = ((image, box) for image, photo in enumerate(_photos(detections), 1) for box in photo["boxes"])
-        for number, (image, box) in enumerate(boxes, 1):
+    categories = [{"id": number, "name": name, "supercategory": ""} for name, number in ids.items()]
+    images: list[dict] = []
+    annotations: list[dict] = []
+    for image, photo in enumerate(_photos(detections), 1):
+        name = Path(os.path.relpath(photo["image"], root)).as_posix()
+        images.append({"id": image, "file_name": name, "width": photo["width"], "height": photo["height"]})
+        for box in photo["boxes"]:
             x1, y1, x2, y2 = box["bbox"]
             width, height = round(x2 - x1, 4), round(y2 - y1, 4)
-            place = {
-                "bbox": [x1, y1, width, height],
-                "area": round(width * height, 4),
-                "segmentation": [],
-                "iscrowd": 0,
-            }
-            yield {"id": number, "image_id": image, "category_id": ids[box["label"]], **place, "score": box["score"]}
-
-    categories = ({"id": number, "name": name, "supercategory": ""} for name, number in ids.items())
+            one = {"id": len(annotations) + 1, "image_id": image, "category_id": ids[box["label"]], "iscrowd": 0}
+            place = {"bbox": [x1, y1, width, height], "area": round(width * height, 4), "segmentation": []}
+            annotations.append(one | place | {"score": box["score"]})
+    about = {"info": {"description": "model-labelled with nanoground"}, "licenses": []}
     with replacing(path) as partial, open(partial, "w", encoding="utf-8") as file:
-        file.write('{"info": {"description": "model-labelled with nanoground"}, "licenses": []')
-        for key, items in (("categories", categories), ("images", images()), ("annotations", annotations())):
-            file.write(f',\n"{key}": ')
-            _write_array(file, items)
-        file.write("}\n")
+        json.dump(about | {"categories": categories, "images": images, "annotations": annotations}, file)
 
 
 def _label_name(photo: str, root: str) -> Path:
@@ -104,16 +86,11 @@ def build_page(detections: Path, title: str, note: str, queries: Sequence[str], 
     rows, graded = [], []
     for photo in (photo for number, photo in enumerate(_photos(detections)) if number in shown):
         row = Wording(False, question=SLOT).row(photo["image"], [photo["image"]], ", ".join(queries), answer="")
-        items = [
-            {
-                "label": f"{box['label']} {box['score']:.2f}",
-                "bbox": [min(1.0, value) for value in _in_unit(box, photo)],
-            }
-            for box in photo["boxes"]
-        ]
-        text = [
-            f"{item['label']} {[round(value) for value in box['bbox']]}" for item, box in zip(items, photo["boxes"])
-        ]
+        items, text = [], []
+        for box in photo["boxes"]:
+            label = f"{box['label']} {box['score']:.2f}"
+            items.append({"label": label, "bbox": [min(1.0, value) for value in _in_unit(box, photo)]})
+            text.append(f"{label} {[round(value) for value in box['bbox']]}")
         text += [f"{query}: {line['completion']}" for query, line in photo["unreadable"].items()]
         cause = next((line["unreadable"] for line in photo["unreadable"].values()), None)
         figures = {"lowest score": min(box["score"] for box in photo["boxes"])} if items else {}

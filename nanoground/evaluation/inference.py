@@ -2,9 +2,9 @@
 
 import gc
 import math
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from tqdm import tqdm
@@ -26,33 +26,38 @@ from nanoground.rollout.start import start_engine
 CHECKED_ROWS, CHECKED_TOKENS = 8, 64  # on which the engine is compared with the model: enough to reach the digits
 
 
+@dataclass
 class _Chunks:
-    def __init__(self, rows: Sequence[Row], encoder: PromptEncoder):
-        self.rows, self.encoder = rows, encoder
+    rows: Sequence[Row]
+    encoder: PromptEncoder
 
-    def __getitem__(self, numbers: Sequence[int]) -> list[Prompt | str]:
-        return self.encoder.encode_all([self.rows[i] for i in numbers])
+    def __getitem__(self, numbers: Sequence[int]) -> dict[int, Prompt | UserError]:
+        """By row number: the prompt, or why the row cannot be run."""
+        image = cache(self.encoder._encode_image)
+        results: dict[int, Prompt | UserError] = {}
+        for i in numbers:
+            try:
+                results[i] = self.encoder.encode(row := self.rows[i], list(map(image, row.images)))
+            except UserError as error:
+                results[i] = error
+        return results
 
 
-def _encoded(
-    policy: Policy, rows: Sequence[Row], numbers: range, batch_size: int
-) -> Generator[tuple[dict[int, Prompt], dict[int, str]], None, None]:
-    """A chunk at a time, by row number: the prompts, and why the other rows cannot be run."""
-    size = min(batch_size, 128)
+def _encoded(policy: Policy, rows: Sequence[Row], numbers: range) -> Iterator[dict[int, Prompt | UserError]]:
+    size = min(policy.args.rollout_batch_size, 128)
     chunks = [numbers[i : i + size] for i in range(0, len(numbers), size)]
     quiet = not policy.world.is_main or len(chunks) < 2
-    prepared = prefetch(_Chunks(rows, policy.encoder), chunks, policy.loader_workers)
-    with closing(prepared), tqdm(desc="answers", total=len(numbers), leave=False, disable=quiet) as bar:
-        for chunk, results in zip(chunks, prepared):
-            prompts = {i: result for i, result in zip(chunk, results) if isinstance(result, Prompt)}
-            yield prompts, {i: result for i, result in zip(chunk, results) if isinstance(result, str)}
+    with tqdm(desc="answers", total=len(numbers), leave=False, disable=quiet) as bar:
+        for chunk in prefetch(_Chunks(rows, policy.encoder), chunks, policy.loader_workers):
+            yield chunk
             bar.update(len(chunk))
 
 
-def _count_as_wrong(reasons: dict[int, str]) -> int:
-    for reason in list(reasons.values())[:3]:
-        warn(f"counted as wrong: {reason}")
-    return len(reasons)
+def _count_as_wrong(rows: Sequence[Row], results: Mapping[int, object]) -> int:
+    dropped = [i for i, result in results.items() if isinstance(result, UserError)]
+    for i in dropped[:3]:
+        warn(f"counted as wrong: {rows[i].where} (id {rows[i].id}): {results[i]}")
+    return len(dropped)
 
 
 def _completion(encoder: PromptEncoder, sample: Sample) -> Completion:
@@ -66,27 +71,23 @@ def _completion(encoder: PromptEncoder, sample: Sample) -> Completion:
     return Completion(text, sample.truncated, scales, scores)
 
 
-def _answers(
-    engine: Engine, rows: Sequence[Row], numbers: range, args: Args
-) -> Generator[tuple[dict[int, Completion], dict[int, str]], None, None]:
-    with closing(_encoded(engine.policy, rows, numbers, args.rollout_batch_size)) as chunks:
-        for prompts, reasons in chunks:
-            samples = engine.generate(list(prompts.values()), Sampling(args.max_completion_length))
-            yield dict(zip(prompts, (_completion(engine.policy.encoder, sample) for sample in samples))), reasons
+def _answers(engine: Engine, rows: Sequence[Row], numbers: range, limit: int) -> Iterator[Completion | UserError]:
+    """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
+    for chunk in _encoded(engine.policy, rows, numbers):
+        samples = iter(engine.generate([one for one in chunk.values() if isinstance(one, Prompt)], Sampling(limit)))
+        for one in chunk.values():
+            yield _completion(engine.policy.encoder, next(samples)) if isinstance(one, Prompt) else one
 
 
 def generate_answers(engine: Engine, rows: Sequence[Row], args: Args) -> tuple[list[str], int]:
     """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
-    world = engine.policy.world
-    texts: list[tuple[int, Completion]] = []
-    dropped = 0
-    for completions, reasons in _answers(engine, rows, range(world.rank, len(rows), world.size), args):
-        texts += completions.items()
-        dropped += _count_as_wrong(reasons)
-    by_row = dict(world.gather(texts))
+    world, limit = engine.policy.world, args.max_completion_length
+    numbers = range(world.rank, len(rows), world.size)
+    own = dict(zip(numbers, _answers(engine, rows, numbers, limit), strict=True))
+    by_row = dict(world.gather([(i, one) for i, one in own.items() if isinstance(one, Completion)]))
     if (cut := sum(text.truncated for text in by_row.values())) and world.is_main:
-        warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {args.max_completion_length}")
-    return [by_row.get(i, "") for i in range(len(rows))], sum(world.gather([dropped]))
+        warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {limit}")
+    return [by_row.get(i, "") for i in range(len(rows))], sum(world.gather([_count_as_wrong(rows, own)]))
 
 
 class Predictor:
@@ -125,11 +126,7 @@ class Predictor:
         return texts
 
     def stream(self, rows: Sequence[Row]) -> Iterator[Completion | UserError]:
-        """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
-        with closing(_answers(self._started(rows), rows, range(len(rows)), self.args)) as chunks:
-            for completions, reasons in chunks:
-                for i in sorted([*completions, *reasons]):
-                    yield completions[i] if i in completions else UserError(reasons[i])
+        return _answers(self._started(rows), rows, range(len(rows)), self.args.max_completion_length)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
         prompts = [prompt for prompt in self.policy.encoder.encode_all(rows) if isinstance(prompt, Prompt)]
@@ -141,8 +138,9 @@ class Predictor:
         """Of each option and its end of turn, as the answer to its row. A row's options are branches of one tree."""
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
-        for prompts, reasons in _encoded(policy, rows, range(len(rows)), self.args.rollout_batch_size):
-            self.dropped += _count_as_wrong(reasons)
+        for chunk in _encoded(policy, rows, range(len(rows))):
+            self.dropped += _count_as_wrong(rows, chunk)
+            prompts = {i: one for i, one in chunk.items() if isinstance(one, Prompt)}
             places = [(i, j) for i in prompts for j in range(len(options[i]))]
             samples = [Sample(prompts[i], self._as_answer(prompts[i], options[i][j])) for i, j in places]
             for batch in policy.micro_batches(samples):
@@ -152,6 +150,5 @@ class Predictor:
 
     def _as_answer(self, prompt: Prompt, text: str) -> list[int]:
         turn = {"role": "assistant", "content": [{"type": "text", "text": text}]}
-        return self.policy.encoder.encode(
-            replace(prompt.row, messages=[*prompt.row.prompt, turn]), prompt.images
-        ).answer
+        row = replace(prompt.row, messages=[*prompt.row.prompt, turn])
+        return self.policy.encoder.encode(row, prompt.images).answer

@@ -221,18 +221,28 @@ def test_a_stopped_run_keeps_and_exports_what_it_has(export, scripted, monkeypat
     [
         (["--images", "nowhere"], "nowhere: no such photo or folder"),
         (["--images", "empty"], "no photo in empty"),
-        (["--images", "a.png"], "remembers its classes; say what to find with --query"),
+        (["--images", "a.png"], "remembers no classes; say what to find with --query"),
         (["--images", "a.png", "--query", " "], "a --query is empty"),
         (["--images", ".", "--query", "cat", "--yolo"], "2 photos would share the label file a.txt"),
     ],
 )
-def test_bad_input_is_refused_before_the_model_loads(tmp_path, monkeypatch, flags, message):
+def test_bad_input_is_refused_before_the_engine_starts(tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(inference, "Predictor")
+    monkeypatch.delattr(inference, "start_engine")
     Path("empty").mkdir(), Path("a.png").touch(), Path("a.jpg").touch()
     with pytest.raises(UserError, match=message):
         label(LFM2, *flags)
     assert not Path("out").exists()
+
+
+def test_keywords_are_checked_as_flags_are():
+    for bad in ({"precision": "bfloat16"}, {"rollout": "hf"}, {"max_completion_length": 0}, {"answer_tag": "think"}):
+        with pytest.raises(UserError, match=f"--{min(bad)}"):
+            load_detector(LFM2, **bad)
+    with pytest.raises(TypeError, match="no option 'colour'"):
+        load_detector(LFM2, colour=1)
+    detector = load_detector(LFM2, answer_tag="<box>", native_prompt=False, precision="bf16")
+    assert detector.reader.read('<box>[{"bbox": [0, 0, 1, 1]}]</box>').items and not detector.settings.native_prompt
 
 
 @pytest.mark.parametrize(
