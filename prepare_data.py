@@ -30,6 +30,7 @@ from nanoground.data.rows import Row, write_rows
 from nanoground.data.splits import HELD_OUT, Splitter, evaluation_photos, stable_hash, with_val
 from nanoground.errors import UserError, run_main, warn
 from nanoground.files import fresh_output, write_json
+from nanoground.flags import COUNT, NON_NEGATIVE, SHARE, Parser, bounded
 from nanoground.sources import chat_boxes, chats, coco, detection, frames, mgrounding, qa, synthetic, voc, yolo
 
 SPLITS = ["sft", "grpo", "test"]  # those of --shares
@@ -55,91 +56,77 @@ def foreign_flags(source: str) -> set[str]:
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__, "--source KIND [--input PATH] --output DIR [flags]")
     # fmt: off
-    add = parser.add_argument_group("input and output").add_argument
+    add, more = parser.group("input and output")
     add("--source", required=True, choices=list(SOURCES), help="the kind of data set")
-    add("--input", help="voc: a folder; coco, yolo: the JSON or YAML file, or its folder; "
-                        "mgrounding, qa, chats: a local copy or a hub name")
-    add("--images", type=Path, help="the folder of the photos, if they are not with the labels")
-    add("--output", type=Path, required=True, help="a new or empty folder")
+    add("--input", help="voc: a folder; coco, yolo: the JSON or YAML file, or its folder; others: a copy or a hub name")
+    add("--images", type=Path, metavar="DIR", help="the folder of the photos, if they are not with the labels")
+    add("--output", type=Path, metavar="DIR", required=True, help="a new or empty folder")
     add("--exclude", nargs="+", default=[], metavar="EVAL_FILE", help="drop rows whose photo is in these row files")
-    add("--shares", nargs=3, type=float, default=[72, 18, 10], metavar=("SFT", "GRPO", "TEST"),
-        help="each split's share of the rows (default: 72 18 10)")
-    add("--val_share", type=float, default=0.0,
-        help="where there is no validation split, make one of this share of the rows, out of SFT's and GRPO's")
-    add("--limit", type=int, help="mgrounding, qa, chats: stop after this many rows")
-    add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes (default: 0)")
+    add("--shares", nargs=3, type=NON_NEGATIVE, default=[72, 18, 10], metavar=("SFT", "GRPO", "TEST"),
+        help="each split's share")
+    add("--val_share", type=SHARE, default=0.0, help="where there is no validation split, take this share for one")
+    add("--limit", type=COUNT, help="mgrounding, qa, chats: stop after this many rows")
+    add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes")
     add("--skip_bad", action="store_true", help="leave out and count unreadable labels and photos, and go on")
-    add("--skip_image_check", action="store_true", help="do not decode the photos; copies are then known by name only")
+    more("--skip_image_check", action="store_true", help="do not decode the photos; copies are then known by name only")
 
-    add = parser.add_argument_group("questions").add_argument
+    add, more = parser.group("questions")
     add("--labels", nargs="+", default=[], help="ask only for these classes (default: all)")
-    add("--negatives", type=float, default=0.0, help="add this many rows about an absent class per row (default: 0)")
+    add("--negatives", type=SHARE, default=0.0, help="add this many rows about an absent class per row")
     add("--augment", choices=COPIES, default="none", help="for sft and grpo. flip: a mirrored copy; turns: all 7")
-    add("--format_hint", action=argparse.BooleanOptionalAction, default=True,
+    more("--format_hint", action=argparse.BooleanOptionalAction, default=True,
         help='open each question with the answer format and vary the wording; without, ask just "Find LABEL"')
-    add("--question_first", action=argparse.BooleanOptionalAction, default=False, help="put the text before the images")
-    add("--answer_tag", metavar="NAME", help="write each answer as <NAME>answer</NAME>, so that SFT teaches the tag")
+    more("--question_first", action=argparse.BooleanOptionalAction, default=False, help="the text before the images")
+    more("--answer_tag", metavar="NAME", help="write each answer as <NAME>answer</NAME>, so that SFT teaches the tag")
 
-    add = parser.add_argument_group("--source voc, coco and yolo").add_argument
+    add, more = parser.group("--source voc, coco and yolo")
     add("--keep_splits", action="store_true",
         help="follow the data set's own train, valid and test; --shares then divides train between SFT and GRPO")
-    add("--ask", choices=["class", "all"], default="class",
-        help="one question for each class in a photo, or one for all its objects with their labels (default: class)")
+    add("--ask", choices=["class", "all"], default="class", help="a question for each class in a photo, or one for all")
     add("--box_frame", choices=frames.BOX_FRAMES,
-        help="what the labels' pixels refer to: the size that they state, or the upright photo "
-             "(default: the upright photo, unless they state its sideways size). "
+        help="what the labels' pixels refer to: the size that they state, or the upright photo. "
              "Where yolo or chats state no size, stated is the photo as stored, before its EXIF rotation")
-    add("--keep_case", action="store_true", help="keep classes apart whose names differ only in case, such as K and k")
+    more("--keep_case", action="store_true", help="keep classes apart whose names differ only in case, such as K and k")
 
-    add = parser.add_argument_group("--source chats").add_argument
+    add, more = parser.group("--source chats and qa")
     add("--boxes_in", choices=chat_boxes.SCALES,
-        help="the scale of the file's boxes (default: 0-1). padded: 0-1 of the photo padded to a square")
-
-    add = parser.add_argument_group("--source synthetic").add_argument
-    add("--num_scenes", type=int, default=2000, help="how many scenes to draw (default: 2000)")
-    add("--tasks", nargs="+", choices=[*GROUNDING_TASKS, "single", "count"], default=GROUNDING_TASKS,
-        help="the kinds of question, taken in turn (default: all but single and count)")
-    add("--colours", nargs="+", choices=list(synthetic.COLOURS), default=list(synthetic.COLOURS), help="default: all")
-    add("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES), help="default: all")
-    add("--image_size", type=int, default=128, help="a scene's side in pixels (default: 128)")
-
-    add = parser.add_argument_group("--source mgrounding").add_argument
-    add("--subsets", nargs="+", choices=mgrounding.SUBSETS, default=mgrounding.SUBSETS, metavar="NAME",
-        help="fetch and read only these; --limit uses up one before the next (default: %(choices)s)")
-    add("--download_dir", type=Path, help="where archives and photos go (default: ~/.cache/nanoground, or the input)")
-
-    add = parser.add_argument_group("--source qa; the first four also for chats").add_argument
-    add("--config", help="the data set's configuration, if it has several")
+        help="chats: the scale of the file's boxes (default: 0-1). padded: 0-1 of the photo padded to a square")
     add("--split", help="the data set's split to read (default: train, or its only one)")
-    add("--image_column", nargs="+", default=[], help='embedded images or paths, or "none" (default: images or image)')
     add("--keep_columns", nargs="+", default=[], help="further columns to keep, for your rewards (chats: all)")
-    add("--question_column", help="default: question, problem, prompt or query")
-    add("--answer_column", help="default: answer, solution or label")
-    add("--choices_column", nargs="+", default=[],
-        help='a list of options, a column for each, or "none" (default: choices or options)')
-    add("--answer_is", choices=list(qa.ANSWER_KINDS), help="how an answer names its option (default: what fits)")
-    add("--answer_pattern", metavar="REGEX", help="take the answer from this pattern's group, as in '#### (.*)'")
+    more("--config", help="the data set's configuration, if it has several")
+    more("--image_column", nargs="+", default=[], help='embedded images or paths, or "none" (default: images or image)')
+    more("--question_column", help="qa (default: question, problem, prompt or query)")
+    more("--answer_column", help="qa (default: answer, solution or label)")
+    more("--choices_column", nargs="+", default=[],
+        help='qa: a list of options, a column for each, or "none" (default: choices or options)')
+    more("--answer_is", choices=list(qa.ANSWER_KINDS), help="qa: how an answer names its option (default: what fits)")
+    more("--answer_pattern", metavar="REGEX", help="qa: take the answer from this pattern's group, as in '#### (.*)'")
+
+    add, more = parser.group("--source synthetic and mgrounding")
+    add("--num_scenes", type=COUNT, default=2000, help="how many scenes to draw")
+    more("--tasks", nargs="+", choices=[*GROUNDING_TASKS, "single", "count"], default=GROUNDING_TASKS, metavar="TASK",
+        help="the kinds of question, taken in turn: %(choices)s")
+    more("--colours", nargs="+", choices=synthetic.COLOURS, default=list(synthetic.COLOURS), help="of the shapes")
+    more("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES), help="to draw")
+    more("--image_size", type=bounded(int, 16, 4096), default=128, help="a scene's side in pixels")
+    more("--subsets", nargs="+", choices=mgrounding.SUBSETS, default=mgrounding.SUBSETS, metavar="NAME",
+        help="fetch and read only these; --limit uses up one before the next")
+    add("--download_dir", type=Path, metavar="DIR", help="for archives and photos (default: ~/.cache/nanoground)")
     # fmt: on
 
     args = parser.parse_args(argv)
     for flag in sorted(foreign_flags(args.source)):
         if vars(args)[flag] != parser.get_default(flag):
             raise UserError(f"--{flag} does not apply to --source {args.source}")
-    if args.source in ("voc", "coco", "yolo", "chats", "qa") and not args.input:
+    if args.source not in ("synthetic", "mgrounding") and not args.input:
         raise UserError(f"--source {args.source} needs --input")
-    if not 0 <= args.negatives <= 1:
-        raise UserError(f"--negatives is a share from 0 to 1, not {args.negatives}")
-    if args.num_scenes < 1 or not 16 <= args.image_size <= 4096:
-        raise UserError("--num_scenes must be at least 1, and --image_size from 16 to 4096")
-    if args.limit is not None and args.limit < 1:
-        raise UserError(f"--limit must be at least 1, not {args.limit}")
-    if min(args.shares) < 0 or not 0 < sum(args.shares) < float("inf"):
+    if not sum(args.shares):
         raise UserError("--shares takes three numbers from 0 up, and not all 0")
     if args.keep_splits and not sum(args.shares[:2]):
         raise UserError("with --keep_splits, --shares divides train between SFT and GRPO, so one of them needs a share")
-    if args.val_share and not 0 < args.val_share < (most := 1 - dealt_shares(args)["test"]):
+    if args.val_share and args.val_share >= (most := 1 - dealt_shares(args)["test"]):
         raise UserError(f"--val_share is a share from 0 to under {most:.4g}, which training has; not {args.val_share}")
     return args
 

@@ -19,6 +19,7 @@ from nanoground.data.images import check_image
 from nanoground.data.rows import write_rows
 from nanoground.errors import UserError, run_main
 from nanoground.files import cache_folder, fresh_output, write_json
+from nanoground.flags import Parser
 from nanoground.sources import migbench, refcoco
 
 READERS = {"refcoco": refcoco.read, "migbench": migbench.read}
@@ -26,24 +27,24 @@ SETTINGS = ("first_expression", "expressions", "format_hint", "question_first") 
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__, "--source KIND --output DIR [flags]")
     add = parser.add_argument
     # fmt: off
     add("--source", required=True, choices=list(READERS), help="the benchmark")
     add("--input", nargs="+", metavar="PATH", help="files, folders or hub names (default: the benchmark on the hub)")
-    add("--images", type=Path, help="the photos' folder; for refcoco, an empty or new one receives COCO train2014")
-    add("--output", type=Path, required=True, help="a new or empty folder")
+    add("--images", type=Path, metavar="DIR", help="the photos' folder; refcoco fills an empty or new one with COCO")
+    add("--output", type=Path, metavar="DIR", required=True, help="a new or empty folder")
     add("--skip_image_check", action="store_true", help="neither fetch nor read photos: enough to score predictions")
     add("--first_expression", action="store_true",
         help="refcoco: only each object's first expression, as in the published recipe (default: every expression)")
     add("--expressions", choices=refcoco.EXPRESSIONS, default="normalised",
-        help="refcoco: in lower case without punctuation, or raw as in the published recipe (default: %(default)s)")
+        help="refcoco: in lower case without punctuation, or raw as in the published recipe")
     add("--format_hint", action=argparse.BooleanOptionalAction, default=True,
         help="open each question with the answer format; set it as for prepare_data.py")
     add("--question_first", action=argparse.BooleanOptionalAction, default=False,
         help="put the text before the images; set it as for prepare_data.py")
-    add("--download_dir", type=Path, default=cache_folder(), help="where downloads stay (default: ~/.cache/nanoground)")
-    add("--coco_url", default=refcoco.COCO_URL, help="refcoco: a mirror of train2014.zip (default: %(default)s)")
+    add("--download_dir", type=Path, metavar="DIR", default=cache_folder(), help="where downloads stay")
+    add("--coco_url", default=refcoco.COCO_URL, help="refcoco: a mirror of train2014.zip")
     # fmt: on
     args = parser.parse_args(argv)
     for flag in ("first_expression", "expressions"):

@@ -205,9 +205,8 @@ def test_rows_find_their_photos_after_moving_without_them(tmp_path):
     [
         (["--labels", "bird"], "no such class. There are: cat"),
         (["--num_scenes", 5], "--num_scenes does not apply to --source voc"),
-        (["--negatives", 20], "share from 0 to 1"),
         (["--shares", 0, 0, 0], "not all 0"),
-        (["--val_share", 10], "--val_share is a share from 0 to under 0.9"),
+        (["--val_share", 0.95], "--val_share is a share from 0 to under 0.9"),
         (["--keep_splits", "--shares", 0, 0, 1], "one of them needs a share"),
         (["--keep_splits"], "--keep_splits found no splits"),
         (["--boxes_in", "pixels"], "--boxes_in does not apply to --source voc"),
