@@ -118,7 +118,7 @@ def test_a_run_and_its_evaluations(tmp_path, own, monkeypatch, script, mode):
 
 def test_a_metric_is_the_mean_over_the_processes_that_logged_it():
     meters = [Meter(), Meter()]
-    meters[0].add_rollouts([], [], {}, [], {"both": [1.0]})
-    meters[1].add_rollouts([], [], {}, [], {"both": [2.0, 6.0], "one": [5.0]})
+    for meter, logged in zip(meters, [{"both": [1.0]}, {"both": [2.0, 6.0], "one": [5.0]}]):
+        meter.add_rollouts([], SimpleNamespace(logged=SimpleNamespace(metrics=logged)), {}, shown=0)
     line = meters[0].result(SimpleNamespace(gather=lambda mine: [*mine, meters[1].sums]))
     assert (line["both"], line["one"]) == (3, 5)
