@@ -16,7 +16,6 @@ from typing import Any, TypeGuard
 
 from nanoground.data.phrasings import HINT_KINDS, format_hint
 from nanoground.errors import UserError, warn
-from nanoground.flags import BOX_FORMATS
 
 Sizes = Sequence[Sequence[int]]  # (width, height) of each image, as the model sees it
 
@@ -32,12 +31,6 @@ WRONG_FORMAT = "bbox_in_wrong_format"
 class BoxFormat:
     name: str = "bbox"
     decimals: int = 4  # for "bbox"; the others are whole numbers
-
-    def __post_init__(self) -> None:
-        if self.name not in BOX_FORMATS:
-            raise UserError(f"--box_format {self.name}: choose from {', '.join(BOX_FORMATS)}")
-        if not 1 <= self.decimals <= 8:
-            raise UserError(f"--box_decimals {self.decimals}: choose from 1 to 8")
 
     def to_model(self, messages: list[dict], sizes: Sizes) -> list[dict]:
         """A copy of a row's messages as the model reads and writes them."""

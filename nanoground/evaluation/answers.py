@@ -62,12 +62,21 @@ class Completion(Sampled):
     truncated: bool  # it ran into the length limit
     box_scales: Sizes | None  # for each image, what divides a box that broken JSON kept from being converted to 0-1
     scores: Sequence[float] | None  # one for each box in the text
+    looped: bool  # it was truncated early, because it repeated itself
+    repeats: int  # boxes that were dropped when its tiles were joined
 
     def __new__(
-        cls, text: str, truncated: bool = False, box_scales: Sizes | None = None, scores: Sequence[float] | None = None
+        cls,
+        text: str,
+        truncated: bool = False,
+        box_scales: Sizes | None = None,
+        scores: Sequence[float] | None = None,
+        looped: bool = False,
+        repeats: int = 0,
     ) -> "Completion":
         self = super().__new__(cls, text)
         self.truncated, self.box_scales, self.scores = truncated, box_scales, scores
+        self.looped, self.repeats = looped, repeats
         return self
 
     @classmethod

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nanoground.evaluation.grading import box_metrics
+from nanoground.evaluation.scores import Graded, Table
+
 CANDIDATES = 200  # of the targets themselves, from which the search starts
 
 
-def best_constant_box(targets: Sequence[list]) -> dict | None:
-    """The item with the highest mean IoU-F1 over rows with these targets. The search is local, from the best target."""
+def blind_scores(graded: Sequence[Graded]) -> dict | None:
+    """The box with the highest mean IoU-F1 on these rows, and its metrics. A local search, from the best target."""
+    targets = [one.targets for one in graded if one.targets]
     image_ids = [one["image_id"] for own in targets for one in own if "image_id" in one]
     image_id = max(sorted(set(image_ids)), key=image_ids.count, default=None)
     reachable = [[one["bbox"] for one in own if one.get("image_id", image_id) == image_id] for own in targets]
@@ -30,4 +34,6 @@ def best_constant_box(targets: Sequence[list]) -> dict | None:
         moves = step * np.vstack([np.eye(4), -np.eye(4)])
         while score(moved := max((best + moves).clip(0, 1), key=score)) > score(best):
             best = moved
-    return {"bbox": best.round(4).tolist()} | ({} if image_id is None else {"image_id": image_id})
+    item = {"bbox": best.round(4).tolist()} | ({} if image_id is None else {"image_id": image_id})
+    metrics = [{} if one.targets is None else box_metrics([item], one.targets) for one in graded]
+    return item | Table([one.row for one in graded], metrics).points()

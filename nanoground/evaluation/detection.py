@@ -4,24 +4,22 @@ import contextlib
 import io
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nanoground.data.rows import Row
 from nanoground.data.targets import Label
 from nanoground.errors import UserError, require, warn
-from nanoground.evaluation.absent import Questions
-from nanoground.evaluation.scores import Graded
-from nanoground.utils import valid_box
+from nanoground.evaluation.answers import count_causes
+from nanoground.evaluation.data_file import DataFile
+from nanoground.evaluation.grading import reaches
+from nanoground.evaluation.scores import MAP, MAP_50, Graded
+from nanoground.utils import iou, matched_f1, valid_box
 
-MAP_50, MAP = "map@0.5", "map@0.5:0.95"
-DETECTION_FIGURES = ("precision", "recall", MAP_50, MAP)
 OTHER = "(no class)"  # of a box whose label is none of the classes
 _BOX = re.compile(r"""bbox\w*["']?\s*:|\[\s*\d""")  # even the start of one, in an answer that cannot be read
 
-Hits = Callable[[list, list], int]  # of predicted items and targets: how many pairs match
 Found = list[tuple[Hashable, Label, float]]  # image, box, score
 
 
@@ -37,27 +35,25 @@ class ClassNames:
         return label if label in self.exact else self.folded.get(label.strip().casefold())
 
 
-def detection_scores(
-    stem: str, questions: Questions, rows: Sequence[Row], graded: Sequence[Graded], hits: Hits
-) -> dict[str, Any]:
-    """Of a file's rows, followed by those of `questions.absent` that were answered."""
-    names = ClassNames(questions.classes or ())
-    labels = questions.labels or {}
-    counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in questions.classes or ()})
+def detection_scores(file: DataFile, graded: Sequence[Graded]) -> dict[str, Any]:
+    """Of a file's rows, followed by those of `file.absent` that were answered."""
+    names = ClassNames(file.classes or ())
+    labels = file.labels
+    counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in file.classes or ()})
     truth: list[tuple[Hashable, Label]] = [(photo, one) for photo, own in labels.items() for one in own]
     found: Found = []
     alarms, unscored = [], []
-    for number, (row, one) in enumerate(zip(rows, graded, strict=True)):
+    for number, one in enumerate(graded):
         if one.targets is None:
             continue
-        asked, items = questions.class_of(row), one.predicted or []
+        row, asked, items = one.row, file.class_of(one.row), one.reading.items or []
 
         def class_of(item: Any, asked: str | None = asked) -> str:
             label = asked or (item.get("label") if isinstance(item, dict) else None)
-            return (names.find(label) or OTHER) if questions.classes else ""
+            return (names.find(label) or OTHER) if file.classes else ""
 
         by_image = len(row.images) > 1 and all("image_id" in target for target in one.targets)
-        image = row.images[0] if questions.exhaustive else number
+        image = row.images[0] if file.exhaustive else number
         for item, score in zip(items, one.reading.scores or [None] * len(items)):
             if (box := valid_box(item)) and score is None:
                 unscored.append(row.id)
@@ -76,14 +72,16 @@ def detection_scores(
             alarms.append(any(map(valid_box, items)) or bool(one.reading.unreadable and _BOX.search(one.completion)))
         for name in dict.fromkeys(map(class_of, (*one.targets, *items))):
             predicted, targets = ([item for item in side if class_of(item) == name] for side in (items, one.targets))
-            counts[name].update(targets=len(targets), predicted=len(predicted), hits=hits(predicted, targets))
+            f1 = matched_f1(predicted, targets, lambda a, b: reaches(iou(a, b), 0.5))
+            hits = round(f1 * (len(predicted) + len(targets)) / 2)
+            counts[name].update(targets=len(targets), predicted=len(predicted), hits=hits)
 
     precisions: dict[str, np.ndarray] = {}
     if any(one.reading.scores is not None for one in graded):
         if unscored:
-            warn(f"{stem} has no mAP: {len(unscored)} boxes have no score (the first in {unscored[0]!r:.80})")
+            warn(f"{file.name} has no mAP: {len(unscored)} boxes have no score (the first in {unscored[0]!r:.80})")
         else:
-            precisions = _average_precisions(stem, truth, found)
+            precisions = _average_precisions(file.name, truth, found)
 
     def line(count: Counter[str], own: list[np.ndarray]) -> dict[str, Any]:
         return {
@@ -96,17 +94,14 @@ def detection_scores(
     by_class = {
         name: {key: count[key] for key in ("targets", "predicted")}
         | line(count, [precisions[name]] if name in precisions else [])
-        for name, count in (counts.items() if questions.classes else ())
+        for name, count in (counts.items() if file.classes else ())
     }
-    false_alarms = {
-        "questions": len(alarms),
-        "with_boxes": sum(alarms),
-        "rate": np.mean(alarms).item() if alarms else None,
-    }
-    total: Counter[str] = sum(counts.values(), Counter())
-    return line(total, list(precisions.values())) | {
+    rate = sum(alarms) / len(alarms) if alarms else None
+    more = [one.reading.unreadable for one in graded[len(file.rows) :]]
+    return line(sum(counts.values(), Counter()), list(precisions.values())) | {
         "by_class": by_class,
-        "false_alarms": false_alarms,
+        "false_alarms": {"questions": len(alarms), "with_boxes": sum(alarms), "rate": rate},
+        "absent": {"asked": len(more), "unasked": len(file.absent) - len(more), "unreadable": count_causes(more)},
     }
 
 

@@ -83,7 +83,7 @@ def write_yolo(detections: Path, folder: Path, root: str, classes: Sequence[str]
 
 def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: range) -> str:
     """report.html, with a card for each of the photos whose numbers are in `shown`."""
-    rows, graded = [], []
+    graded = []
     for photo in (photo for number, photo in enumerate(_photos(detections)) if number in shown):
         row = Wording(False, question=SLOT).row(photo["image"], [photo["image"]], ", ".join(queries), answer="")
         items, text = [], []
@@ -94,6 +94,5 @@ def build_page(detections: Path, title: str, note: str, queries: Sequence[str], 
         text += [f"{query}: {line['completion']}" for query, line in photo["unreadable"].items()]
         cause = next((line["unreadable"] for line in photo["unreadable"].values()), None)
         figures = {"lowest score": min(box["score"] for box in photo["boxes"])} if items else {}
-        rows.append(row)
-        graded.append(Graded("\n".join(text) or "nothing found", None, items, figures, Reading(items, cause)))
-    return build_report(title, {}, {"": rows}, {"": graded}, {}, len(rows), note)
+        graded.append(Graded(row, "\n".join(text) or "nothing found", None, Reading(items, cause), figures))
+    return build_report(title, {"": graded}, {}, len(graded), note)

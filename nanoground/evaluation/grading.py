@@ -17,19 +17,19 @@ def read_targets(row: Row, tags: Tags) -> list | None:
     return targets if targets is not None and all(map(utils.valid_box, targets)) else None
 
 
-def box_figures(predicted: list | None, targets: list, migbench: bool = False) -> dict[str, float]:
-    figures = {}
+def box_metrics(predicted: list | None, targets: list, migbench: bool = False) -> dict[str, float]:
+    metrics = {}
     if len(targets) == 1:  # referring expressions: the first box is the answer, however many follow
         first = predicted[0] if predicted else None
         overlap = utils.pair_score(first, targets[0])
         if migbench:  # its authors do not ask which image the box is in
-            figures[MIGBENCH] = reaches(utils.pair_score(first, {"bbox": targets[0]["bbox"]}), 0.5)
-        figures |= {f"acc@{threshold}": reaches(overlap, threshold) for threshold in (0.5, 0.75, 0.9)}
-        figures["mean_iou"] = overlap
-    figures["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou)
-    figures["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou)
-    figures["parse_rate"] = float(predicted is not None)
-    return figures
+            metrics[MIGBENCH] = reaches(utils.pair_score(first, {"bbox": targets[0]["bbox"]}), 0.5)
+        metrics |= {f"acc@{threshold}": reaches(overlap, threshold) for threshold in (0.5, 0.75, 0.9)}
+        metrics["mean_iou"] = overlap
+    metrics["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou)
+    metrics["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou)
+    metrics["parse_rate"] = float(predicted is not None)
+    return metrics
 
 
 def reaches(overlap: float, threshold: float) -> float:
@@ -37,33 +37,33 @@ def reaches(overlap: float, threshold: float) -> float:
 
 
 def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards, lenient: bool = False) -> list[Graded]:
-    """Each row's own figures. A file's scores are their means. Only the box figures see clipped or repaired boxes."""
+    """Each row's own metrics. A file's scores are their means. Only the box metrics see clipped or repaired boxes."""
     tags = rewards.tags
     reader = AnswerReader(tags, lenient)
     graded = []
     for row, completion in zip(rows, completions, strict=True):
         answer, targets = tags.read(completion), read_targets(row, tags)
         reading = Reading(utils.parse_boxes(answer)) if targets is None else reader.read(completion)
-        predicted = reading.items
-        figures = {} if targets is None else box_figures(predicted, targets, row.columns.get("benchmark") == MIGBENCH)
+        metrics = (
+            {} if targets is None else box_metrics(reading.items, targets, row.columns.get("benchmark") == MIGBENCH)
+        )
         if choices := read_choices(row):
             picked, right = answer.strip(), tags.read(row.solution).strip()
-            figures["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
-        graded.append(Graded(completion, targets, predicted, figures, reading))
+            metrics["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
+        graded.append(Graded(row, completion, targets, reading, metrics))
+    if all(one.targets is None for one in graded):
+        rewards = rewards.or_else("exact_match")
     if rewards.names:
         totals, values = rewards(completions, list(rows))
         for i, one in enumerate(graded):
-            own = {"reward": totals[i]} | {f"reward/{name}": values[name][i] for name in rewards.names}
-            one.figures |= {name: value for name, value in own.items() if value is not None and not math.isnan(value)}
+            own = {"reward": totals[i]} | {f"reward/{name}": column[i] for name, column in values.items()}
+            one.metrics |= {name: value for name, value in own.items() if value is not None and not math.isnan(value)}
     return graded
 
 
 def score(rows: Sequence[Row], completions: list[str], rewards: Rewards) -> dict[str, float]:
-    """Flat scores, with no intervals and no files. A figure that applies to no row is left out."""
-    rows = list(rows)
-    if all(read_targets(row, rewards.tags) is None for row in rows):
-        rewards = rewards.or_else("exact_match")
-    return {"n": len(rows), **Table(rows, [one.figures for one in grade(rows, completions, rewards)]).points()}
+    """Flat scores, with no intervals and no files. A metric that applies to no row is left out."""
+    return {"n": len(rows), **Table(rows, [one.metrics for one in grade(rows, completions, rewards)]).points()}
 
 
 def read_choices(row: Row) -> list[str]:

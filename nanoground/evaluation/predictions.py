@@ -1,73 +1,73 @@
 """The predictions file: reading anybody's, writing ours, and taking an earlier evaluation's as the baseline."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nanoground.data.box_formats import BoxFormat, Sizes, qwen_size, with_box_key
+from nanoground.data.images import image_size
 from nanoground.data.rows import Row, to_id
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Completion
 from nanoground.evaluation.confidence import FOUR_NUMBERS, is_score
+from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.scores import FORMAT_VERSION
 from nanoground.files import excerpt, read_table
+from nanoground.flags import Args
 from nanoground.rewards.sampled import Sampled
 
-
-@dataclass(frozen=True)
-class Prediction:
-    completion: str
-    image_sizes: list[list[int]] | None = None  # for boxes in pixels: each width and height, as the model saw it
+BOXES_IN = {"unit": "bbox", "pixels": "pixels", "thousandths": "bbox_2d"}  # each scale's box format
 
 
-def read_predictions(path: Path, data: dict[str, list[Row]], quiet: bool = False) -> dict[str, list[Prediction | None]]:
-    """For each data file's stem, the prediction of each of its rows; None for a row that has none."""
-    ids = {stem: {row.id for row in rows} for stem, rows in data.items()}
-    lines = [(f"{path}, row {number}", record) for number, record in read_table(path)]
-    if not lines:
-        raise UserError(f"{path} holds no predictions")
-    lines += [(where, inner) for where, record in lines for inner in _absent_lines(record, where)]
+def read_predictions(path: Path, files: Sequence[DataFile], args: Args) -> None:
+    """Give each file its answers, with their boxes in 0-1."""
+    rows = {file.name: {row.id: row for row in file.rows + file.absent} for file in files}
+    answers = {file.name: file.answers for file in files}
+    lines = _read_lines(path)
     # One data file on both sides is taken for the same file, whatever it was called then.
-    ignore_names = len(data) == 1 and len({str(record.get("data")) for _, record in lines}) == 1
-    if ignore_names and not quiet and (theirs := lines[0][1].get("data")) not in (None, *data):
-        warn(f"{path} answers a file called {theirs}, and is scored against {next(iter(data))}: are they the same?")
-    found: dict[tuple[str, str], Prediction] = {}
+    ignore_names = len(files) == 1 and len({str(line.get("data")) for _, line in lines}) == 1
+    if ignore_names and (theirs := lines[0][1].get("data")) not in (None, *rows):
+        warn(f"{path} answers a file called {theirs}, and is scored against {files[0].name}: are they the same?")
     unused = []
-    for where, record in lines:
-        row_id, prediction = _read_line(record, where)
-        named = None if ignore_names else record.get("data")
-        stems = [stem for stem in data if row_id in ids[stem] and named in (None, stem)]
-        if len(stems) > 1:
+    for where, line in lines:
+        row_id, completion, sizes = _read_line(line, where)
+        names = [name for name in rows if row_id in rows[name] and (ignore_names or line.get("data") in (None, name))]
+        if len(names) > 1:
             raise UserError(
-                f"{where}: the id {row_id!r} is in both {stems[0]} and {stems[1]}. "
-                f'Add "data": "{stems[0]}" to the lines of that file, or score one file at a time.'
+                f"{where}: the id {row_id!r} is in both {names[0]} and {names[1]}. "
+                f'Add "data": "{names[0]}" to the lines of that file, or score one file at a time.'
             )
-        if not stems:
+        if not names:
             unused.append(row_id)
-        elif found.setdefault((stems[0], row_id), prediction) != prediction:
+            continue
+        completion = _to_unit(completion, sizes, rows[names[0]][row_id], args)
+        if answers[names[0]].setdefault(row_id, completion) != completion:
             raise UserError(f"{where}: a second, different prediction for the id {row_id!r}")
-    if not found:
-        stem = next(iter(data))
+    if len(unused) == len(lines):
         raise UserError(
             f"{path}: no prediction belongs to a row of the data. "
-            f"Its first id is {unused[0]!r}; the first id of {stem} is {data[stem][0].id!r}."
+            f"Its first id is {unused[0]!r}; the first id of {files[0].name} is {files[0].rows[0].id!r}."
         )
-    if unused and not quiet:
-        warn(
-            f"{path}: {len(unused)} predictions belong to no row of the data and are not scored, such as {unused[0]!r}"
-        )
-    return {stem: [found.get((stem, row.id)) for row in rows] for stem, rows in data.items()}
+    if unused:
+        warn(f"{path}: {len(unused)} predictions belong to no row and are not scored, such as {unused[0]!r}")
 
 
-def _absent_lines(record: dict, where: str) -> list[dict]:
-    inner = record.get("absent") or []
-    if not isinstance(inner, list) or not all(isinstance(one, dict) for one in inner):
-        raise UserError(f'{where}: "absent" is a list of predictions, not {excerpt(inner)}')
-    return [one | {"data": record.get("data")} for one in inner]
+def _read_lines(path: Path) -> list[tuple[str, dict]]:
+    """Each prediction with its place, those that stand inside another's line too."""
+    lines = []
+    for number, line in read_table(path):
+        where, absent = f"{path}, row {number}", line.get("absent") or []
+        if not isinstance(absent, list) or not all(isinstance(one, dict) for one in absent):
+            raise UserError(f'{where}: "absent" is a list of predictions, not {excerpt(absent)}')
+        lines += [(where, one | {"data": line.get("data")}) for one in (line, *absent)]
+    if not lines:
+        raise UserError(f"{path} holds no predictions")
+    return lines
 
 
-def _read_line(record: dict, where: str) -> tuple[str, Prediction]:
+def _read_line(record: dict, where: str) -> tuple[str, Completion, Sizes | None]:
+    """The id, the answer, and for boxes in pixels each image's size as the model saw it."""
     record = {str(key).strip().lower(): value for key, value in record.items()}
     if record.get("id") is None or "completion" not in record:
         raise UserError(f'{where}: a prediction needs "id" and "completion", but this one has {sorted(record)}')
@@ -83,7 +83,7 @@ def _read_line(record: dict, where: str) -> tuple[str, Prediction]:
         raise UserError(f'{where}: "scores" must hold a number for each of the {boxes} boxes, not {excerpt(scores)}')
     completion = Sampled(completion, thinking=record.get("thinking") == 1)
     completion = Completion(completion, record.get("truncated") == 1, _read_sizes(record, "box_scales", where), scores)
-    return row_id, Prediction(completion, _read_sizes(record, "image_sizes", where))
+    return row_id, completion, _read_sizes(record, "image_sizes", where)
 
 
 def _read_sizes(record: dict, key: str, where: str) -> list[list[int]] | None:
@@ -98,60 +98,66 @@ def _read_sizes(record: dict, key: str, where: str) -> list[list[int]] | None:
     return sizes
 
 
-def format_predictions(
-    data: dict[str, list[Row]],
-    predictions: dict[str, list[Prediction | None]],
-    absent: Mapping[str, Sequence[tuple[Row, Prediction]]] | None = None,
-) -> str:
+def _to_unit(given: Completion, sizes: Sizes | None, row: Row, args: Args) -> Completion:
+    box_format = BoxFormat(BOXES_IN.get(args.boxes_in) or args.box_format or "bbox")
+    if box_format.name == "pixels" and not sizes:
+        try:
+            sizes = [image_size(path) for path in row.images]
+        except UserError as error:
+            raise UserError(
+                f"{row.where}: {error}.\nBoxes in pixels need the photo's size, or its size as the model saw it "
+                'in the prediction\'s line: "image_sizes": [[width, height]].'
+            ) from None
+        if not args.boxes_in:
+            sizes = [qwen_size(width, height, args.min_image_tokens, args.max_image_tokens) for width, height in sizes]
+    text = with_box_key(given, "bbox" if args.boxes_in == "unit" else "bbox_2d") if args.boxes_in else given
+    text = Sampled(box_format.to_unit(text, sizes or []), thinking=given.thinking)
+    return Completion(text, given.truncated, box_format.scales(sizes or []) or given.box_scales, given.scores)
+
+
+def format_predictions(files: Sequence[DataFile]) -> str:
     """The text of predictions.jsonl: a line for each row, which names its data file, since ids repeat between files.
 
-    The answers about `absent` classes stand inside the first line of their photo, or lacking one, of their file.
+    The answers about absent classes stand inside the first line of their photo, or lacking one, of their file.
     """
     lines = []
-    for stem, given in predictions.items():
+    for file in files:
         first: dict[str, dict] = {}
-        for row, prediction in zip(data[stem], given, strict=True):
-            if prediction:
-                lines.append({"id": row.id, "data": stem, **_fields(prediction)})
-                first.setdefault("".join(row.images), lines[-1])
-        for row, prediction in (absent or {}).get(stem, ()) if first else ():
+        for row in file.answered(file.rows):
+            lines.append(line_of(file.name, row.id, file.answers[row.id]))
+            first.setdefault("".join(row.images), lines[-1])
+        for row in file.answered(file.absent) if first else ():
             line = first.get(row.images[0]) or next(iter(first.values()))
-            line.setdefault("absent", []).append({"id": row.id, **_fields(prediction)})
+            line.setdefault("absent", []).append(line_of("", row.id, file.answers[row.id]))
     return "".join(json.dumps(line) + "\n" for line in lines)
 
 
-def _fields(prediction: Prediction) -> dict[str, Any]:
-    completion = Completion.of(prediction.completion)
-    extras = {"truncated": completion.truncated, "box_scales": completion.box_scales, "thinking": completion.thinking}
+def line_of(data: str, row_id: str, completion: Completion) -> dict[str, Any]:
+    extras = {"data": data} | {name: vars(completion)[name] for name in ("truncated", "box_scales", "thinking")}
     scores = {} if completion.scores is None else {"scores": completion.scores}
-    return {"completion": completion} | {key: value for key, value in extras.items() if value} | scores
+    return {"id": row_id, "completion": completion} | {key: value for key, value in extras.items() if value} | scores
 
 
-def read_baseline(folder: Path, data: dict[str, list[Row]], hashes: dict[str, str]) -> dict[str, list[str]]:
-    """Another evaluation's completions, for each data file that it scored on the very same rows."""
+def read_baseline(folder: Path, files: Sequence[DataFile]) -> None:
+    """Give another evaluation's answers to each file that it scored on the very same rows."""
     try:
         scores = json.loads((folder / "scores.json").read_bytes())
-        theirs = {stem: figures["data_hash"] for stem, figures in scores.items()}
-        newest = max(figures["format_version"] for figures in scores.values())
+        hashes = {name: own["data_hash"] for name, own in scores.items()}
+        newest = max(own["format_version"] for own in scores.values())
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"--baseline {folder}: not an output folder of evaluate.py ({error!r} on scores.json)"
-        ) from None
+        raise UserError(f"--baseline {folder}: not an output folder of evaluate.py ({error!r})") from None
     if newest > FORMAT_VERSION:
         raise UserError(f"--baseline {folder} was written by a newer nanoground")
-    completions = {}
-    for stem, rows in data.items():
-        same = [name for name in theirs if theirs[name] == hashes[stem]]
-        if same:
-            name = stem if stem in same else same[0]
-            predictions = read_predictions(folder / "predictions.jsonl", {name: rows}, quiet=True)[name]
-            completions[stem] = [prediction.completion if prediction else "" for prediction in predictions]
-        elif stem in theirs:
+    lines = _read_lines(folder / "predictions.jsonl")
+    for file in files:
+        if name := next((name for name in (file.name, *hashes) if hashes.get(name) == file.data_hash), None):
+            file.baseline = dict(_read_line(line, where)[:2] for where, line in lines if line["data"] == name)
+        elif file.name in hashes:
             raise UserError(
-                f"--baseline {folder} scored other rows as {stem}: the data hashes differ. Evaluate it again."
+                f"--baseline {folder} scored another {file.name}: the data hashes differ. Evaluate it again."
             )
-    if not completions:
-        raise UserError(f"--baseline {folder} scored {', '.join(theirs)}, and none of these data files")
-    if lacking := [stem for stem in data if stem not in completions]:
+    lacking = [file.name for file in files if file.baseline is None]
+    if len(lacking) == len(files):
+        raise UserError(f"--baseline {folder} scored {', '.join(hashes)}, and none of these data files")
+    if lacking:
         warn(f"--baseline {folder} did not score {', '.join(lacking)}, which get no comparison")
-    return completions

@@ -26,27 +26,15 @@ MOST_BOXES = 100
 QUALITY = ("iou_f1", "accuracy", "reward", "lowest score")  # rows are ranked by the first of these that they have
 
 
-def build_report(
-    title: str,
-    scores: dict[str, dict],
-    data: dict[str, list[Row]],
-    graded: dict[str, list[Graded]],
-    before: dict[str, list[Graded]],
-    most_rows: int = 300,
-    note: str = "",
-) -> str:
+def build_report(title: str, graded: dict[str, list[Graded]], scores: dict, most_rows: int, note: str = "") -> str:
     """The page. What the data or a model wrote goes in as JSON, which the page shows as text, never as markup."""
-    entries = [
-        (stem, row, graded[stem][i], before[stem][i] if stem in before else None)
-        for stem, rows in data.items()
-        for i, row in enumerate(rows)
-    ]
-    qualities = [_quality(new) for _, _, new, _ in entries]
-    changes = [_quality(new) - _quality(old) if old else 0.0 for _, _, new, old in entries]
+    entries = [(stem, one) for stem, own in graded.items() for one in own]
+    qualities = [_quality(one) for _, one in entries]
+    changes = [_quality(one) - _quality(one.before or one) for _, one in entries]
     photos = _Photos()
     shown = []
-    for index in choose_rows(qualities, changes, most_rows):
-        stem, row, new, old = entries[index]
+    for stem, new in (entries[index] for index in choose_rows(qualities, changes, most_rows)):
+        row = new.row
         shown.append(
             {
                 "data": stem,
@@ -57,7 +45,7 @@ def build_report(
                 "photos": [photos.add(path) for path in row.images],
                 "targets": _boxes(new.targets),
                 "after": _answer(new),
-                "before": _answer(old) if old else None,
+                "before": new.before and _answer(new.before),
             }
         )
     page = {"title": title, "scores": scores, "total": len(entries), "rows": shown, "photos": photos.thumbnails}
@@ -123,7 +111,7 @@ def _question(row: Row) -> str:
 
 
 def _quality(graded: Graded) -> float:
-    return next((graded.figures[name] for name in QUALITY if name in graded.figures), 0.0)
+    return next((graded.metrics[name] for name in QUALITY if name in graded.metrics), 0.0)
 
 
 def _cut(text: str) -> str:
@@ -143,17 +131,17 @@ def _boxes(items: list | None) -> list[dict[str, Any]]:
 
 
 def _answer(graded: Graded) -> dict[str, Any]:
-    boxes = _boxes(graded.predicted)
+    boxes = _boxes(graded.reading.items)
     return {
         "text": _cut(graded.completion),
         "boxes": boxes,
-        "undrawn": len(graded.predicted or ()) - len(boxes),
-        "unparsed": graded.figures.get("parse_rate") == 0,
+        "undrawn": len(graded.reading.items or ()) - len(boxes),
+        "unparsed": graded.metrics.get("parse_rate") == 0,
         "unreadable": graded.reading.unreadable and CAUSES[graded.reading.unreadable].meaning,
         "repaired": graded.reading.repaired and CAUSES[graded.reading.repaired].meaning,
         "clipped": graded.reading.clipped,
         "quality": _quality(graded),
-        "measure": next((name for name in QUALITY if name in graded.figures), None),
+        "measure": next((name for name in QUALITY if name in graded.metrics), None),
     }
 
 

@@ -1,8 +1,8 @@
-"""From each row's figures to a file's scores, with bootstrap intervals over photos."""
+"""From each row's metrics to a file's scores, with bootstrap intervals over photos."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,28 +12,31 @@ from nanoground.evaluation.answers import Reading
 
 FORMAT_VERSION = 1
 RESAMPLES = 2000
-MIGBENCH = "migbench"  # the one figure that is a mean of the tasks' means, not of the rows
+MIGBENCH = "migbench"  # the one metric that is a mean of the tasks' means, not of the rows
+MAP_50, MAP = "map@0.5", "map@0.5:0.95"
+DETECTION_METRICS = ("precision", "recall", MAP_50, MAP)
 
 
 @dataclass
 class Graded:
     """One answer to one row."""
 
+    row: Row
     completion: str
     targets: list | None  # None: the row's answer is not boxes
-    predicted: list | None  # None: the completion does not parse
-    figures: dict[str, float] = field(default_factory=dict)  # only those that apply to this row
-    reading: Reading = Reading()  # how `predicted` was read, where the row's answer is boxes
+    reading: Reading
+    metrics: dict[str, float] = field(default_factory=dict)  # only those that apply to this row
+    before: "Graded | None" = None  # the baseline's answer
 
 
 class Table:
-    """The figures of a file's rows, summed by photo, so that photos can be drawn again with replacement."""
+    """The metrics of a file's rows, summed by photo, so that photos can be drawn again with replacement."""
 
-    def __init__(self, rows: Sequence[Row], figures: Sequence[dict[str, float]]) -> None:
+    def __init__(self, rows: Sequence[Row], metrics: Sequence[dict[str, float]]) -> None:
         photos: dict[str | int, int] = {}
-        columns: dict[tuple[str, str | None], int] = {}  # (figure, task for MIG-Bench)
+        columns: dict[tuple[str, str | None], int] = {}  # (metric, task for MIG-Bench)
         cells = []
-        for number, (row, own) in enumerate(zip(rows, figures, strict=True)):
+        for number, (row, own) in enumerate(zip(rows, metrics, strict=True)):
             # Questions on one photo are not independent. A row with several goes with its first; one with none, alone.
             photo = photos.setdefault(row.images[0] if row.images else number, len(photos))
             for name, value in own.items():
@@ -47,7 +50,7 @@ class Table:
             self.counts[photo, column] += 1
 
     def _means(self, sums: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
-        """[draws, columns] -> each figure's [draws]; NaN for a draw that holds no row with that figure."""
+        """[draws, columns] -> each metric's [draws]; NaN for a draw that holds no row with that metric."""
         means = {}
         with np.errstate(invalid="ignore"):
             for name in dict.fromkeys(self.names):
@@ -60,7 +63,7 @@ class Table:
         return {name: float(values[0]) for name, values in means.items()}
 
     def intervals(self, seed: int) -> dict[str, list[float] | None]:
-        """95% percentile intervals. None for a figure of one photo, which says nothing about other photos."""
+        """95% percentile intervals. None for a metric of one photo, which says nothing about other photos."""
         rng, photos = np.random.default_rng(seed), len(self.sums)
         both = np.hstack([self.sums, self.counts])
         draws = np.array(
@@ -73,32 +76,28 @@ class Table:
         return intervals
 
 
-def summarize(rows: Sequence[Row], figures: Sequence[dict[str, float]], seed: int = 0) -> dict[str, Any]:
-    """The flat figures, their `intervals`, the `counts` of rows behind them, and all that again in `by_task`."""
+def summarize(graded: Sequence[Graded], seed: int) -> dict[str, Any]:
+    """The flat metrics, their `intervals`, the `counts` of rows behind them, and all that again in `by_task`."""
 
-    def summary(numbers: Sequence[int]) -> dict[str, Any]:
-        table = Table([rows[i] for i in numbers], [figures[i] for i in numbers])
-        counts = Counter(name for i in numbers for name in figures[i])
+    def summary(some: Sequence[Graded]) -> dict[str, Any]:
+        table = Table([one.row for one in some], [one.metrics for one in some])
+        counts = Counter(name for one in some for name in one.metrics)
         extras = {"intervals": table.intervals(seed), "counts": dict(counts)}
-        return {"n": len(numbers), "photos": len(table.sums), **table.points(), **extras}
+        return {"n": len(some), "photos": len(table.sums), **table.points(), **extras}
 
-    tasks: dict[str, list[int]] = {}
-    for number, row in enumerate(rows):
-        if row.task:
-            tasks.setdefault(row.task, []).append(number)
-    return {**summary(range(len(rows))), "by_task": {task: summary(tasks[task]) for task in sorted(tasks)}}
+    tasks = sorted({one.row.task for one in graded} - {""})
+    return summary(graded) | {"by_task": {task: summary([g for g in graded if g.row.task == task]) for task in tasks}}
 
 
-def difference(after: Sequence[Graded], before: Sequence[Graded]) -> list[dict[str, float]]:
-    """Each row's figures less the baseline's. Summarized, that is the paired difference."""
-    pairs = [(new.figures, old.figures) for new, old in zip(after, before, strict=True)]
-    return [{name: new[name] - old[name] for name in new if name in old} for new, old in pairs]
+def difference(new: Graded, old: Graded) -> Graded:
+    """With its metrics less the baseline's. Summarized, that is the paired difference."""
+    return replace(new, metrics={name: v - old.metrics[name] for name, v in new.metrics.items() if name in old.metrics})
 
 
 def format_scores(scores: dict[str, dict]) -> str:
     """The scores as lines for a terminal."""
 
-    def figure(summary: dict, name: str, sign: str = "") -> str:
+    def metric(summary: dict, name: str, sign: str = "") -> str:
         interval = summary["intervals"][name]
         ends = f" ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})" if interval else ""
         return f"{summary[name]:{sign}.3f}{ends}"
@@ -109,22 +108,15 @@ def format_scores(scores: dict[str, dict]) -> str:
         change = summary.get("baseline", {}).get("difference", {})
         width = max(map(len, summary["intervals"]), default=0)
         for name in summary["intervals"]:
-            against = f"   change {figure(change, name, '+')}" if name in change else ""
+            against = f"   change {metric(change, name, '+')}" if name in change else ""
             rows = f"   of {count:,} rows" if (count := summary["counts"][name]) < summary["n"] else ""
-            lines.append(f"  {name:<{width}}  {figure(summary, name)}{against}{rows}")
-        lines += _detection_lines(summary)
+            lines.append(f"  {name:<{width}}  {metric(summary, name)}{against}{rows}")
+        if names := [name for name in DETECTION_METRICS if summary.get(name) is not None]:
+            lines.append("  " + ", ".join(f"{name} {summary[name]:.3f}" for name in names))
+        if (alarms := summary.get("false_alarms")) and alarms["questions"]:
+            lines.append(
+                "  false alarms on {with_boxes:,} of {questions:,} questions about an absent class".format(**alarms)
+            )
+        if blind := summary.get("blind"):
+            lines.append(f"  a blind model, with one constant box, has iou_f1 {blind['iou_f1']:.3f}")
     return "\n".join(lines)
-
-
-def _detection_lines(summary: dict) -> list[str]:
-    lines = []
-    names = [name for name in ("precision", "recall", "map@0.5", "map@0.5:0.95") if summary.get(name) is not None]
-    if names:
-        lines.append("  " + ", ".join(f"{name} {summary[name]:.3f}" for name in names))
-    if (alarms := summary.get("false_alarms")) and alarms["questions"]:
-        lines.append(
-            f"  false alarms on {alarms['with_boxes']:,} of {alarms['questions']:,} questions about an absent class"
-        )
-    if blind := summary.get("blind"):
-        lines.append(f"  a blind model, with one constant box, has iou_f1 {blind['iou_f1']:.3f}")
-    return lines

@@ -22,9 +22,9 @@ import torch
 
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
-from nanoground.evaluation.detection import DETECTION_FIGURES
 from nanoground.evaluation.grading import score
 from nanoground.evaluation.inference import generate_answers
+from nanoground.evaluation.scores import DETECTION_METRICS
 from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
@@ -37,7 +37,7 @@ from nanoground.training.metrics import Line
 SKIPPED, FAILED = "eval/skipped", "eval/failed"  # 0 or 1, in the line of each step that was due
 WHOLE = "whole"  # an empty file that only the trainer writes, once the weights are staged
 # Of scores.json. A detector's metrics need the questions about absent classes, which a trainer does not ask.
-NOT_METRICS = ("photos", "missing", "format_version", *DETECTION_FIGURES)
+NOT_METRICS = ("photos", "missing", "format_version", *DETECTION_METRICS)
 
 
 class Validation:

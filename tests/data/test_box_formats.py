@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import utils
-from nanoground.data.box_formats import BOX_FORMATS, BoxFormat, qwen_size, with_box_key
+from nanoground.data.box_formats import BoxFormat, qwen_size, with_box_key
 from nanoground.data.phrasings import FORMAT_HINTS, format_hint
-from nanoground.errors import UserError
+from nanoground.flags import BOX_FORMATS
 from tests.stages.test_utils import A, answer, boxes, items, seeded
 
 SIZES = [(200, 100), (1000, 500)]
@@ -116,13 +116,6 @@ def test_only_keys_are_renamed_in_broken_json_too():
     text = """[{"label": "bbox", "KEY": [1]}, {'KEY' : [2], "bboxes": 3}, {KEY: [4]}, "{\\"KEY\\": [5]}" the bbox: 6"""
     for old, new in (("bbox", "bbox_2d"), ("bbox_2d", "bbox")):
         assert with_box_key(text.replace("KEY", old), new) == text.replace("KEY", new)
-
-
-def test_bad_settings_are_refused():
-    with pytest.raises(UserError, match="bbox_2d"):
-        BoxFormat("xywh")
-    with pytest.raises(UserError, match="box_decimals"):
-        BoxFormat("bbox", 0)
 
 
 @pytest.mark.slow

@@ -9,6 +9,9 @@ from PIL import Image
 import evaluate
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
+from nanoground.evaluation.data_file import DataFile
+from nanoground.evaluation.grading import score
+from nanoground.model.settings import Settings
 from nanoground.training.validation import NOT_METRICS
 from tests.rewards.test_rewards import build
 from tests.stages.test_utils import A, B, answer
@@ -55,7 +58,7 @@ def test_the_targets_score_100_percent_without_photos_or_torch():
     command = [sys.executable, "-X", "importtime", evaluate.__file__, "--predictions", "given.jsonl"]
     done = subprocess.run([*command, "--data", "test.jsonl", "--output_dir", "out"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "utils" in imported and "torch" not in imported
+    assert done.returncode == 0 and "nanoground.utils" in imported and "torch" not in imported
     scores = scores_in("out")["test"]
     assert scores["n"] == 3 and len(scores["data_hash"]) == 16
     assert [scores[name] for name in ("acc@0.5", "acc@0.9", "mean_iou", "iou_f1", "ciou_f1", "parse_rate")] == [1] * 6
@@ -72,7 +75,7 @@ def test_what_is_missing_or_unparsable_counts_as_wrong(capsys):
     assert scores["missing"] == 2 and scores["by_task"]["none"]["iou_f1"] == 0
     warnings = capsys.readouterr().err
     assert "2 of the 6 rows" in warnings and "1 predictions belong to no row" in warnings
-    flat = evaluate.score(read_rows("test.jsonl", check_images=False), [given.get(name, "") for name in "abcdef"])
+    flat = score(read_rows("test.jsonl", check_images=False), [given.get(name, "") for name in "abcdef"], build())
     assert flat.keys() > expected.keys() and flat.items() <= scores.items()
 
 
@@ -257,11 +260,14 @@ def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
 
 def test_options_are_ranked_in_the_tag_that_the_model_was_trained_with():
     class Model:
+        settings = Settings()
+
         def option_logprobs(self, rows, options):
             return [[-float(option != "<answer>B</answer>") for option in own] for own in options]
 
-    rows = list(read_rows(write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])))
-    assert evaluate.run_model(Model(), rows, [["A", "B"]], evaluate.Tags())[0].completion == "B"
+    file = DataFile(Path(write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])), False)
+    evaluate.ask(Model(), file, evaluate.build_parser().parse_args(MODEL), evaluate.Tags())
+    assert file.answers == {"a": "B"}
 
 
 def test_answers_that_hit_the_length_limit_are_counted(capsys):
@@ -330,7 +336,7 @@ def test_an_overshoot_is_clipped_for_the_metrics_alone_and_training_logs_the_sam
 
     rows, rewards = read_rows("test.jsonl", check_images=False), build("--reward", "iou_f1")
     background = {name: value for name, value in scores.items() if isinstance(value, int | float)}
-    sync = evaluate.score(rows, list(given.values()), rewards) | {"dropped": 0}
+    sync = score(rows, list(given.values()), rewards) | {"dropped": 0}
     assert {name: value for name, value in background.items() if name not in NOT_METRICS} == sync
 
 
@@ -338,7 +344,7 @@ def test_boxes_that_stand_beside_readable_ones_are_counted(capsys):
     mixed = json.dumps([{"bbox": A}, {"bbox_2d": [100, 200, 400, 600]}])
     scores = run([record("a", answer(A)), record("b", answer(A))], {"a": mixed})
     assert scores["unreadable"] == {} and scores["reading"]["invalid_boxes"] == scores["missing"] == 1
-    assert "not in --box_format bbox" in capsys.readouterr().err
+    assert "invalid or in another box format" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
