@@ -7,7 +7,6 @@ LONGEST_FIRST = [
     "test_vllm",
     "test_processes",
     "test_commands",
-    "test_runs",
     "test_slurm",
     "test_training",
     "test_lora",

@@ -52,6 +52,23 @@ def test_there_is_no_import_circle_and_the_top_is_tidy():
     assert folders <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
 
 
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_help_is_short_and_help_all_has_every_flag(script, capsys):
+    parser = __import__(script.stem).build_parser
+    shown = []
+    for flag in ("--help", "--help_all"):
+        with pytest.raises(SystemExit):
+            parser().parse_args([flag])
+        shown.append(capsys.readouterr().out)
+    assert len(shown[0].splitlines()) <= 70
+    assert all(action.option_strings[0] in shown[1] for action in parser()._actions if action.help != "==SUPPRESS==")
+
+
+@pytest.mark.parametrize("script", ["sft.py", "grpo.py"])
+def test_a_trainer_imports_no_other_root_file_so_that_a_copy_runs_anywhere(script):
+    assert not set(imports(ROOT / script)) & {path.stem for path in SCRIPTS}
+
+
 @pytest.mark.parametrize("script", ["sft.py", "grpo.py"])
 def test_the_loop_stands_in_the_script(script):
     steps = ["Accelerator(", "torch.optim.AdamW(", "for step in range(", "accelerator.backward(", "clip_grad_norm_("]

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
-from filelock import FileLock, Timeout
 from torch.optim import Optimizer
 
 from nanoground.data.chats import REASONING, text_of
 from nanoground.data.rows import Row, as_written, batched, data_hash, read_rows
 from nanoground.errors import UserError, warn
-from nanoground.files import checked_write
+from nanoground.files import checked_write, locked
 from nanoground.flags import Args, check_flags
 from nanoground.model.distributed import World
 from nanoground.model.memory import naming_out_of_memory, plan_memory
@@ -71,10 +70,7 @@ class Run(ExitStack):
         return self
 
     def _open(self) -> tuple[int, bool]:
-        try:  # a killed trainer's loader workers hold the lock a moment longer
-            self.enter_context(FileLock(self.path / run_folder.LOCK, timeout=2))
-        except Timeout:
-            raise UserError(f"another process is training in {self.path}") from None
+        self.enter_context(locked(self.path / run_folder.LOCK, wait=False))
         self.facts |= {"data_hash": data_hash(self.rows), "rows": len(self.rows), "total_steps": self.total_steps}
         run_folder.check_continues(self.args, self.facts)
         return run_folder.find_start(self.path, self.total_steps)

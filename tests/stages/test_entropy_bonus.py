@@ -1,5 +1,7 @@
 """The change that a reader is likeliest to make to a copy of grpo.py."""
 
+import hashlib
+import json
 import runpy
 import weakref
 
@@ -8,17 +10,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanoground.model import logprobs
+from nanoground.training.curves import PANELS, choose_panels, read_curves
 from tests.train_helpers import ROOT, arguments, first_gradient, relative_error, rows_file, train
 
 
 def test_one_line_in_a_copy_of_the_script_changes_the_gradient(tmp_path):
     backward = "accelerator.backward(loss)"
-    bonus = "accelerator.backward(loss - 0.5 * (scores.entropy * token_weight).sum())"
+    bonus = "accelerator.backward(loss - 0.5 * (scores.entropy * batch.weights).sum()); meter.set(bonus=0.5)"
     (tmp_path / "mine.py").write_text((ROOT / "grpo.py").read_text().replace(backward, bonus))
     data, flags = rows_file(tmp_path), ["--max_steps", 1, "--max_grad_norm", 0]
     train("grpo", data, tmp_path / "plain", *flags)
-    runpy.run_path(tmp_path / "mine.py")["main"](arguments("grpo", data, tmp_path / "bonus", *flags))
+    runpy.run_path(str(tmp_path / "mine.py"))["main"](arguments("grpo", data, tmp_path / "bonus", *flags))
     assert relative_error(first_gradient(tmp_path / "bonus"), first_gradient(tmp_path / "plain")) > 0.1
+    sha256 = hashlib.sha256((tmp_path / "mine.py").read_bytes()).hexdigest()
+    record, card = (tmp_path / "bonus" / name for name in ("run.json", "final/README.md"))
+    assert json.loads(record.read_text())["script"] == {"path": str(tmp_path / "mine.py"), "sha256": sha256}
+    assert sha256 in card.read_text() and "launch mine.py" in card.read_text() and "grpo.py" not in card.read_text()
+    for folder, more in (("plain", set()), ("bonus", {"bonus"})):
+        assert choose_panels(list(read_curves(tmp_path / folder / "metrics.jsonl"))).keys() - PANELS.keys() == more
 
 
 @pytest.fixture

@@ -9,10 +9,12 @@ from trl import GRPOConfig, GRPOTrainer
 
 import grpo
 from nanoground.data.images import load_image
-from nanoground.model.policy import Policy
+from nanoground.model.distributed import World
 from nanoground.model.samples import Sample
 from nanoground.model.saving import save_model
+from nanoground.model.trainable import TrainablePolicy
 from nanoground.rollout.transformers_engine import TransformersEngine
+from nanoground.training.metrics import Meter
 from tests.toy_rewards import checksum
 from tests.train_helpers import (
     LFM2,
@@ -125,19 +127,20 @@ def test_loss_and_gradient_equal_trls_where_all_policies_differ(start, tmp_path,
     policy = make_policy(start[0] / "policy", "--beta", 0.3, *flags)
     args, reference = parse(LFM2, "--beta", 0.3, *flags), make_policy(start[0] / "reference", *flags)
     prompts = encode(policy, start[1])
-    (ours,) = policy.micro_batches([Sample(prompts[i // G], ids) for i, ids in enumerate(completions)])
-    advantages = grpo.group_advantages(torch.tensor(rewards).view(-1, G), args.scale_rewards).flatten()
-    weights = grpo.token_weights(
-        torch.tensor([len(ids) * (ids[-1] == 7) for ids in completions]), args.loss_type, LENGTH
-    )
+    samples = [
+        Sample(prompts[i // G], ids, truncated=ids[-1] != 7, reward=rewards[i]) for i, ids in enumerate(completions)
+    ]
+    args.num_generations, args.max_completion_length = G, LENGTH
+    grpo.compare(samples, policy.world, Meter(), args)
+    (ours,) = policy.micro_batches(samples)
     i, correction = ours.index, grpo.rollout_correction(old, engine, 3.0)
     loss, _, clipped = grpo.grpo_loss(
         policy(ours).logp,
         old[i],
         reference(ours).logp.detach(),
         correction[i],
-        advantages[i],
-        weights[i, None] * ours.mask,
+        ours.advantages,
+        ours.weights,
         args,
     )
     loss.backward()
@@ -165,7 +168,7 @@ def test_a_whole_step_of_the_script_has_trls_gradient(start, tmp_path, monkeypat
     order, reference = [], make_policy(start[0] / "reference")
     monkeypatch.setattr(TransformersEngine, "generate", replay)
     monkeypatch.setattr(grpo.Rewards, "__call__", lambda *_: ([rewards[i] for i in order], {}))
-    monkeypatch.setattr(Policy, "reference", lambda _: lambda batch: reference(batch).logp.detach())
+    monkeypatch.setattr(TrainablePolicy, "reference", lambda _: lambda batch: reference(batch).logp.detach())
     flags = [
         "--beta",
         0.3,
@@ -185,11 +188,10 @@ def test_a_whole_step_of_the_script_has_trls_gradient(start, tmp_path, monkeypat
 
 
 def test_advantages():
-    rewards = torch.tensor(
-        [[0.1, 0.1, 0.1], [0, 1, math.nan], [math.nan] * 3, [0.5, math.nan, math.nan]], dtype=torch.float64
-    )
-    one = 0.5 / (math.sqrt(0.5) + 1e-4)
-    assert grpo.group_advantages(rewards).tolist() == [[0, 0, 0], pytest.approx([-one, one, 0]), [0, 0, 0], [0, 0, 0]]
+    rewards = [0.1, 0.1, 0.1, 0, 1, math.nan, *[math.nan] * 3, 0.5, math.nan, math.nan]
+    samples, one = [Sample(None, [7], reward=reward) for reward in rewards], 0.5 / (math.sqrt(0.5) + 1e-4)
+    grpo.compare(samples, World(), Meter(), parse(LFM2, "--num_generations", 3))
+    assert [sample.advantage for sample in samples] == [0, 0, 0, pytest.approx(-one), pytest.approx(one), *[0] * 7]
 
 
 def test_the_kl_cannot_overflow():

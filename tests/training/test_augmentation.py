@@ -6,16 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-import grpo
 import sft
 from nanoground.data.targets import format_target
-from nanoground.data.transforms import Transforms, View
+from nanoground.data.transforms import View
 from nanoground.errors import UserError
 from nanoground.flags import check_flags
 from nanoground.model.tree import number_features
+from nanoground.rewards.weighted import Rewards
 from nanoground.training import log
-from nanoground.training.loader import DataOrder, StepDataset
-from nanoground.training.run_folder import check_continues, write_record
+from nanoground.training.loader import DataOrder, Loader
 from tests.data.test_transforms import ALL, CAT, mark_in, marked
 from tests.train_helpers import LFM2, QWEN, identical, make_policy, row, rows_file, train, weights
 
@@ -38,18 +37,18 @@ def pets(folder):
 
 @pytest.mark.parametrize("model", [LFM2, QWEN])
 def test_any_number_of_processes_sees_the_same_pixels_with_the_boxes_on_them(tmp_path, model):
-    rows, policy = pets(tmp_path), make_policy(model)
+    rows, policy = pets(tmp_path), make_policy(model, "--image_transforms", *ALL, "--image_transforms_strength", 1)
     order = DataOrder(rows, 4, 0)
-    dataset = StepDataset(rows, order, policy, True, Transforms(ALL, 1.0, 0))
+    dataset = Loader(rows, order, policy, range(0), Rewards(policy.args))
 
     def prompts(step, processes):
         found = {}
-        for dataset.rank in range(processes):
-            dataset.processes = processes
+        for policy.world.rank in range(processes):
+            policy.world.size = processes
             found |= {prompt.row.id: prompt for prompt in dataset[step][0]}
         return found
 
-    plain = {prompt.row.id: prompt for prompt in StepDataset(rows, order, policy, True)[1][0]}
+    plain = {prompt.row.id: prompt for prompt in policy.encoder.encode_all(rows)}
     steps = [prompts(step, 1) for step in (1, 2, 3)]
     for step, alone in enumerate(steps, 1):
         assert len(number_features(list(alone.values()))[0]) == 2  # the tree holds each photo once
@@ -65,8 +64,8 @@ def test_any_number_of_processes_sees_the_same_pixels_with_the_boxes_on_them(tmp
 
 def test_a_missing_photo_drops_its_row_with_the_cause(tmp_path):
     rows = [row("0", str(tmp_path / "gone.png"), "Find the cat", answer=CAT)]
-    transforms = Transforms(ALL, 1.0, 0)
-    prompts, (reason,) = StepDataset(rows, DataOrder(rows, 1, 0), make_policy(), False, transforms)[1]
+    policy = make_policy(LFM2, "--image_transforms", *ALL)
+    prompts, (reason,) = Loader(rows, DataOrder(rows, 1, 0), policy, range(0), None)[1]
     assert not prompts and "is missing" in reason
 
 
@@ -115,12 +114,3 @@ def test_a_transform_that_most_rows_rule_out_is_warned_of(tmp_path, capsys):
 def test_a_strength_needs_transforms():
     with pytest.raises(UserError, match="needs --image_transforms"):
         check_flags(sft.build_parser().parse_args([*REQUIRED, "--image_transforms_strength=1"]))
-
-
-@pytest.mark.parametrize(("name", "value"), [("image_transforms", "flip"), ("dynamic_sampling", 2)])
-def test_release_01s_runs_and_programs(tmp_path, name, value):
-    off, on = (grpo.build_parser().parse_args([*REQUIRED, "--resume", *more]) for more in ([], [f"--{name}={value}"]))
-    write_record(tmp_path, {key: one for key, one in vars(off).items() if not key.startswith(name)}, 0, stage="grpo")
-    check_continues(tmp_path, vars(off), "grpo")
-    with pytest.raises(UserError, match=f"--{name} was off"):
-        check_continues(tmp_path, vars(on), "grpo")

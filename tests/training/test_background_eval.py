@@ -237,12 +237,12 @@ def test_evaluate_gets_the_runs_flags():
         *("--system_prompt=-be 'brief'", "--no-image_splitting", "--box_format=pixels", "--max_image_tokens=99"),
         *("--max_completion_length=7", "--max_prompt_length=50", "--judge_model=m", "--rollout=vllm-server"),
     )
-    job = evaluate.build_parser().parse_args([*evaluate_flags(vars(args), ["format:0.1"]), "--worker"])
+    job = evaluate.build_parser().parse_args([*evaluate_flags(args, ["format:0.1"]), "--worker"])
     differing = {name for name in vars(job).keys() & vars(args).keys() if getattr(job, name) != getattr(args, name)}
     assert differing == {"model", "data", "output_dir", "rollout"}
     assert job.rollout == "auto" and job.data == [Path("a b.jsonl").absolute(), Path("c.parquet").absolute()]
-    assert "--reward=format:0.1" in evaluate_flags(vars(parse()), ["format:0.1"])
-    assert evaluate.build_parser().parse_args([*evaluate_flags(vars(parse(script=sft))), "--worker"]).reward is None
+    assert "--reward format:0.1" in " ".join(evaluate_flags(parse(), ["format:0.1"]))
+    assert evaluate.build_parser().parse_args([*evaluate_flags(parse(script=sft)), "--worker"]).reward is None
 
 
 def test_a_reserved_device_is_one_that_does_not_train(monkeypatch):
@@ -310,7 +310,9 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     def submit_then_stop(self, step, last):
         if step == 0:  # a baseline whose weights do not fit on the disk
             with monkeypatch.context() as patch:
-                patch.setattr(self.policy, "save", lambda *_, **__: Path("/dev/full").write_text("0"))
+                patch.setattr(
+                    "nanoground.training.validation.save_model", lambda *_, **__: Path("/dev/full").write_text("0")
+                )
                 submit(self, step, last)
         elif last:
             submit(self, step, last)

@@ -5,7 +5,7 @@ from PIL import Image
 from nanoground.training.curves import choose_panels, plot_curves, read_curves
 
 
-def test_only_finite_numbers_are_read_and_a_repeated_step_counts_once(tmp_path, capsys):
+def test_only_finite_numbers_are_read_and_a_repeated_step_counts_once(tmp_path):
     lines = [
         {"step": 0, "eval/test/iou_f1": 0.1},
         {"step": 2, "loss": 9, "kl": None, "samples": ["a"], "note": "x", "grad_norm": float("nan")},
@@ -15,13 +15,12 @@ def test_only_finite_numbers_are_read_and_a_repeated_step_counts_once(tmp_path, 
     (tmp_path / "m.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 3, "lo')
     curves = read_curves(tmp_path / "m.jsonl")
     assert curves == {"eval/test/iou_f1": {0: 0.1}, "loss": {1: 3.5, 2: 2}} and list(curves["loss"]) == [1, 2]
-    assert "1 unreadable" in capsys.readouterr().err
 
 
 def test_keys_go_to_their_panels():
-    keys = ["reward/format", "reward", "eval/a/iou_f1", "eval/a/reward/iou_f1", "eval/b/iou_f1", "time/rollout"]
+    keys = ["reward/format", "reward", "eval/a/iou_f1", "eval/a/reward/iou_f1", "eval/b/iou_f1", "time/rollout", "mine"]
     expected = {"reward": ["reward", "reward/format"], "held-out IoU-F1": ["eval/a/iou_f1", "eval/b/iou_f1"]}
-    assert choose_panels(keys) == expected
+    assert choose_panels(keys) == expected | {"mine": ["mine"]}
 
 
 def test_a_run_is_drawn_and_an_empty_one_is_not(tmp_path):

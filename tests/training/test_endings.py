@@ -103,13 +103,13 @@ def test_save_minutes_counts_from_the_last_save(tmp_path, data, monkeypatch, scr
             log = tmp_path / "run/metrics.jsonl"
             return 60 * len(metrics(log.parent)) if log.exists() else 0
 
-    monkeypatch.setattr(checkpoints, "time", Clock)
+    monkeypatch.setattr("nanoground.training.run.time", Clock)
     train(script, data, tmp_path / "run", "--max_steps", 7, "--save_steps", 0, "--save_minutes", 2.5, model=TEXT)
     assert checkpoints.saved_steps(tmp_path / "run") == [3, 6]
 
 
 def test_training_needs_no_library_of_one_source_or_flag(tmp_path, data):
-    absent = "vllm datasets wandb trl ijson defusedxml peft matplotlib json_repair"
+    absent = "vllm datasets wandb trl ijson defusedxml peft matplotlib json_repair openai imagehash"
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys("{absent}".split()))

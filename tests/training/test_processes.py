@@ -12,7 +12,7 @@ import pytest
 
 from nanoground.errors import run_main
 from nanoground.training import log, optimization
-from nanoground.training.checkpoints import Checkpoints, latest_complete
+from nanoground.training.checkpoints import latest_complete
 from tests.train_helpers import (
     NOISY,
     arguments,
@@ -63,7 +63,8 @@ def run_cases(folder, mode, patch):
         assert all(isinstance(p, DTensor) == (mode != "ddp") for p in policy.parameters())
         real(policy)
 
-    patch.setattr(optimization, "sum_gradients", sum_gradients)
+    for script in ("sft", "grpo"):
+        patch.setattr(f"{script}.sum_gradients", sum_gradients)
     patch.setattr(log, "plot_curves", lambda *_: None)
     extra = {"ddp": [], "fsdp": ["--fsdp"], "offload": ["--fsdp", "--fsdp_offload"]}[mode]
     for name, (script, _, flags) in CASES.items():
@@ -110,7 +111,7 @@ def test_two_processes_give_one_process_its_gradient_and_resume_exactly(alone, m
 
 def disturb_runs(folder):
     """In one process, which makes the imports for all the trainers that it forks."""
-    import nanoground.training.validation  # noqa: F401
+    import grpo  # noqa: F401
 
     log.plot_curves = lambda *_: None
     for script in ("sft", "grpo"):
@@ -213,7 +214,7 @@ def interrupt_often(folder, script):
     for _ in range(5):
         assert interrupt(1) == 130 and latest_complete(run) == steps()
     with pytest.MonkeyPatch.context() as patch:  # a save that would take an hour
-        patch.setattr(Checkpoints, "save", lambda *_: time.sleep(3600))
+        patch.setattr("nanoground.training.run.save_checkpoint", lambda *_: time.sleep(3600))
         assert interrupt(2) == -signal.SIGINT
     assert os.waitpid(start(run), 0)[1] == 0
 

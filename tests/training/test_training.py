@@ -15,9 +15,9 @@ import grpo
 import sft
 from nanoground.data.prefetch import prefetch
 from nanoground.errors import UserError
-from nanoground.model.policy import Policy
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.settings import Settings
+from nanoground.model.trainable import TrainablePolicy as Policy
 from nanoground.training import checkpoints, optimization
 from nanoground.training.loader import DataOrder, balance
 from nanoground.training.log import HealthMonitor
@@ -72,7 +72,8 @@ def at_step(monkeypatch, number, action):
             action(policy)
         real(policy)
 
-    monkeypatch.setattr(optimization, "sum_gradients", sum_gradients)
+    for script in (sft, grpo):
+        monkeypatch.setattr(script, "sum_gradients", sum_gradients)
 
 
 def without_timing(lines):
@@ -214,7 +215,7 @@ def test_under_dapo_the_first_loss_follows_the_lengths():
     lengths, advantages = torch.tensor([1.0, 3.0]), torch.tensor([-1.0, 1.0])
     mask, zeros = torch.arange(3) < lengths[:, None], torch.zeros(2, 3)
     for loss_type, expected in (("dapo", -0.5), ("grpo", 0)):
-        weights = grpo.token_weights(lengths, loss_type, 3)[:, None] * mask
+        weights = torch.tensor([[grpo.token_weight(n, [1, 3], loss_type, 3)] for n in (1, 3)]) * mask
         assert grpo.grpo_loss(zeros, zeros, zeros, zeros + 1, advantages, weights, parse(LFM2))[0] == pytest.approx(
             expected, abs=1e-6
         )
@@ -263,7 +264,7 @@ def test_groups_with_no_spread_stay_in_the_denominator(tmp_path, data, monkeypat
 def test_an_engine_with_other_weights_stops_the_run_and_blocks_no_retry(tmp_path, data, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="log-probs are .* from the trainer's"):
         stale = make_engine(make_policy(LFM2, "--seed", 1))
-        patch.setattr("nanoground.rollout.start.start_engine", lambda *_: stale)
+        patch.setattr(grpo, "start_engine", lambda *_: stale)
         train("grpo", data, tmp_path / "run", "--max_steps", 1)
     assert len(train("grpo", data, tmp_path / "run", "--max_steps", 1)) == 1
 
@@ -312,7 +313,7 @@ def test_resume_passes_over_a_damaged_checkpoint_and_refuses_another_run(tmp_pat
 @pytest.mark.parametrize("save_steps", [1, 4])
 def test_the_best_checkpoint_is_saved_and_outlives_the_limit(tmp_path, data, monkeypatch, save_steps):
     scores = iter([0.1, 0.9, 0.3, 0.2])
-    monkeypatch.setattr(sft.evaluate, "score", lambda *_, **__: {"iou_f1": next(scores)})
+    monkeypatch.setattr("nanoground.training.validation.score", lambda *_, **__: {"iou_f1": next(scores)})
     flags = ["--max_steps", 4, "--save_steps", save_steps, "--save_total_limit", 1]
     train("sft", data, tmp_path / "run", *flags, "--eval_data", data, "--eval_steps", 1)
     assert checkpoints.saved_steps(tmp_path / "run") == [2, 4]

@@ -1,0 +1,61 @@
+"""Rows, checkpoints, runs and evaluations as each release wrote them: the archives are named by its commit.
+
+In each, a very small LFM2-VL took two steps of SFT and two of GRPO with LoRA, and was evaluated.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import evaluate
+from nanoground.data.rows import read_rows
+from tests.train_helpers import metrics, relative_error, weights
+
+COMMON = "--max_steps 2 --save_steps 1 --learning_rate 1e-2 --max_completion_length 6 --dataloader_num_workers 0"
+COMMON += " --rollout transformers --resume"
+COMMANDS = {
+    "sft": "--model start --data data/sft.parquet --batch_size 3 --box_decimals 2 --eval_data data/test.parquet",
+    "grpo": "--model sft/final --data data/grpo.parquet --prompts_per_step 2 --lora_rank 2"
+    " --reward reward.py::checksum --no-mask_truncated_completions",
+}
+
+
+@pytest.fixture(autouse=True, params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
+def project(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("nanoground.training.log.plot_curves", lambda *_: None)
+
+
+def test_rows_open_whole():
+    rows = [row for split in ("sft", "grpo", "test") for row in read_rows(f"data/{split}.parquet")]
+    assert sorted(int(Path(row.images[0]).stem) for row in rows) == list(range(12))
+    assert all(
+        json.loads(row.solution)[0]["label"] == ("dog", "cat")[int(Path(row.images[0]).stem) % 2] for row in rows
+    )
+
+
+@pytest.mark.parametrize("stage", COMMANDS)
+def test_a_run_resumes_and_ends_on_the_weights_that_it_had_reached(stage):
+    expected, first, lines = weights(f"{stage}/final"), weights(f"{stage}/checkpoint-1"), metrics(stage)
+    assert relative_error(first, weights(f"{stage}/checkpoint-2")) > 1e-3
+    for name in ("final", "checkpoint-2"):
+        shutil.rmtree(f"{stage}/{name}")
+    __import__(stage).main(f"{COMMANDS[stage]} {COMMON} --output_dir {stage}".split())
+    assert relative_error(weights(f"{stage}/final"), expected) < 1e-5
+    assert [line["loss"] for line in metrics(stage)] == pytest.approx([line["loss"] for line in lines], abs=1e-5)
+
+
+def test_a_model_gives_its_stored_answers_and_they_serve_as_a_baseline():
+    flags = "--model grpo/final --data data/test.parquet --max_completion_length 6 --rollout transformers"
+    evaluate.main(f"{flags} --baseline eval --output_dir again".split())
+    then, now = (
+        [json.loads(line)["completion"] for line in Path(folder, "predictions.jsonl").read_text().splitlines()]
+        for folder in ("eval", "again")
+    )
+    assert now == then and all(now)
+    assert json.loads(Path("again/scores.json").read_text())["test"]["baseline"]["difference"]["iou_f1"] == 0
