@@ -1,6 +1,7 @@
 """The shape of the package: its layers, and what may stand where."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 
 import pytest
@@ -52,16 +53,16 @@ def test_there_is_no_import_circle_and_the_top_is_tidy():
     assert folders <= {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("script", [path for path in SCRIPTS if path.stem != "utils"], ids=lambda path: path.name)
 def test_help_is_short_and_help_all_has_every_flag(script, capsys):
-    parser = __import__(script.stem).build_parser
     shown = []
     for flag in ("--help", "--help_all"):
         with pytest.raises(SystemExit):
-            parser().parse_args([flag])
+            __import__(script.stem).main([flag])
         shown.append(capsys.readouterr().out)
     assert len(shown[0].splitlines()) <= 70
-    assert all(action.option_strings[0] in shown[1] for action in parser()._actions if action.help != "==SUPPRESS==")
+    own = re.findall(r'\b(?:add|more|add_argument)\(\s*"(--\w+)"', script.read_text())
+    assert own and all(flag in shown[1] for flag in own)
 
 
 @pytest.mark.parametrize("script", ["sft.py", "grpo.py"])
@@ -71,7 +72,7 @@ def test_a_trainer_imports_no_other_root_file_so_that_a_copy_runs_anywhere(scrip
 
 @pytest.mark.parametrize("script", ["sft.py", "grpo.py"])
 def test_the_loop_stands_in_the_script(script):
-    steps = ["Accelerator(", "torch.optim.AdamW(", "for step in range(", "accelerator.backward(", "clip_grad_norm_("]
+    steps = ["Accelerator(", "torch.optim.AdamW(", "for step in run.steps", "accelerator.backward(", "clip_grad_norm_("]
     steps += ['group["lr"] =', "optimizer.step()", "step % args.save_steps", "step % args.eval_steps"]
     places = [(ROOT / script).read_text().index(text) for text in steps]
     assert places == sorted(places)

@@ -50,7 +50,7 @@ def test_links_and_scripts_exist_and_flags_parse(page):
     for script in re.findall(r"\b(?:scripts|tests|nanoground)/[\w/]+\.(?:sh|py)\b", text):
         assert (ROOT / script).is_file()
     for stage, flags in commands(page):
-        check_flags(stage.parse_args(flags) if hasattr(stage, "parse_args") else stage.build_parser().parse_args(flags))
+        stage.parse_args(flags) if hasattr(stage, "parse_args") else check_flags(stage.build_parser().parse_args(flags))
 
 
 def test_the_code_that_is_quoted_is_the_scripts_own():

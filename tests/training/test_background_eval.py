@@ -263,7 +263,7 @@ def test_a_reserved_device_is_one_that_does_not_train(monkeypatch):
     "flags, message",
     [
         (["--eval_mode=sidecar"], "needs --eval_data"),
-        (["--eval_overlap=queue"], "--eval_overlap needs"),
+        (["--eval_overlap=queue"], "--eval_overlap and .* needs"),
         (["--eval_devices=7"], "--eval_devices needs"),
         (["--eval_data=x", "--eval_mode=reserved", "--eval_sbatch_args=-p short"], "is for --eval_mode sidecar"),
     ],
@@ -281,7 +281,7 @@ def test_malformed_values_are_refused(flag):
 
 @pytest.mark.slow
 def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, capfd):
-    from nanoground.training.validation import Validation
+    from nanoground.training import validation
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
@@ -305,7 +305,7 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     assert not list(tmp_path.glob("reserved/eval/staged/*"))
 
     # A signal ends the wait for the last evaluation. The resumed run, with no step left to train, finishes it.
-    submit = Validation.submit
+    submit = validation.Validation.submit
 
     def submit_then_stop(self, step, last):
         if step == 0:  # a baseline whose weights do not fit on the disk
@@ -319,7 +319,7 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
             signal.raise_signal(signal.SIGUSR1)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Validation, "submit", submit_then_stop)
+        patch.setattr(validation.Validation, "submit", submit_then_stop)
         assert not any(train("sidecar", "--eval_mode=sidecar").values())
     assert not (tmp_path / "sidecar/final").exists() and lines_of(tmp_path / "sidecar")[0]["eval/failed"] == 1
     assert train("sidecar", "--eval_mode=sidecar", "--resume")[3] == expected[3]
