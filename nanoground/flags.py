@@ -130,6 +130,7 @@ def as_words(args: Args, names: Any) -> list[str]:
 # fmt: off
 def add_model_flags(parser: Parser) -> None:
     add, more = parser.group("the model (unset: as the checkpoint was trained)")
+    add("--tile_size", type=NATURAL, metavar="PIXELS", help="show detection photos in squares of this side; 0: whole")
     add("--max_image_tokens", type=COUNT, help="larger images are scaled down")
     more("--min_image_tokens", type=COUNT, help="smaller images are scaled up")
     more("--image_splitting", action=BooleanOptionalAction, help="cut large images into tiles (default: one tile)")

@@ -16,7 +16,7 @@ from nanoground.flags import Args
 
 FILE = "nanoground.json"
 FORMAT_VERSION = 1  # of nanoground.json, run.json and a checkpoint's state.json
-SET_BY_FLAGS = ("box_format", "box_decimals", "system_prompt", "image_splitting", "native_prompt")
+SET_BY_FLAGS = ("box_format", "box_decimals", "system_prompt", "image_splitting", "native_prompt", "tile_size")
 
 
 class NewerFormat(UserError):
@@ -60,6 +60,8 @@ class Settings:
     box_decimals: int = 4
     system_prompt: str = ""
     image_splitting: bool = False
+    tile_size: int = 0
+    max_completion_length: int = 256  # room for the training rows' answers
     # How the training rows were worded, so that a new question can be worded alike. See `Wording`.
     format_hint: bool = True
     question_first: bool = False
