@@ -15,6 +15,11 @@ DETECTION_TASKS = ("voc", "coco", "yolo")  # their labels name every object, so 
 MOST_CLASSES = 100  # in rows with no summary. More labels than this are referring expressions
 
 
+def is_tiled(row: Row) -> bool:
+    """Whether --tile_size applies. Of any other question, the answer for a part of the photo is not known."""
+    return row.task in DETECTION_TASKS and len(row.images) == 1
+
+
 def summary_beside(path: str | Path) -> dict[str, Any]:
     """The summary.json that prepare_data.py wrote with this file; empty for a file from elsewhere."""
     with suppress(UserError, KeyError, TypeError):
