@@ -41,8 +41,8 @@ def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
 
 def load_image(path: str | Path) -> Image.Image:
     """The photo as a viewer shows it: upright, in 8-bit RGB, with white behind what is transparent."""
-    with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
             image = _to_8_bits(image)
         if image.has_transparency_data:
