@@ -4,10 +4,13 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
 from nanoground.data.box_formats import is_four_numbers
+from nanoground.data.targets import to_number
+from nanoground.errors import UserError
 
 _NUMBER = r"\s*-?[\d.]+(?:[eE][+-]?\d+)?\s*"
 FOUR_NUMBERS = re.compile(rf"\[{_NUMBER}(?:,{_NUMBER}){{3}}\]")
@@ -45,7 +48,7 @@ def item_scores(items: list, text: str, answer: str, scores: Sequence[float] | N
     `answer` is the part of the text that the items were read in.
     """
     boxes = [i for i, item in enumerate(items) if isinstance(item, dict) and any(map(is_four_numbers, item.values()))]
-    found = {i: items[i]["score"] for i in boxes if is_score(items[i].get("score"))} if scores is None else {}
+    found = {i: to_score(items[i].get("score")) for i in boxes}
     if scores is not None:
         skipped = len(FOUR_NUMBERS.findall(text[: max(0, text.rfind(answer))]))
         own = scores[skipped : skipped + len(FOUR_NUMBERS.findall(answer))]
@@ -56,6 +59,13 @@ def item_scores(items: list, text: str, answer: str, scores: Sequence[float] | N
             else dict.fromkeys(boxes, min(own or scores, default=LOWEST))
         )
     return [found.get(i) for i in range(len(items))]
+
+
+def to_score(value: Any) -> float | None:
+    """A number, which may have been saved as text."""
+    with suppress(UserError):
+        return to_number(value)
+    return None
 
 
 def is_score(value: Any) -> bool:

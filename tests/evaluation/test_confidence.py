@@ -30,4 +30,9 @@ def test_scores_go_to_the_answers_own_items():
     )
     assert item_scores(items, f"<think>[9, 9, 9, 9]</think>{answer}", answer, [0.1, 0.2, 0.3]) == [0.2, None, 0.3]
     assert item_scores([{"bbox": [1] * 4, "score": 0.7}, {"bbox": [1] * 4}], "", "", None) == [0.7, None]
+    assert item_scores([{"bbox": [1] * 4, "score": s} for s in ("0.75", "high", True)], "", "", None) == [
+        0.75,
+        None,
+        None,
+    ]
     assert item_scores(items[:1], "[1, 2, 3, 4,]", "[1, 2, 3, 4,]", [])[0] > 0  # a repaired box has a score too
