@@ -33,7 +33,7 @@ class _Chunks:
 
     def __getitem__(self, numbers: Sequence[int]) -> dict[int, Prompt | UserError]:
         """By row number: the prompt, or why the row cannot be run."""
-        image = cache(self.encoder._encode_image)
+        image = cache(self.encoder.encode_image)
         results: dict[int, Prompt | UserError] = {}
         for i in numbers:
             try:

@@ -143,24 +143,24 @@ def embed(
 ) -> Tensor:
     """[N] token ids, with -1 - k for the images' k-th feature → [N, H]. A sampled image token is just a token."""
     table = model.get_input_embeddings()
-
-    def put(array: np.ndarray) -> Tensor:
-        return upload(array, table.weight.device)
-
-    hidden = table(put(keys.clip(min=0)))
+    hidden = table(upload(keys.clip(min=0), table.weight.device))
     if vision_output is None:
         return hidden
-    slots = np.flatnonzero(keys < 0)
-    features = family.project(model, images, vision_output).index_select(0, put(-1 - keys[slots]))
-    return hidden.index_copy(0, put(slots), features.to(hidden.dtype))
+    places, numbers = _slots(keys, hidden.device)
+    features = family.project(model, images, vision_output).index_select(0, numbers)
+    return hidden.index_copy(0, places, features.to(hidden.dtype))
+
+
+def _slots(keys: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where image features stand, and which they are."""
+    return upload(np.flatnonzero(keys < 0), device), upload(-1 - keys[keys < 0], device)
 
 
 def after_layers(family: Family, keys: np.ndarray, vision_output: list[Tensor] | None) -> list[Callable]:
     """For the decoder's first layers: functions that add the family's `layer_features` to their output, [..., H]."""
     if not (each := family.layer_features(vision_output) if vision_output else []):
         return []
-    slots = np.flatnonzero(keys < 0)
-    places, numbers = (upload(array, each[0].device) for array in (slots, -1 - keys[slots]))
+    places, numbers = _slots(keys, each[0].device)
 
     def add(features: Tensor, hidden: Tensor) -> Tensor:
         features = features.index_select(0, numbers).to(hidden.dtype)

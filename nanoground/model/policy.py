@@ -12,13 +12,12 @@ from nanoground.errors import UserError, require
 from nanoground.flags import Args
 from nanoground.model import cpu_linear
 from nanoground.model.distributed import World
-from nanoground.model.families.base import Family
 from nanoground.model.loading import ModelSource, compute_dtype
 from nanoground.model.logprobs import MicroBatch, Scores, plain_scores, split, tree_scores
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Prompt, Sample
 from nanoground.model.settings import Settings
-from nanoground.model.tree import patch_for_trees, patch_layers
+from nanoground.model.tree import patch_for_trees
 
 if TYPE_CHECKING:
     from nanoground.model.lora import Adapters
@@ -35,12 +34,9 @@ class Policy(nn.Module):
         """The base model, on the CPU: in the precision of the arithmetic, or `in_fp32`."""
         super().__init__()
         self.args, self.world, self.source, self.settings, self.family = args, world, source, settings, source.family
-        self.unknown_vlm = source.is_multimodal and type(self.family) is Family
-        if self.unknown_vlm and args.image_splitting:
+        if args.image_splitting and source.is_multimodal and not self.family.tiles:
             raise UserError(f"--image_splitting does not apply to {self.family.config.model_type}")
-        # A checkpoint may have stored --image_splitting where it does nothing, so only a typed one is refused.
-        splitting = settings.image_splitting and (self.family.tiles or bool(args.image_splitting))
-        self.family.configure(splitting, args.min_image_tokens, args.max_image_tokens)
+        self.family.configure(settings.image_splitting, args.min_image_tokens, args.max_image_tokens)
         self.on_tree = self.family.on_tree and args.logprob_path == "tree"
         self.token_budget: int = args.max_tokens_per_batch
         self.dtype = compute_dtype(args.precision, world.device)
@@ -57,8 +53,7 @@ class Policy(nn.Module):
         if self.world.device.type == "cpu" and self.dtype == torch.float32:
             cpu_linear.speed_up(model)
         if self.family.on_tree:
-            patch_for_trees(model.get_submodule(self.family.decoder))
-            patch_layers(model)
+            patch_for_trees(model, model.get_submodule(self.family.decoder), self.family.packed_forwards)
         return model
 
     def autocast(self) -> Any:

@@ -34,7 +34,6 @@ class PromptEncoder:
         added = self.tokenizer.added_tokens_decoder
         control = {i: token.content for i, token in added.items() if token.special or i == self.image_id}
         self.template = ChatTemplate(self.processor, control.values(), text_only=family.image_processor is None)
-        self.control = self.template.control
         # Whatever ends an assistant's turn in the template stops a completion, as do the model's own stop tokens.
         ending = self._tokenize(self.template.end_of_turn)
         ends = [*[i for i in ending if i in control][:1], self.tokenizer.eos_token_id, *stop_ids]
@@ -46,7 +45,7 @@ class PromptEncoder:
         results: list[Prompt | str] = []
         for row in rows:
             try:
-                images.update({path: self._encode_image(path, load) for path in row.images if path not in images})
+                images.update({path: self.encode_image(path, load) for path in row.images if path not in images})
                 results.append(self.encode(row, [images[path] for path in row.images]))
             except UserError as error:
                 results.append(f"{row.where} (id {row.id}): {error}")
@@ -67,7 +66,7 @@ class PromptEncoder:
         exchange = Exchange(self.as_asked(sample.prompt.row, sizes), written, sample.ids)
         return Sampled(self.boxes.to_unit(text.strip(), sizes), exchange, sample.prompt.thinking)
 
-    def _encode_image(self, path: str, load: Load = load_image) -> EncodedImage:
+    def encode_image(self, path: str, load: Load = load_image) -> EncodedImage:
         image = load(path)
         if self.family.image_processor is None:
             raise UserError("the row has an image, but the model reads only text")

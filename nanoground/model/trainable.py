@@ -55,7 +55,7 @@ class TrainablePolicy(Policy):
             self.model.disable_input_require_grads()  # it would drag a backward pass through a frozen tower
         self.fingerprint = _fingerprint(self.model)
         self._place(self.train(), "weights: see --lora_rank, --load_in_4bit and --fsdp")
-        if self.unknown_vlm:
+        if source.is_multimodal and not self.family.on_tree:
             trial_run(self, rows)
 
     def load_base(self, dtype: torch.dtype) -> Any:

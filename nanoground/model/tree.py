@@ -9,7 +9,7 @@ reads its ancestors in place of its neighbours. So its hidden state is what it w
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,6 @@ from nanoground.model.devices import upload
 from nanoground.model.samples import EncodedImage, Prompt, Sample
 
 BLOCK = {"cpu": 128, "cuda": 512}  # queries that attend to one set of keys
-# A stock layer → its subclass that also takes a Tree, or packed images. A family's file adds its own.
-TREE_LAYERS: dict[type, type] = {}
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
@@ -84,15 +82,12 @@ class Tree:
         self.keys = np.array(tokens)  # [N] token ids; negative where an image feature stands
         self.parents = np.array(parents)  # [N] -1 for a root
         self.end = end[: len(tokens)]  # [N]
-        self.positions = self.put(np.concatenate(places, axis=-1))  # [N], or [3, N] with three-axis positions
-        self.scored_nodes, self.targets = self.put(np.array(list(edges))).T  # [E], [E]
-        self.edge_of = self.put(edge_of)  # [B, T] which edge each sample's t-th scored token is
+        self.positions = upload(np.concatenate(places, axis=-1), device)  # [N], or [3, N] with three-axis positions
+        self.scored_nodes, self.targets = upload(np.array(list(edges)), device).T  # [E], [E]
+        self.edge_of = upload(edge_of, device)  # [B, T] which edge each sample's t-th scored token is
         self.vision_output: list[Tensor] | None = None  # a frozen vision tower's output, left here for the next model
         self.buckets = Buckets(self.attention_blocks(), device, self.end)
         self._ancestors: dict[int, Tensor] = {}
-
-    def put(self, array: np.ndarray) -> Tensor:
-        return upload(array, self.device)
 
     @torch.compiler.disable
     def ancestors(self, steps: int) -> Tensor:
@@ -102,7 +97,7 @@ class Tree:
             nodes = np.arange(len(self.parents))
             for _ in range(steps):
                 nodes = parents[nodes]
-            self._ancestors[steps] = self.put(nodes % len(parents))
+            self._ancestors[steps] = upload(nodes % len(parents), self.device)
         return self._ancestors[steps]
 
     def attention_blocks(self) -> list[Block]:
@@ -124,8 +119,8 @@ def tree_attention(
     return tree.buckets.attend(query, key, value, kwargs.get("scaling"))[None], None
 
 
-def patch_for_trees(decoder: Any) -> None:
-    """Let a decoder's layers take a Tree as their attention mask.
+def patch_for_trees(model: nn.Module, decoder: Any, forwards: dict[str, Callable]) -> None:
+    """Let a decoder's layers take a Tree as their attention mask. `forwards`: a family's `packed_forwards`.
 
     The tree is an argument and never a module's state, so it is still right when gradient checkpointing runs a layer
     again. No parameter is moved or renamed, so PEFT and FSDP2 see the stock model.
@@ -133,14 +128,24 @@ def patch_for_trees(decoder: Any) -> None:
     AttentionInterface.register("tree", tree_attention)
     AttentionMaskInterface.register("tree", sdpa_mask)
     decoder.config._attn_implementation = "tree"
-    patch_layers(decoder)
-
-
-def patch_layers(model: nn.Module) -> None:
     for module in model.modules():
-        for stock, on_tree in TREE_LAYERS.items():
-            if isinstance(module, stock):
-                module.__class__ = on_tree
+        if forward := forwards.get(type(module).__name__):
+            module.__class__ = _subclass(module.__class__, forward)
+
+
+@cache
+def _subclass(stock: Any, packed: Callable) -> type:
+    return type(stock.__name__, (stock,), {"forward": _either(packed, stock.forward)})
+
+
+def _either(packed: Callable, stock: Callable) -> Callable:
+    """A `forward` that is `packed` where it is given a Tree or packed images."""
+
+    def forward(*values: Any, **named: Any) -> Any:
+        is_packed = any(isinstance(value, Tree | Buckets) for value in (*values, *named.values()))
+        return (packed if is_packed else stock)(*values, **named)
+
+    return forward
 
 
 def compile_layers(model: nn.Module) -> None:
@@ -149,11 +154,6 @@ def compile_layers(model: nn.Module) -> None:
     Layers of one kind share their graphs, and the number of tokens is dynamic. Attention stays outside them, and so do
     FSDP2's hooks and gradient checkpointing.
     """
-
-    def choose(eager: Callable, compiled: Callable, *values: Any, **named: Any) -> Any:
-        packed = any(isinstance(value, Tree | Buckets) for value in (*values, *named.values()))
-        return (compiled if packed else eager)(*values, **named)
-
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(choose, layer.forward, torch.compile(layer.forward, dynamic=True))
+            layer.forward = _either(torch.compile(layer.forward, dynamic=True), layer.forward)

@@ -110,13 +110,8 @@ class TransformersEngine(Engine):
         decoder, head = model.get_submodule(family.decoder), model.get_output_embeddings()
 
         def left_padded(rows: list[Any]) -> np.ndarray:
-            return np.stack(
-                [
-                    np.pad(row, [(0, 0)] * (np.ndim(row) - 1) + [(width - len(p.ids), 0)])
-                    for row, p in zip(rows, prompts)
-                ],
-                axis=-2,
-            )
+            pads = [[(0, 0)] * (np.ndim(row) - 1) + [(width - len(p.ids), 0)] for row, p in zip(rows, prompts)]
+            return np.stack(list(map(np.pad, rows, pads)), axis=-2)
 
         images, keys = number_features(prompts)
         vision_output = family.encode_images(model, images) if images else None
@@ -130,7 +125,7 @@ class TransformersEngine(Engine):
         cache = hf.DynamicCache(config=decoder.config)
         stop_ids = torch.tensor(self.policy.encoder.stop_ids, device=self.device)
         rows = torch.arange(len(prompts) * sampling.n, device=self.device)  # the sequences that are still running
-        keep: Tensor | None = rows // sampling.n
+        source = rows // sampling.n  # each one's row in the cache
 
         for end in range(width, width + sampling.max_tokens):
             now = positions[..., end - hidden.shape[1] : end]
@@ -142,22 +137,17 @@ class TransformersEngine(Engine):
                     past_key_values=cache,
                     use_cache=True,
                 )
-            logits = head(output.last_hidden_state[:, -1])
-            if end == width:
-                logits = logits[keep]
-            tokens = sampler.sample(logits, rows)
+            tokens = sampler.sample(head(output.last_hidden_state[:, -1])[source], rows)
             going = torch.isin(tokens, stop_ids, invert=True).nonzero()[:, 0]
             if len(going) == 0:
                 break
-            if keep is not None or len(going) < len(rows):
-                keep = going if keep is None else keep[going]
+            if end == width or len(going) < len(rows):
+                keep, rows, tokens = source[going], rows[going], tokens[going]
                 cache.reorder_cache(keep)
-                mask, positions, rows, tokens, keep = (
+                mask, positions, source = (
                     mask[keep],
                     positions[..., keep, :],
-                    rows[going],
-                    tokens[going],
-                    None,
+                    torch.arange(len(keep), device=self.device),
                 )
             hidden = model.get_input_embeddings()(tokens[:, None])
 

@@ -55,7 +55,8 @@ def test_eight_shapes_cost_the_calls_of_one(tmp_path, model, as_on_a_gpu):
         assert model == SMOL or len({sample.prompt.images[0].size for sample in samples}) == len(set(sizes))
         with OperatorCalls() as counter:
             logprobs(policy, samples, backward=True)
-        counts.append((counter.products, sum(n for name, n in counter.calls.items() if "attention" in name)))
+        products = sum(counter.calls[name] for name in ("mm", "addmm", "bmm", "baddbmm"))
+        counts.append((products, sum(n for name, n in counter.calls.items() if "attention" in name)))
     print(counts)
     assert 0 < counts[0][0] <= 1.1 * counts[1][0] and 0 < counts[0][1] == counts[1][1]
 
@@ -87,12 +88,12 @@ def test_the_micro_batch_loop_reads_nothing_back(tmp_path, model):
     policy, meter, args = make_policy(model, "--max_tokens_per_batch", 100), Meter(), parse(model)
     samples = branching(encode(policy, mixed_rows(tmp_path)))
     policy.world.device = torch.device("meta")
-    reference, values = policy.to("meta").reference(), torch.ones(len(samples), device="meta")
+    reference = policy.to("meta").reference()
     for batch in policy.micro_batches(samples):
-        scores, weights = policy(batch), batch.select(values)[:, None] * batch.mask
-        correction = grpo.rollout_correction(scores.raw_logp, batch.padded([[0.0]] * len(batch.samples)), 3)
+        scores = policy(batch)
+        correction = grpo.rollout_correction(scores.raw_logp, batch.engine_logp, 3)
         fixed = scores.logp.detach(), reference(batch), correction
-        loss, kl, _ = grpo.grpo_loss(scores.logp, *fixed, batch.select(values), weights, args)
+        loss, kl, _ = grpo.grpo_loss(scores.logp, *fixed, batch.advantages, batch.weights, args)
         loss.backward()
         meter.add_loss(loss), meter.add("kl", kl, batch.mask)
     assert all(parameter.grad.is_meta for parameter in policy.parameters())
@@ -104,11 +105,14 @@ def test_the_micro_batch_loop_reads_nothing_back(tmp_path, model):
 def test_pixels_travel_as_bytes_and_arrive_as_the_processors(tmp_path, model):
     policy, rows = make_policy(model), mixed_rows(tmp_path)[1:2]
     policy.family.image_processor.image_mean, policy.family.image_processor.image_std = [0.2, 0.4, 0.6], [0.3, 0.2, 0.5]
-    (small,) = encode(policy, rows)
-    policy.family.uint8_pixels = False
-    (stock,) = encode(policy, rows)
-    assert [prompt.images[0].inputs["pixel_values"].dtype for prompt in (small, stock)] == [np.uint8, np.float32]
-    assert np.array_equal(*(policy.family.stock_inputs(prompt)["pixel_values"] for prompt in (small, stock)))
+    (prompt,) = encode(policy, rows)
+    assert prompt.images[0].inputs["pixel_values"].dtype == np.uint8
+    stock = policy.family.image_processor([[image.pil for image in prompt.images]], return_tensors="np")["pixel_values"]
+    ours = policy.family.stock_inputs(prompt)["pixel_values"]
+    if model == LFM2:  # its processor pads to the most patches that a tile may have
+        mask = policy.family.stock_inputs(prompt)["pixel_attention_mask"] > 0
+        ours, stock = ours[mask], stock[:, : mask.shape[1]][mask]
+    assert np.array_equal(ours, stock)
 
 
 @pytest.mark.parametrize("model", [*FAMILIES, QWEN3])

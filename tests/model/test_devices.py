@@ -16,27 +16,21 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(devices, "GPU_FILES", tmp_path)
-    monkeypatch.setattr(devices, "DRIVER", tmp_path / "version")
-    (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 2024\n")
 
 
 @pytest.mark.parametrize("given", [{"CUDA_VISIBLE_DEVICES": "0,1"}, {"SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": "0"}, {}])
 @pytest.mark.parametrize("script", ["sft", "grpo"])
-def test_a_job_with_gpus_and_an_old_driver_is_refused(tmp_path, given, script):
+def test_a_job_with_gpus_that_torch_cannot_use_is_refused(tmp_path, given, script):
     os.environ.update(given)
     if not given:
         (tmp_path / "nvidia0").touch()
-    with pytest.raises(UserError, match=r"driver 550\.54\.15 is too old .* needs 580 or later. Update"):
+    with pytest.raises(UserError, match=r"this job has a GPU .*CUDA: 13.0\) cannot use it"):
         train(script, rows_file(tmp_path), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
-def test_other_causes_are_named_and_the_cpu_can_be_chosen(tmp_path, monkeypatch):
+def test_the_cpu_can_be_chosen(tmp_path):
     (tmp_path / "nvidia0").touch()
-    for cuda, cause in (("12.8", "finds no device through the driver 550"), (None, "built for the CPU alone")):
-        monkeypatch.setattr(torch.version, "cuda", cuda)
-        with pytest.raises(UserError, match=cause):
-            devices.refuse_unusable_gpus()
     for no_gpus in ({"SLURM_JOB_ID": "1"}, {"SLURM_JOB_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}):
         os.environ.update(no_gpus)
         devices.refuse_unusable_gpus()

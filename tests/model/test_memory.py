@@ -4,9 +4,9 @@ from transformers import AutoModelForImageTextToText
 
 from nanoground.errors import UserError
 from nanoground.model import memory
-from nanoground.model.policy import Policy
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample
+from nanoground.model.trainable import TrainablePolicy
 from tests.train_helpers import FAMILIES, LFM2, encode, make_policy, mixed_rows, photo, row, rows_file, train
 
 
@@ -22,7 +22,7 @@ def test_the_estimate_is_near_what_autograd_keeps(tmp_path, model, flags):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(id(x), x), lambda x: x):
             policy(batch)
         kept = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved.values()}.values())
-        return kept, memory.estimate(policy, False).peak(len(batch.tree.keys), sum(len(p.slots) for p in prompts))
+        return kept, memory.estimate(policy).peak(len(batch.tree.keys), sum(len(p.slots) for p in prompts))
 
     (kept, estimated), (more_kept, more_estimated) = measure(2), measure(6)
     ratio = (more_estimated - estimated) / (more_kept - kept)
@@ -45,10 +45,10 @@ def on_an_h100():
 def test_on_a_gpu_an_unset_budget_is_what_fits_and_never_under_2048(on_an_h100, tmp_path, capsys):
     def budget(engine, *flags):
         policy = on_an_h100(*flags)
-        memory.plan_memory(policy, mixed_rows(tmp_path), 1024, True, engine)
+        memory.plan_memory(policy, mixed_rows(tmp_path), 1024, engine)
         return policy.token_budget
 
-    sizes = memory.estimate(on_an_h100(), True)
+    sizes = memory.estimate(on_an_h100())
     assert sizes.text_token + sizes.image_token == pytest.approx(7.3e6, rel=0.1)
     assert 2048 < budget(21e9) < budget(0) and budget(0, "--max_tokens_per_batch", 2048) == 2048
     assert "warning" not in capsys.readouterr().err
@@ -59,7 +59,7 @@ def test_on_a_gpu_an_unset_budget_is_what_fits_and_never_under_2048(on_an_h100, 
 def test_the_longest_row_is_named_before_the_first_step(on_an_h100, tmp_path, capsys):
     rows = [row(str(i), "Find it") for i in range(100)]
     rows[37] = row("long", *[photo(tmp_path, "a")] * 200, "Find it")
-    memory.plan_memory(on_an_h100(), rows, 1024, True, 21e9)
+    memory.plan_memory(on_an_h100(), rows, 1024, 21e9)
     said = capsys.readouterr().err
     assert "row long: its 4," in said and "--max_prompt_length" in said and "--gradient_checkpointing" in said
 
@@ -72,14 +72,14 @@ def test_the_longest_row_is_named_before_the_first_step(on_an_h100, tmp_path, ca
     ],
 )
 def test_running_out_of_memory_names_the_row_and_the_flag(tmp_path, monkeypatch, budget, message):
-    real = Policy.forward
+    real = TrainablePolicy.forward
 
     def forward(policy, batch):
         if any(sample.prompt.row.id == "two" for sample in batch.samples):
-            torch.empty(2**50)
+            raise torch.OutOfMemoryError
         return real(policy, batch)
 
-    monkeypatch.setattr(Policy, "forward", forward)
+    monkeypatch.setattr(TrainablePolicy, "forward", forward)
     with pytest.raises(UserError, match=message):
         train("sft", rows_file(tmp_path), tmp_path / "run", "--batch_size", 5, "--max_tokens_per_batch", budget)
 
@@ -88,6 +88,6 @@ def test_a_model_that_does_not_fit_at_all_names_the_flags(monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Policy, "to", full)
+    monkeypatch.setattr(TrainablePolicy, "to", full)
     with pytest.raises(UserError, match="no room for the model's weights: see --lora_rank"):
         make_policy()

@@ -13,6 +13,7 @@ from nanoground.data.wording import Wording
 from nanoground.errors import UserError
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample
+from nanoground.model.saving import save_model
 from nanoground.model.settings import Settings
 from nanoground.training import log
 from tests.train_helpers import (
@@ -104,7 +105,7 @@ if __name__ == "__main__":
 
 
 def test_a_checkpoint_of_the_plain_path_keeps_the_photos_own_pixels_and_its_idle_flag(tmp_path):
-    make_policy(QWEN3).save(tmp_path / "model")
+    save_model(make_policy(QWEN3), tmp_path / "model")
     Settings(box_format="pixels", image_splitting=True).save(tmp_path / "model")
     policy = make_policy(tmp_path / "model")
     (prompt,) = encode(policy, [row("0", photo(tmp_path, "a", (500, 300)), "Find it")])

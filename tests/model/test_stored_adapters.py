@@ -10,6 +10,7 @@ from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from nanoground.errors import UserError
+from nanoground.model import saving
 from nanoground.model.logprobs import stock_batch
 from nanoground.model.samples import Sample
 from tests.model.other_models import llava, save_model
@@ -22,8 +23,8 @@ load = hf.AutoModelForImageTextToText.from_pretrained
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bases")
-    make_policy(LFM2).save(folder / "lfm2")
-    make_policy(QWEN).save(folder / "qwen")
+    saving.save_model(make_policy(LFM2), folder / "lfm2")
+    saving.save_model(make_policy(QWEN), folder / "qwen")
     save_model(folder / "llava", *llava())
     return folder
 

@@ -66,7 +66,7 @@ def test_the_tree_equals_the_plain_path(tmp_path, model, flags):
 
 @pytest.mark.parametrize("tokens", [1, 4, 9, 64])
 def test_smolvlm_at_another_tile_size_scores_as_the_stock_model_does_also_once_saved(tmp_path, tokens):
-    make_policy(SMOL).save(tmp_path / "stock")
+    save_model(make_policy(SMOL), tmp_path / "stock")
     policy = make_policy(tmp_path / "stock", "--max_image_tokens", tokens)
     save_model(policy, tmp_path / "saved")
     (prompt,) = encode(policy, [row("0", photo(tmp_path, "a"), "Find it")])

@@ -5,7 +5,7 @@ import torch
 
 from nanoground.errors import UserError
 from nanoground.model.samples import Sampling
-from nanoground.rollout.agreement import check_gap, logprob_gap
+from nanoground.rollout.agreement import check_engine
 from tests.train_helpers import TEXT, encode, gap, logprobs, make_engine, make_policy, row, rows_file, train
 
 
@@ -21,9 +21,9 @@ def test_boilerplate_does_not_hide_stale_weights(tmp_path):
 
     theirs = torch.tensor([value for sample in samples for value in sample.logprobs])
     assert (torch.cat(logprobs(fresh, samples)) - theirs).abs().mean() < 0.1  # over all tokens, it would pass
-    check_gap(logprob_gap(stale, samples), 1e-4)
+    check_engine(stale, samples, 1e-4)
     with pytest.raises(UserError, match="other weights"):
-        check_gap(logprob_gap(fresh, samples), 0.1)
+        check_engine(fresh, samples, 0.1)
 
 
 def test_nan_passes_no_comparison():
@@ -31,6 +31,6 @@ def test_nan_passes_no_comparison():
     samples = make_engine(policy).generate(encode(policy, [row("0", "Find it")]), Sampling(3))
     policy.model.model.norm.weight.data[0] = math.nan
     with pytest.raises(UserError, match="are nan from"):
-        check_gap(logprob_gap(policy, samples), 0.1)
+        check_engine(policy, samples, 0.1)
     with pytest.raises(AssertionError, match="not finite"):
         gap([[0.0], [math.nan]], [[0.0], [0.0]])

@@ -19,6 +19,7 @@ from transformers import AutoModelForImageTextToText
 
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample, Sampling
+from nanoground.model.saving import save_model
 from tests.train_helpers import (
     LFM2,
     QWEN,
@@ -200,7 +201,7 @@ def test_two_sharded_processes_train_with_an_engine_each_and_evaluate_agrees(tmp
 
 def test_a_server_is_trained_against_and_its_death_leaves_a_resumable_run(tmp_path):
     data, run, port = rows_file(tmp_path, mixed_rows(tmp_path)), tmp_path / "run", free_port()
-    make_policy(QWEN).save(tmp_path / "start")  # untied: the CPU build cannot reload a tied head from files
+    save_model(make_policy(QWEN), tmp_path / "start")  # untied: the CPU build cannot reload a tied head from files
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     environment |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
     command = [

@@ -1,6 +1,6 @@
 """What a model family must tell the token tree, the prompts and the rollout engines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -20,8 +20,7 @@ Size = tuple[int, int]  # (width, height)
 
 @cache
 def _statistics(values: tuple[float, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return upload(np.array(values, dtype=np.float32)[:, None], device)
+    return upload(np.array(values, dtype=np.float32)[:, None], device)
 
 
 @contextmanager
@@ -42,9 +41,11 @@ class Family:
     decoder = ""  # module paths
     final_norm = "norm"  # within the decoder
     tower = ""
-    tiles = True  # whether --image_splitting means anything
+    tiles = False  # whether --image_splitting means anything
     boxes_in_photo = False  # whether --box_format pixels means those of the photo, not of the resized image
     gated_tower = False  # whether the vision tower has gated MLPs, which keep more activations
+    # By a stock layer's class name: its `forward` over a Tree, or over packed images.
+    packed_forwards: dict[str, Callable] = {}
 
     def __init__(self, config: Any, processor: Any):
         self.config, self.processor = config, processor
@@ -122,7 +123,7 @@ class Family:
 
     def project(self, model: Any, images: list[EncodedImage], vision_output: list[Tensor]) -> Tensor:
         """`encode_images`'s output → [features, hidden], image after image."""
-        raise NotImplementedError
+        return vision_output[0]
 
     def layer_features(self, vision_output: list[Tensor]) -> list[Tensor]:
         """[features, hidden] for each of the decoder's first layers, to add to its output at the images' tokens."""

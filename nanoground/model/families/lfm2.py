@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor
-from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
-from transformers.models.siglip2.modeling_siglip2 import Siglip2Attention
 
 from nanoground.data.wording import NativePrompt
 from nanoground.model.attention import Buckets
@@ -19,7 +17,7 @@ from nanoground.model.families.base import Arrays, Family, Size
 from nanoground.model.families.text import Text
 from nanoground.model.random_parts import CHAT_TEMPLATE, IMAGE, make_tokenizer, text_shape, vision_shape
 from nanoground.model.samples import EncodedImage, Prompt
-from nanoground.model.tree import TREE_LAYERS, Tree
+from nanoground.model.tree import Tree
 from nanoground.utils import reconcile_image_tokens
 
 # The prompts that Liquid AI documents: for the 450M, which the 1.6B gets too, and for the deeper 3B.
@@ -42,38 +40,27 @@ NATIVE_3B = NativePrompt(
 )
 
 
-class TreeShortConv(Lfm2ShortConv):
-    """LFM2's gated short convolution. It knows no mask, so over a tree it would read other branches' tokens."""
-
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Tensor:
-        if not isinstance(attention_mask, Tree):
-            return super().forward(hidden_states, attention_mask=attention_mask, **kwargs)
-        in_gate, out_gate, x = self.in_proj(hidden_states.squeeze(0)).chunk(3, dim=-1)  # [N, H] each
-        x = in_gate * x
-        taps = self.conv.weight.squeeze(1).to(x.dtype).unbind(1)[::-1]  # taps[k]: [H], for the token k steps back
-        y = x * taps[0] if self.conv.bias is None else x * taps[0] + self.conv.bias
-        x = F.pad(x, (0, 0, 0, 1))  # row N: the zeros before a root
-        for steps in range(1, len(taps)):
-            y = torch.addcmul(y, x.index_select(0, attention_mask.ancestors(steps)), taps[steps])
-        return self.out_proj(out_gate * y)[None]
+def short_conv(layer: Any, hidden_states: Tensor, attention_mask: Tree, **_: Any) -> Tensor:
+    """LFM2's gated short convolution. The stock one knows no mask, so it would read other branches' tokens."""
+    in_gate, out_gate, x = layer.in_proj(hidden_states.squeeze(0)).chunk(3, dim=-1)  # [N, H] each
+    x = in_gate * x
+    taps = layer.conv.weight.squeeze(1).to(x.dtype).unbind(1)[::-1]  # taps[k]: [H], for the token k steps back
+    y = x * taps[0] if layer.conv.bias is None else x * taps[0] + layer.conv.bias
+    x = F.pad(x, (0, 0, 0, 1))  # row N: the zeros before a root
+    for steps in range(1, len(taps)):
+        y = torch.addcmul(y, x.index_select(0, attention_mask.ancestors(steps)), taps[steps])
+    return layer.out_proj(out_gate * y)[None]
 
 
-class PackedAttention(Siglip2Attention):
+def packed_attention(layer: Any, hidden_states: Tensor, attention_mask: Buckets, **_: Any) -> tuple[Tensor, None]:
     """The vision tower's attention, over [patches, D] of any number of images."""
-
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> tuple[Tensor, Any]:
-        if not isinstance(attention_mask, Buckets):
-            return super().forward(hidden_states, attention_mask, **kwargs)
-        # Autocast would make, and keep for the backward pass, a copy for each projection.
-        kind = hidden_states.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            hidden_states = hidden_states.to(torch.get_autocast_dtype(kind))
-        projections = self.q_proj, self.k_proj, self.v_proj
-        query, key, value = (layer(hidden_states).unflatten(1, (self.num_heads, -1)) for layer in projections)
-        return self.out_proj(attention_mask.attend(query, key, value, self.scale).flatten(1)), None
-
-
-TREE_LAYERS.update({Lfm2ShortConv: TreeShortConv, Siglip2Attention: PackedAttention})
+    # Autocast would make, and keep for the backward pass, a copy for each projection.
+    kind = hidden_states.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        hidden_states = hidden_states.to(torch.get_autocast_dtype(kind))
+    projections = layer.q_proj, layer.k_proj, layer.v_proj
+    query, key, value = (one(hidden_states).unflatten(1, (layer.num_heads, -1)) for one in projections)
+    return layer.out_proj(attention_mask.attend(query, key, value, layer.scale).flatten(1)), None
 
 
 @cache
@@ -85,11 +72,13 @@ def _resampling(side: int, size: int) -> np.ndarray:
 
 class Lfm2Text(Text):
     final_norm = "embedding_norm"
+    packed_forwards = {"Lfm2ShortConv": short_conv}
 
 
 class Lfm2Vl(Family):
-    on_tree = True
+    on_tree = tiles = True
     decoder, final_norm, tower = "model.language_model", "embedding_norm", "model.vision_tower"
+    packed_forwards = {"Lfm2ShortConv": short_conv, "Siglip2Attention": packed_attention}
 
     def stored_name(self, name: str) -> str:
         return name.replace("vision_tower.", "vision_tower.vision_model.")
@@ -164,7 +153,7 @@ class Lfm2Vl(Family):
         return self.config.downsample_factor**2
 
     def encode_images(self, model: Any, images: list[EncodedImage]) -> list[Tensor]:
-        """All tiles as one sequence of patches, with no padding. Returns [tiles, h, w, D] for each shape."""
+        """All tiles as one sequence of patches, with no padding. Tiles of one shape stand together."""
         tower, groups = model.model.vision_tower, self._by_shape(images)
         table, side = tower.embeddings.position_embedding.weight, tower.embeddings.position_embedding_size
         shapes = [shape for shape, tiles in groups.items() for _ in tiles]
@@ -176,9 +165,7 @@ class Lfm2Vl(Family):
         pixels = self.pixels([tile for tiles in groups.values() for tile in tiles.values()], 1, table.device)
         hidden = tower.embeddings.patch_embedding(pixels.to(table.dtype)) + where
         buckets = Buckets.of_segments([height * width for height, width in shapes], table.device)
-        hidden = tower.post_layernorm(tower.encoder(inputs_embeds=hidden, attention_mask=buckets).last_hidden_state)
-        parts = hidden.split([len(tiles) * height * width for (height, width), tiles in groups.items()])
-        return [part.unflatten(0, (-1, *shape)) for part, shape in zip(parts, groups)]
+        return [tower.post_layernorm(tower.encoder(inputs_embeds=hidden, attention_mask=buckets).last_hidden_state)]
 
     def project(self, model: Any, images: list[EncodedImage], vision_output: list[Tensor]) -> Tensor:
         """The projector takes each square of patches that makes a feature for an image of its own."""
@@ -187,11 +174,9 @@ class Lfm2Vl(Family):
             places = np.arange(height * width).reshape(height // side, side, width // side, side).swapaxes(1, 2).ravel()
             for number in tiles:
                 squares[number], start = start + places, start + height * width
-        hidden = torch.cat([part.flatten(0, 2) for part in vision_output])
-        order = upload(np.concatenate([squares[number] for number in sorted(squares)]), hidden.device)
-        return model.model.multi_modal_projector(hidden.index_select(0, order).unflatten(0, (-1, side, side))).flatten(
-            0, 2
-        )
+        order = upload(np.concatenate([squares[number] for number in sorted(squares)]), vision_output[0].device)
+        patches = vision_output[0].index_select(0, order).unflatten(0, (-1, side, side))
+        return model.model.multi_modal_projector(patches).flatten(0, 2)
 
 
 def random_lfm2_vl(

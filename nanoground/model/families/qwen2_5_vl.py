@@ -7,52 +7,37 @@ import numpy as np
 import torch
 import transformers as hf
 from torch import Tensor
-from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLVisionAttention, apply_rotary_pos_emb_vision
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
 
 from nanoground.data.wording import NativePrompt
-from nanoground.errors import UserError
 from nanoground.model.attention import Buckets
 from nanoground.model.devices import upload
 from nanoground.model.families.base import Arrays, Family, Size
 from nanoground.model.random_parts import CHAT_TEMPLATE, IMAGE, make_tokenizer, text_shape
 from nanoground.model.samples import EncodedImage, Prompt
-from nanoground.model.tree import TREE_LAYERS
 
 TEMPLATE = CHAT_TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")  # of the random models
 
 
-def attend_packed(attention: Any, hidden: Tensor, buckets: Buckets, rotation: tuple[Tensor, Tensor]) -> Tensor:
-    query, key, value = attention.qkv(hidden).unflatten(1, (3, attention.num_heads, -1)).unbind(1)
-    query, key = apply_rotary_pos_emb_vision(query, key, *rotation)
-    return attention.proj(buckets.attend(query, key, value, attention.scaling).flatten(1))
-
-
-class PackedAttention(Qwen2_5_VLVisionAttention):
-    """The vision tower's attention in a few calls, where the stock one makes a call for each window."""
-
-    def forward(self, hidden_states: Tensor, cu_seqlens: Any, position_embeddings: Any = None, **kwargs: Any) -> Tensor:
-        if not isinstance(cu_seqlens, Buckets):
-            return super().forward(hidden_states, cu_seqlens, position_embeddings=position_embeddings, **kwargs)
-        return attend_packed(self, hidden_states, cu_seqlens, position_embeddings)
-
-
-TREE_LAYERS[Qwen2_5_VLVisionAttention] = PackedAttention
+def packed_attention(layer: Any, hidden: Tensor, cu_seqlens: Buckets, position_embeddings: Any, **_: Any) -> Tensor:
+    """The vision tower's attention in a few calls, where the stock one makes a call for each window or image."""
+    query, key, value = layer.qkv(hidden).unflatten(1, (3, layer.num_heads, -1)).unbind(1)
+    query, key = apply_rotary_pos_emb_vision(query, key, *position_embeddings)
+    return layer.proj(cu_seqlens.attend(query, key, value, layer.scaling).flatten(1))
 
 
 class Qwen25Vl(Family):
     on_tree = True
     decoder, tower = "model.language_model", "model.visual"  # this tower ends in the projector
     gated_tower = True
-    tiles = False
+    packed_forwards = {"Qwen2_5_VLVisionAttention": packed_attention}
 
     def _token_pixels(self) -> int:
         return self.image_processor.patch_size * self.image_processor.merge_size
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
-        if splitting:
-            raise UserError(f"--image_splitting does not apply to {self.config.model_type}; raise --max_image_tokens")
         size, area = self.image_processor.size, self._token_pixels() ** 2
         size["longest_edge"] = (max_tokens or 0) * area or max(size["longest_edge"], (min_tokens or 0) * area)
         size["shortest_edge"] = (min_tokens or 0) * area or min(size["shortest_edge"], size["longest_edge"])
@@ -116,9 +101,6 @@ class Qwen25Vl(Family):
         # In fp16 the 3B model's last block can overflow; vLLM clamps at the same place.
         features = tower.merger(hidden.nan_to_num(math.nan))
         return [features.index_select(0, upload(by_window.argsort().numpy(), device))]
-
-    def project(self, model: Any, images: list[EncodedImage], vision_output: list[Tensor]) -> Tensor:
-        return vision_output[0]
 
 
 def random_tokenizer(size: int = 0) -> tuple[Any, dict[str, int]]:

@@ -1,39 +1,25 @@
 """Qwen3-VL. Its processor and its positions are Qwen2.5-VL's; the model itself interleaves the three axes."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers as hf
 from torch import Tensor
-from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionAttention
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from nanoground.data.wording import NativePrompt
 from nanoground.model.attention import Buckets
 from nanoground.model.devices import upload
-from nanoground.model.families.qwen2_5_vl import TEMPLATE, Qwen25Vl, attend_packed, random_tokenizer
+from nanoground.model.families.qwen2_5_vl import TEMPLATE, Qwen25Vl, packed_attention, random_tokenizer
 from nanoground.model.random_parts import text_shape
 from nanoground.model.samples import EncodedImage
-from nanoground.model.tree import TREE_LAYERS
-
-
-class PackedAttention(Qwen3VLVisionAttention):
-    """The vision tower's attention in a few calls, where the stock one makes a call for each image."""
-
-    def forward(self, hidden_states: Tensor, cu_seqlens: Any, position_embeddings: Any = None, **kwargs: Any) -> Tensor:
-        if not isinstance(cu_seqlens, Buckets):
-            return super().forward(hidden_states, cu_seqlens, position_embeddings=position_embeddings, **kwargs)
-        return attend_packed(self, hidden_states, cu_seqlens, position_embeddings)
-
-
-TREE_LAYERS[Qwen3VLVisionAttention] = PackedAttention
 
 
 class Qwen3Vl(Qwen25Vl):
     gated_tower = False
-    boxes_in_photo = True  # as release 0.1 trained it, on the plain path
+    boxes_in_photo = True
+    packed_forwards = {"Qwen3VLVisionAttention": packed_attention}
 
     def native_prompt(self) -> NativePrompt:
         """That of the Qwen team's grounding cookbook."""
@@ -93,6 +79,3 @@ def random_qwen3_vl(tiny: bool = True) -> tuple[Any, Any]:
     size = {"shortest_edge": tokens[0] * 32 * 32, "longest_edge": tokens[1] * 32 * 32}
     images = hf.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     return config, hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(), chat_template=TEMPLATE)
-
-
-random_qwen3_vl_2b = partial(random_qwen3_vl, tiny=False)

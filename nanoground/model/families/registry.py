@@ -23,7 +23,7 @@ SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and 
     "smolvlm-tiny": smolvlm.random_smolvlm,
     "qwen2.5-vl-tiny": qwen2_5_vl.random_qwen2_5_vl,
     "qwen3-vl-tiny": qwen3_vl.random_qwen3_vl,
-    "qwen3-vl-2b": qwen3_vl.random_qwen3_vl_2b,
+    "qwen3-vl-2b": lambda: qwen3_vl.random_qwen3_vl(tiny=False),
     "llama-tiny": text.random_llama,
 }
 

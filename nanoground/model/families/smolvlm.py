@@ -16,7 +16,7 @@ from nanoground.model.samples import EncodedImage, Prompt
 class Idefics3(Family):
     """SmolVLM. Every tile is a full square."""
 
-    on_tree = True
+    on_tree = tiles = True
     decoder, tower = "model.text_model", "model.vision_model"
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
