@@ -11,12 +11,13 @@ of evaluate.py share one parser (`parse_boxes`) and one matcher (`matched_f1`). 
 import json
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, groupby
 from typing import Any
 
 Box = Sequence[float]  # x1, y1, x2, y2
 Similarity = Callable[[Box, Box], float]
+Labels = bool | Collection[str]  # whether labels must match; in place of True, the names of the classes
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Parsing
@@ -77,7 +78,7 @@ def ciou(a: Box, b: Box) -> float:
     return overlap - (distance / diagonal) ** 2 - alpha * v
 
 
-def pair_score(predicted: Any, target: Any, similarity: Similarity = iou, labels: bool = False) -> float:
+def pair_score(predicted: Any, target: Any, similarity: Similarity = iou, labels: Labels = False) -> float:
     """How well one predicted item fits one target, in 0-1. An invalid box, or one in another image, scores 0."""
     a, b = valid_box(predicted), valid_box(target)
     if a is None or b is None:
@@ -85,21 +86,28 @@ def pair_score(predicted: Any, target: Any, similarity: Similarity = iou, labels
     wanted, given = target.get("image_id"), predicted.get("image_id")
     if wanted is not None and (given != wanted or isinstance(given, bool)):
         return 0.0
-    if labels and (_label(predicted) is None or _label(predicted) != _label(target)):
+    if labels and not _same_label(_label(predicted), _label(target), () if labels is True else labels):
         return 0.0
     return min(1.0, max(0.0, similarity(a, b)))
 
 
 def _label(item: dict) -> str | None:
     label = item.get("label")
-    return label.strip().casefold() if isinstance(label, str) else None
+    return label.strip() if isinstance(label, str) else None
+
+
+def _same_label(given: str | None, wanted: str | None, classes: Collection[str]) -> bool:
+    """But for case, unless the given label is a class of its own, as k may be beside K."""
+    if given is None or wanted is None:
+        return False
+    return given == wanted or (given.casefold() == wanted.casefold() and given not in classes)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Two answers
 
 
-def matched_f1(predicted: list | None, targets: list, similarity: Similarity = iou, labels: bool = False) -> float:
+def matched_f1(predicted: list | None, targets: list, similarity: Similarity = iou, labels: Labels = False) -> float:
     """2 * (sum of matched similarities) / (predicted + targets), under the best one-to-one matching.
 
     Every predicted item counts in the denominator, so duplicates, grids and junk all cost reward.
@@ -130,25 +138,28 @@ def format_reward(completions: Sequence[str], solution: Sequence[str] = (), **co
 
 def iou_f1_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
     """F1 over boxes matched by IoU."""
-    return _f1_rewards(completions, solution, iou, labels=False)
+    return [_f1(text, answer, iou) for text, answer in zip(completions, solution, strict=True)]
 
 
 def ciou_f1_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
     """F1 over boxes matched by max(0, CIoU): the recipe's reward."""
-    return _f1_rewards(completions, solution, ciou, labels=False)
+    return [_f1(text, answer, ciou) for text, answer in zip(completions, solution, strict=True)]
 
 
 def labeled_ciou_f1_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
-    """CIoU-F1 in which a box matches only a target of the same label, but for case and outer spaces."""
-    return _f1_rewards(completions, solution, ciou, labels=True)
+    """CIoU-F1 in which a box matches only a target of the same label, but for case and outer spaces.
+
+    Labels that differ only in case stay apart where the solution has both, or the row's `class_names` do.
+    """
+    rows = zip(completions, solution, columns.get("class_names") or [()] * len(solution), strict=True)
+    return [_f1(text, answer, ciou, names or ()) for text, answer, names in rows]
 
 
-def _f1_rewards(texts: Sequence[str], solution: Sequence[str], similarity: Similarity, labels: bool) -> list[float]:
-    rewards = []
-    for text, answer in zip(texts, solution, strict=True):
-        targets = parse_boxes(answer)
-        rewards.append(0.0 if targets is None else matched_f1(parse_boxes(text), targets, similarity, labels))
-    return rewards
+def _f1(text: str, solution: str, similarity: Similarity, classes: Collection[str] | None = None) -> float:
+    if (targets := parse_boxes(solution)) is None:
+        return 0.0
+    labels = classes is not None and {*classes, *(_label(one) or "" for one in targets if valid_box(one))}
+    return matched_f1(parse_boxes(text), targets, similarity, labels)
 
 
 BOX_REWARDS: dict[str, Callable[..., list[float]]] = {

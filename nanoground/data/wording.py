@@ -14,6 +14,7 @@ from nanoground.data.rows import Row, Rows
 
 SLOT = "{label}"
 SAMPLED_ROWS = 256
+MOST_CLASSES = 100  # in rows with no summary. More labels than this are referring expressions
 
 T = TypeVar("T")
 
@@ -43,6 +44,10 @@ class Wording:
         if self.format_hint:
             text = f"{phrasings.format_hint(0, len(images) > 1)}\n{text}"
         return Row(row_id, _chat(self.system, text, images, self.question_first, answer), where=row_id)
+
+    def at_once(self, queries: Sequence[str], classes: Sequence[str]) -> bool:
+        """Whether a model that was taught this wording and these classes gets its one question, or one a query."""
+        return self.ask == "all" and set(queries) <= set(classes)
 
     def differences(self, taught: "Wording") -> list[str]:
         """In words, how rows in this wording differ from what a model was taught."""
@@ -120,9 +125,15 @@ def query_of(row: Row) -> str | None:
     if not found or sum(message["role"] == "user" for message in row.messages) > 1:
         return None
     labels = [label.removesuffix(".") for label in labels_of(row)]
-    # "Find the cat in this picture" and "Detect all objects" are somebody else's questions, whatever they look like.
-    ours = found[1].startswith(phrasings.EVERY_OBJECT) or labels in ([], [found[1].removesuffix(".")])
-    return found[1] if ours else None
+    # "Find the cat in this picture", "Detect all objects" and "Find x" are other questions, whatever they look like.
+    ours = labels == [found[1].removesuffix(".")] if labels else "[]" in row.solution
+    return found[1] if ours or found[1].startswith(phrasings.EVERY_OBJECT) else None
+
+
+def classes_listed(row: Row) -> list[str]:
+    """Those that our question for several classes names; none for any other question."""
+    query = query_of(row) or ""
+    return phrasings.listed_in(query).split(", ") if query.startswith(phrasings.EVERY_OBJECT) else []
 
 
 def _frame(row: Row) -> Wording:
@@ -172,3 +183,23 @@ def wording_of(rows: Sequence[Row]) -> Wording:
         if len(covered) > 1 or (covered and covered == labels and not template):  # one question, whatever is there
             return replace(frame, question=text, ask="all")
     return replace(frame, question=template)
+
+
+class Classes:
+    """Which of a file's rows ask for several classes at once. There a box is right only with the right label."""
+
+    def __init__(self, rows: Sequence[Row]):
+        self.names = {label for row in sample(rows) for label in labels_of(row)}
+        wording = wording_of(rows) if len(self.names) > 1 else Wording()
+        # One row cannot show that "Detect all objects" is such a question, where its photo holds only cats.
+        self.question = wording.question if wording.ask == "all" and wording.question else None
+
+    def asks_for_several(self, row: Row) -> bool:
+        if listed := classes_listed(row):
+            return len(listed) > 1
+        # With several images, or with very many labels, a label is a description, which other words may give too.
+        of_classes = len(row.images) == 1 and len(self.names) <= MOST_CLASSES
+        return of_classes and (len(labels_of(row)) > 1 or _question(row)[1] == self.question)
+
+    def names_for(self, row: Row) -> set[str]:
+        return {*self.names, *classes_listed(row), *labels_of(row)}

@@ -1,5 +1,6 @@
 """The best answer of a model that never looks: one constant box."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ CANDIDATES = 200  # of the targets themselves, from which the search starts
 def blind_scores(graded: Sequence[Graded]) -> dict | None:
     """The box with the highest mean IoU-F1 on these rows, and its metrics. A local search, from the best target."""
     targets = [one.targets for one in graded if one.targets]
+    labels = Counter(target.get("label") for one in graded if one.labels for target in one.targets or ())
     image_ids = [one["image_id"] for own in targets for one in own if "image_id" in one]
     image_id = max(sorted(set(image_ids)), key=image_ids.count, default=None)
     reachable = [[one["bbox"] for one in own if one.get("image_id", image_id) == image_id] for own in targets]
@@ -35,5 +37,6 @@ def blind_scores(graded: Sequence[Graded]) -> dict | None:
         while score(moved := max((best + moves).clip(0, 1), key=score)) > score(best):
             best = moved
     item = {"bbox": best.round(4).tolist()} | ({} if image_id is None else {"image_id": image_id})
-    metrics = [{} if one.targets is None else box_metrics([item], one.targets) for one in graded]
+    item |= {"label": labels.most_common(1)[0][0]} if labels else {}
+    metrics = [{} if one.targets is None else box_metrics([item], one.targets, one.labels) for one in graded]
     return item | Table([one.row for one in graded], metrics).points()

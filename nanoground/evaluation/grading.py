@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from nanoground import utils
 from nanoground.data.rows import Row
+from nanoground.data.wording import Classes
 from nanoground.evaluation.answers import AnswerReader, Reading
 from nanoground.evaluation.scores import MIGBENCH, Graded, Table
 from nanoground.rewards.text import Tags, exact_match
@@ -17,17 +18,19 @@ def read_targets(row: Row, tags: Tags) -> list | None:
     return targets if targets is not None and all(map(utils.valid_box, targets)) else None
 
 
-def box_metrics(predicted: list | None, targets: list, migbench: bool = False) -> dict[str, float]:
+def box_metrics(
+    predicted: list | None, targets: list, labels: utils.Labels, migbench: bool = False
+) -> dict[str, float]:
     metrics = {}
     if len(targets) == 1:  # referring expressions: the first box is the answer, however many follow
         first = predicted[0] if predicted else None
-        overlap = utils.pair_score(first, targets[0])
+        overlap = utils.pair_score(first, targets[0], labels=labels)
         if migbench:  # its authors do not ask which image the box is in
             metrics[MIGBENCH] = reaches(utils.pair_score(first, {"bbox": targets[0]["bbox"]}), 0.5)
         metrics |= {f"acc@{threshold}": reaches(overlap, threshold) for threshold in (0.5, 0.75, 0.9)}
         metrics["mean_iou"] = overlap
-    metrics["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou)
-    metrics["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou)
+    metrics["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou, labels)
+    metrics["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou, labels)
     metrics["parse_rate"] = float(predicted is not None)
     return metrics
 
@@ -39,18 +42,18 @@ def reaches(overlap: float, threshold: float) -> float:
 def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards, lenient: bool = False) -> list[Graded]:
     """Each row's own metrics. A file's scores are their means. Only the box metrics see clipped or repaired boxes."""
     tags = rewards.tags
-    reader = AnswerReader(tags, lenient)
+    reader, classes = AnswerReader(tags, lenient), Classes(rows)
     graded = []
     for row, completion in zip(rows, completions, strict=True):
         answer, targets = tags.read(completion), read_targets(row, tags)
         reading = Reading(utils.parse_boxes(answer)) if targets is None else reader.read(completion)
-        metrics = (
-            {} if targets is None else box_metrics(reading.items, targets, row.columns.get("benchmark") == MIGBENCH)
-        )
+        labels = classes.asks_for_several(row) and classes.names_for(row)
+        migbench = row.columns.get("benchmark") == MIGBENCH
+        metrics = {} if targets is None else box_metrics(reading.items, targets, labels, migbench)
         if choices := read_choices(row):
             picked, right = answer.strip(), tags.read(row.solution).strip()
             metrics["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
-        graded.append(Graded(row, completion, targets, reading, metrics))
+        graded.append(Graded(row, completion, targets, reading, metrics, labels))
     if all(one.targets is None for one in graded):
         rewards = rewards.or_else("exact_match")
     if rewards.names:

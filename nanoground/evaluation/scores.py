@@ -26,6 +26,7 @@ class Graded:
     targets: list | None  # None: the row's answer is not boxes
     reading: Reading
     metrics: dict[str, float] = field(default_factory=dict)  # only those that apply to this row
+    labels: set[str] | bool = False  # the classes, where the row asks for several and so labels count
     before: "Graded | None" = None  # the baseline's answer
 
 

@@ -7,7 +7,7 @@ from nanoground.data.classes import declared_classes, target_labels
 from nanoground.data.examples import Example, to_row
 from nanoground.data.rows import Row
 from nanoground.data.targets import Box
-from nanoground.data.wording import NativePrompt, Wording, query_of, wording_of
+from nanoground.data.wording import Classes, NativePrompt, Wording, query_of, wording_of
 
 BOX = (0.1, 0.2, 0.5, 0.75)
 
@@ -97,3 +97,21 @@ def test_classes_come_in_the_data_sets_order_and_referring_expressions_are_none(
     assert declared_classes(tmp_path / "other.parquet") == [] and target_labels(rows) == ["cat", "dog"]
     assert declared_classes(None, phrasings.all_objects(["dog", "cat (big)"])) == ["dog", "cat (big)"]
     assert target_labels([ours(f"the cat number {n}") for n in range(101)]) is None
+
+
+def test_a_text_question_that_begins_like_ours_is_not_taken_apart():
+    row = Wording(format_hint=False).row("0", ["a.png"], "the value of x", answer="3")
+    assert query_of(row) is None and NativePrompt("Box {label}", "bbox", ()).reword(row) == row.messages
+
+
+def test_which_rows_ask_for_several_classes():
+    listed = [ours("K", asked=phrasings.all_objects(names)) for names in (["K", "k"], ["K"])]
+    assert [Classes([]).asks_for_several(row) for row in (*listed, ours("K"))] == [True, False, False]
+    assert Classes([]).names_for(listed[0]) == {"K", "k"}
+
+    cats, dogs, both = (theirs("Detect the pets", *labels) for labels in (["cat"], ["dog"], ["cat", "dog"]))
+    assert Classes([cats, dogs]).asks_for_several(cats) and not Classes([cats]).asks_for_several(cats)
+    assert Classes([]).asks_for_several(both)
+    two_images = Wording(question="Find what they share").row("0", ["a.png", "b.png"], "", both.solution)
+    assert not Classes([two_images]).asks_for_several(two_images)
+    assert not Classes([theirs("Describe", f"a{n}", f"b{n}") for n in range(60)]).asks_for_several(both)

@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
+from nanoground.evaluation.grading import score
 from tests.evaluation.test_report import page_data
+from tests.rewards.test_rewards import build
 from tests.stages.test_evaluate import HALF, in_scratch, record, run, scores_in, write  # noqa: F401
 from tests.stages.test_utils import A, B, answer
 
@@ -74,6 +77,17 @@ def test_where_one_question_asks_for_all_classes_the_labels_count():
     scores = run([record("p", json.dumps(items), question="Find every object (cat, dog)")], {"p": json.dumps(given)})
     table = {name: (own["precision"], own["recall"]) for name, own in scores["by_class"].items()}
     assert table == {"cat": (0.5, 1), "dog": (None, 0), "(no class)": (0, None)} and scores["precision"] == 1 / 3
+
+
+@pytest.mark.parametrize("question", ["Find every object (K, k)", "Detect the kings."])
+def test_swapped_labels_score_nothing_in_evaluation_or_in_training(question):
+    records = [record(name, answer(A, label=name), question=question) for name in "Kk"]
+    given = {"K": answer(A, label="k"), "k": answer(A, label="K")}
+    swapped = run(records, given)
+    assert [swapped[name] for name in ("acc@0.5", "mean_iou", "iou_f1", "ciou_f1", "precision", "recall")] == [0] * 6
+    assert swapped["blind"]["iou_f1"] == 0.5
+    assert score(read_rows("test.jsonl", check_images=False), list(given.values()), build())["iou_f1"] == 0
+    assert run(records, {name: answer(A, label=name) for name in "Kk"}, out="right")["iou_f1"] == 1
 
 
 def test_an_unreadable_box_for_an_absent_class_is_a_false_alarm():

@@ -96,6 +96,14 @@ def test_labels_count_only_in_the_labeled_reward():
     assert one(utils.labeled_ciou_f1_reward, answer(A, label=" CAT "), answer(A)) == 1
 
 
+def test_classes_that_differ_only_in_case_stay_apart():
+    white, black = answer(A, label="K"), answer(A, label="k")
+    rewards = utils.labeled_ciou_f1_reward([black, white, black], [white] * 3, class_names=[["K", "k"]] * 2 + [["K"]])
+    assert rewards == [0, 1, 1]
+    right, swapped = (json.dumps([{"label": a, "bbox": A}, {"label": b, "bbox": B}]) for a, b in ("Kk", "kK"))
+    assert utils.labeled_ciou_f1_reward([right, swapped], [right] * 2) == [1, 0]
+
+
 @seeded
 @given(st.lists(boxes, min_size=1, max_size=4), st.lists(boxes, min_size=1, max_size=4))
 def test_the_matching_is_the_best_of_all(predicted, targets):
