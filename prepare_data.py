@@ -1,22 +1,21 @@
-"""Turn a data set into rows, split 72/18/10 for SFT, GRPO and testing, with no photo in two splits.
+"""Turn a data set into rows for SFT, GRPO and testing. No test photo, or copy of one, is trained on.
 
     python prepare_data.py --source synthetic --output data/shapes
     python prepare_data.py --source voc --input BCCD --labels WBC --augment flip --output data/wbc
-    python prepare_data.py --source coco --input instances.json --images photos --negatives 0.1 --output data/mine
-    python prepare_data.py --source yolo --input export/data.yaml --keep_splits --ask all --output data/cones
-    python prepare_data.py --source chats --input llava.json --boxes_in pixels --val_share 0.05 --output data/llava
+    python prepare_data.py --source coco --input instances.json --images photos --val_share 0.1 --output data/mine
+    python prepare_data.py --source yolo --input export/data.yaml --ask all --output data/cones
+    python prepare_data.py --source chats --input llava.json --boxes_in pixels --output data/llava
     python prepare_data.py --source mgrounding --exclude data/refcoco/*.jsonl --output data/mgrounding
     python prepare_data.py --source qa --input hiyouga/geometry3k --output data/geometry3k
 
-Writes sft.parquet, grpo.parquet, test.parquet and summary.json, which counts everything that was left out.
-There is a val.parquet too with --val_share, or with --keep_splits if the data set has such a split.
+A data set's own splits are followed. Writes sft.parquet, grpo.parquet, test.parquet and summary.json, which counts
+everything that was left out; and val.parquet, if the data set has such a split or with --val_share.
 """
 
 import argparse
 import tempfile
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -25,26 +24,27 @@ from tqdm import tqdm
 
 from nanoground.data.augment import COPIES, with_copies
 from nanoground.data.examples import Example, Tally, to_row
-from nanoground.data.held_out import describe_photos
+from nanoground.data.fingerprints import stable_hash
 from nanoground.data.rows import Row, write_rows
-from nanoground.data.splits import HELD_OUT, Splitter, evaluation_photos, stable_hash, with_val
-from nanoground.errors import UserError, run_main, warn
+from nanoground.data.splits import HELD_OUT, Splitter
+from nanoground.data.trained_photos import store_beside
+from nanoground.errors import UserError, require, run_main, warn
 from nanoground.files import fresh_output, write_json
 from nanoground.flags import COUNT, NON_NEGATIVE, SHARE, Parser, bounded
-from nanoground.sources import chat_boxes, chats, coco, detection, frames, mgrounding, qa, synthetic, voc, yolo
+from nanoground.sources import chat_boxes, chats, coco, frames, mgrounding, qa, synthetic, voc, yolo
+from nanoground.sources.detection import NEGATIVES, DetectionSet
 
-SPLITS = ["sft", "grpo", "test"]  # those of --shares
 GROUNDING_TASKS = ["refer", "multi", "absent", "multi_image"]
 
 _QUESTIONS = {"labels", "negatives", "augment"}
-_DETECTION = _QUESTIONS | {"input", "box_frame", "keep_case", "keep_splits", "ask"}
+_DETECTION = _QUESTIONS | {"input", "box_frame", "keep_case", "keep_splits", "ask", "unlabelled_as_background"}
 _TABLE = {"input", "images", "limit", "config", "split", "image_column", "keep_columns"}
 # Each source's reader, and the flags that not all sources read. Another source's is refused, never silently ignored.
 SOURCES: dict[str, tuple[Callable[[argparse.Namespace, Path, Tally], Iterable[Example]], set[str]]] = {
     "mgrounding": (mgrounding.read, {"input", "images", "subsets", "limit", "download_dir"}),
-    "coco": (partial(detection.read, coco.read), _DETECTION | {"images"}),
-    "voc": (partial(detection.read, voc.read), _DETECTION | {"images"}),
-    "yolo": (partial(detection.read, yolo.read), _DETECTION),
+    "coco": (partial(DetectionSet, coco.read), _DETECTION | {"images"}),
+    "voc": (partial(DetectionSet, voc.read), _DETECTION | {"images"}),
+    "yolo": (partial(DetectionSet, yolo.read), _DETECTION),
     "chats": (chats.read, _TABLE | {"boxes_in", "box_frame"}),
     "synthetic": (synthetic.read, _QUESTIONS | {"num_scenes", "tasks", "image_size", "colours", "shapes"}),
     "qa": (qa.read, _TABLE | {"question_column", "answer_column", "choices_column", "answer_pattern", "answer_is"}),
@@ -65,8 +65,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--output", type=Path, metavar="DIR", required=True, help="a new or empty folder")
     add("--exclude", nargs="+", default=[], metavar="EVAL_FILE", help="drop rows whose photo is in these row files")
     add("--shares", nargs=3, type=NON_NEGATIVE, default=[72, 18, 10], metavar=("SFT", "GRPO", "TEST"),
-        help="each split's share")
+        help="each split's share. Where the set has its own splits, the first two divide train")
     add("--val_share", type=SHARE, default=0.0, help="where there is no validation split, take this share for one")
+    add("--val_as_test", action="store_true", help="where the set has a val split but no test split, use it as test")
     add("--limit", type=COUNT, help="mgrounding, qa, chats: stop after this many rows")
     add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes")
     add("--skip_bad", action="store_true", help="leave out and count unreadable labels and photos, and go on")
@@ -74,7 +75,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
     add, more = parser.group("questions")
     add("--labels", nargs="+", default=[], help="ask only for these classes (default: all)")
-    add("--negatives", type=SHARE, default=0.0, help="add this many rows about an absent class per row")
+    add("--negatives", type=SHARE,
+        help=f"add this many rows about an absent class per row (default: {NEGATIVES}; synthetic: 0)")
     add("--augment", choices=COPIES, default="none", help="for sft and grpo. flip: a mirrored copy; turns: all 7")
     more("--format_hint", action=argparse.BooleanOptionalAction, default=True,
         help='open each question with the answer format and vary the wording; without, ask just "Find LABEL"')
@@ -82,17 +84,21 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     more("--answer_tag", metavar="NAME", help="write each answer as <NAME>answer</NAME>, so that SFT teaches the tag")
 
     add, more = parser.group("--source voc, coco and yolo")
-    add("--keep_splits", action="store_true",
-        help="follow the data set's own train, valid and test; --shares then divides train between SFT and GRPO")
+    add("--keep_splits", action=argparse.BooleanOptionalAction, default=True,
+        help="follow the data set's own train, valid and test; without, pool them and split anew")
+    add("--unlabelled_as_background", action="store_true",
+        help="a photo with no label file, or in COCO no annotation, shows nothing (default: it is not trained on)")
     add("--ask", choices=["class", "all"], default="class", help="a question for each class in a photo, or one for all")
     add("--box_frame", choices=frames.BOX_FRAMES,
         help="what the labels' pixels refer to: the size that they state, or the upright photo. "
              "Where yolo or chats state no size, stated is the photo as stored, before its EXIF rotation")
-    more("--keep_case", action="store_true", help="keep classes apart whose names differ only in case, such as K and k")
+    more("--keep_case", action=argparse.BooleanOptionalAction,
+        help="keep classes apart whose names differ only in case, such as K and k (default: if the set declares both)")
 
     add, more = parser.group("--source chats and qa")
     add("--boxes_in", choices=chat_boxes.SCALES,
-        help="chats: the scale of the file's boxes (default: 0-1). padded: 0-1 of the photo padded to a square")
+        help="chats: the scale of the file's boxes (default: 0-1). padded: 0-1 of the photo padded to a square; "
+             "none: numbers in the text are not coordinates")
     add("--split", help="the data set's split to read (default: train, or its only one)")
     add("--keep_columns", nargs="+", default=[], help="further columns to keep, for your rewards (chats: all)")
     more("--config", help="the data set's configuration, if it has several")
@@ -124,59 +130,59 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         raise UserError(f"--source {args.source} needs --input")
     if not sum(args.shares):
         raise UserError("--shares takes three numbers from 0 up, and not all 0")
-    if args.keep_splits and not sum(args.shares[:2]):
-        raise UserError("with --keep_splits, --shares divides train between SFT and GRPO, so one of them needs a share")
-    if args.val_share and args.val_share >= (most := 1 - dealt_shares(args)["test"]):
-        raise UserError(f"--val_share is a share from 0 to under {most:.4g}, which training has; not {args.val_share}")
+    if args.source != "synthetic" and not args.skip_image_check:
+        require("imagehash", "recognising the copies of a photo", "ImageHash")
     return args
 
 
-def dealt_shares(args: argparse.Namespace) -> dict[str, float]:
-    """Of the rows that are ours to deal: all, or with --keep_splits those of train."""
-    shares = [*args.shares[:2], 0] if args.keep_splits else args.shares
-    return {split: share / sum(shares) for split, share in zip(SPLITS, shares)}
+def dealt_shares(args: argparse.Namespace, own: Collection[str]) -> dict[str, float]:
+    """Of what is ours to deal: everything, or train if the data set has its `own` splits."""
+    sft, grpo, test = args.shares
+    if own and not sft + grpo:
+        raise UserError(
+            "the data set has its own splits, and --shares divides train between SFT and GRPO, so one of them needs a "
+            "share. --no-keep_splits pools the splits"
+        )
+    test, val = 0 if own else test / sum(args.shares), 0 if "val" in own else args.val_share
+    if val and val + test >= 1:
+        raise UserError(f"--val_share is a share from 0 to under {1 - test:.4g}, which training has; not {val}")
+    training = (1 - val - test) / (sft + grpo or 1)
+    return {"sft": sft * training, "grpo": grpo * training, **({"val": val} if val else {}), "test": test}
 
 
-def write_split(split: str, examples: Iterable[Example], args: argparse.Namespace, tally: Tally) -> dict:
+def write_split(file: Path, examples: Iterable[Example], args: argparse.Namespace, splitter: Splitter) -> dict:
     """Word and write one split. Training rows vary their wording; val and test rows all take the pinned one."""
+    split = file.stem
     tasks: Counter[str] = Counter()
+    photos: set[int] = set()
     if split not in HELD_OUT:
-        examples = with_copies(examples, args.augment, args.output / "flipped" / split, tally)
+        examples = with_copies(examples, args.augment, args.output / "flipped" / split, splitter.tally)
 
     def rows() -> Iterator[Row]:
         for example in tqdm(examples, desc=f"writing {split}", unit=" rows", disable=None, leave=False):
             tasks[example.task] += 1
+            photos.update(splitter.numbers[path] for path in example.images if path in splitter.numbers)
             wording = 0 if split in HELD_OUT else stable_hash(args.seed, example.id)
             yield to_row(example, wording, args.format_hint, args.question_first, args.answer_tag)
 
-    write_rows(args.output / f"{split}.parquet", rows())
+    write_rows(file, rows())
+    if photos and split not in HELD_OUT and not args.skip_image_check:
+        store_beside(file, splitter.photos[sorted(photos)])  # a mirrored copy is known by its original
     return {"rows": tasks.total(), "tasks": dict(sorted(tasks.items()))}
 
 
-def bent_shares(splits: dict[str, dict], shares: dict[str, float], largest_group: int) -> list[str]:
-    if all(abs(splits[split]["share"] - share) <= 0.02 for split, share in shares.items()):
-        return []
-    got = "/".join(f"{100 * split['share']:.0f}" for split in splits.values())
-    wanted = "/".join(f"{100 * share:.0f}" for share in shares.values())
-    return [
-        f"the split is {got}, not {wanted}, because rows that share a photo stay together, "
-        f"and the largest such group holds {largest_group:,} row(s)"
-    ]
-
-
-def own_split_notes(args: argparse.Namespace, own: set[str]) -> list[str]:
-    """Where --keep_splits gives something else than the user may expect."""
-    notes = []
-    if "train" not in own:
-        notes.append("the data set has no train split, so sft.parquet and grpo.parquet are empty")
-    if "test" not in own:
-        instead = "val.parquet holds its validation split" if "val" in own else "without --keep_splits, one is made"
-        notes.append(f"the data set has no test split, so test.parquet is empty; {instead}")
-    if "val" in own and args.val_share:
-        notes.append("the data set has a validation split of its own, so --val_share makes none")
-    if "val" not in own and not args.val_share:
-        notes.append("the data set has no validation split; --val_share makes one, so that nothing is tuned on test")
-    return notes
+def notes_on(splits: dict[str, dict], args: argparse.Namespace, tally: Tally) -> Iterator[str]:
+    for split, entry in splits.items():
+        if count := entry.get("neighbours_in_training"):
+            yield (
+                f"{count:,} of the {entry['photos']:,} {split} photos have a neighbouring frame of their video in "
+                "training, which flatters their scores. --no-keep_splits holds out whole videos"
+            )
+    lacking = [name for name in ("sft", "grpo") if splits[name]["rows"] and splits[name].get("negatives") == 0]
+    if lacking and args.negatives != 0:
+        yield f"{' and '.join(lacking)} got no negatives: no labelled photo there lacks a class, so [] is never taught"
+    if args.source == "mgrounding":
+        yield from mgrounding.heavy_losses(sum((Counter(one["tasks"]) for one in splits.values()), Counter()), tally)
 
 
 def settings(args: argparse.Namespace) -> dict:
@@ -192,44 +198,40 @@ def main(argv: list[str] | None = None) -> None:
         fresh_output(args.output, args.download_dir, args.images) as output,
         tempfile.TemporaryFile(dir=output) as spool,
     ):
-        # Read the source, check its photos, and group the examples that share one.
-        excluded = evaluation_photos(args.exclude, by_content=not args.skip_image_check)
-        source = SOURCES[args.source][0](args, output.resolve() / "images", tally)
-        labelled = source if isinstance(source, detection.Questions) else None
-        splitter = Splitter(spool, excluded, not args.skip_image_check, tally, keep_keys=bool(labelled))
-        splitter.add(tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False))
+        for file in map(Path, args.exclude):  # a wrong name should not wait for a million rows
+            if not file.is_file():
+                raise UserError(f"{file}: no such file")
 
-        # Deal whole groups to the splits, but for the rows that the data set itself holds out, and write them.
-        own = labelled.splits if labelled else set()
-        val_share = 0 if "val" in own else args.val_share
-        members = splitter.assign(dealt_shares(args), args.seed, val_share)
-        if not (total := sum(map(len, members.values()))):
-            raise UserError("\n".join([f"{args.input or args.source}: no usable rows", *tally.lines()]))
-        members = {s: members.get(s, array("q")) for s in ("sft", "grpo", *HELD_OUT) if s in members or s in own}
+        # Read the source, find the copies and videos among its photos, and deal whole groups to the splits.
+        source = SOURCES[args.source][0](args, output.resolve() / "images", tally)
+        reading = tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False)
+        splitter = Splitter(reading, spool, not args.skip_image_check, tally)
+        splitter.exclude(args.exclude)
+        if args.keep_splits:
+            splitter.follow_own_splits(args.val_as_test)
+        members = splitter.assign(dealt_shares(args, splitter.own.values()), args.seed)
+
         splits = {}
         for split, indices in members.items():
-            splits[split] = write_split(split, splitter.load(indices), args, tally)
-            splits[split]["share"] = round(len(indices) / total, 4)  # before any mirrored copies
+            file, entry = output / f"{split}.parquet", {"share": round(len(indices) / max(splitter.kept.sum(), 1), 4)}
+            examples: Iterable[Example] = splitter.load(indices)
+            if isinstance(source, DetectionSet):
+                examples, counts = source.questions(examples, file, splitter)
+                entry |= counts
+            if own := next((name for name, used in splitter.own.items() if used == split), None):
+                entry |= {"own": own, "neighbours_in_training": splitter.beside_training(members, split)}
+            splits[split] = write_split(file, examples, args, splitter) | entry
+        if not any(entry["rows"] for entry in splits.values()):
+            raise UserError("\n".join([f"{args.input or args.source}: no usable rows", *tally.lines()]))
 
-        shares = with_val(dealt_shares(args), val_share)
-        fixed = {split: len(members[split]) / total for split in HELD_OUT if split in own}
-        wanted = {split: fixed.get(split, shares.get(split, 0) * (1 - sum(fixed.values()))) for split in splits}
-        notes = bent_shares(splits, wanted, splitter.largest_group)
-        if labelled:
-            entries, leaks = describe_photos(
-                splitter, members, labelled.empty, labelled.labels, labelled.classes, shares, args.seed, output
-            )
-            splits = {split: splits[split] | entries[split] for split in splits}
-            notes += leaks + (own_split_notes(args, own) if args.keep_splits else [])
-        if args.source == "mgrounding":
-            kept: Counter[str] = sum((Counter(split["tasks"]) for split in splits.values()), Counter())
-            notes += mgrounding.heavy_losses(kept, tally)
+        notes = [*splitter.notes, *notes_on(splits, args, tally)]
         summary = {
             "format_version": 1,
             "source": args.source,
             "settings": settings(args),
             "photo_folder": splitter.photo_folder(outside=output),
-            **({"classes": labelled.classes} if labelled else {}),
+            **({"classes": source.classes} if isinstance(source, DetectionSet) else {}),
+            "own_splits": splitter.own,
             "splits": splits,
             "notes": notes,
             "excluded_photos": splitter.excluded_photos,

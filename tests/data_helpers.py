@@ -18,6 +18,13 @@ def photo(path, seed=0, size=(100, 50), **options):
     return path
 
 
+def detailed(path, seed=0):
+    """Likewise, with as much detail as a perceptual hash finds in a real one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.frombytes("RGB", (16, 12), random.Random(seed).randbytes(576)).resize((240, 180)).save(path)
+    return path
+
+
 def voc_xml(filename, objects, size=(100, 50)):
     boxes = "".join(
         f"<object><name>{name}</name><bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin>"

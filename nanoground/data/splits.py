@@ -1,13 +1,9 @@
-"""Splits that share no photo with each other, or with an evaluation file."""
+"""Splits that share no photo and no video with each other, and no photo with an evaluation file."""
 
-import hashlib
 import os
 import pickle
-import re
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -15,219 +11,188 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from nanoground.data import fingerprints, videos
 from nanoground.data.examples import Example, Tally
-from nanoground.data.images import pixel_hash
+from nanoground.data.fingerprints import FINGERPRINT, stable_hash
 from nanoground.data.rows import batched, read_rows
 from nanoground.errors import UserError, warn
 
-_COCO_NAME = re.compile(r"(?:COCO_[a-z]+201\d_0{6}|^0{6})(\d{6})(?!\d)", re.IGNORECASE)
-_ROBOFLOW_NAME = re.compile(r"(.+?)\.rf\.[0-9a-z]+", re.IGNORECASE)
+OWN_SPLITS = ("train", "val", "test")
 HELD_OUT = ("val", "test")
 EXCLUDED = "row whose photo is in an evaluation file"
-
-Key = bytes | int  # what a photo is known by: a hash of its pixels, its path or its original's name, or its COCO id
-
-
-def coco_id(path: str) -> int | None:
-    """309 for COCO_train2014_000000000309.jpg and for 000000000309.jpg: COCO's editions rename the same photos."""
-    match = _COCO_NAME.search(path.rpartition("/")[2])
-    return int(match[1]) if match else None
+VIDEO_TASKS = ("Object_Tracking",)  # whose photos are frames, whatever their names
+HUGE_GROUP = 10_000  # photos. Such a group is for training: by chance it could make most of the rows a test
 
 
-def _original(path: str) -> bytes | None:
-    """Equal for Roboflow's augmented copies of one photo, which it names NAME.rf.HASH.jpg."""
-    match = _ROBOFLOW_NAME.match(path.rpartition("/")[2])
-    return _digest(f"copy of {match[1]}") if match else None
-
-
-def names_its_original(path: str) -> bool:
-    return coco_id(path) is not None or _original(path) is not None
-
-
-def _known_by(path: str, content: bytes, number: int | None) -> list[Key]:
-    keys = (content, coco_id(path) if number is None else number, _original(path))
-    return [key for key in keys if key is not None]
-
-
-def draw(example: Example, seed: int) -> float:
-    """A seeded number from 0 up to 1 for an example's photo, which Roboflow's copies of it share."""
-    return stable_hash(seed, _original(example.images[0]) or example.id) % 2**53 / 2**53
-
-
-def with_val(shares: dict[str, float], val_share: float) -> dict[str, float]:
-    """The shares once `val_share` has been taken from the training splits."""
-    if not val_share:
-        return shares
-    left = 1 - val_share / (1 - shares["test"])
-    training = {split: share * left for split, share in shares.items() if split != "test"}
-    return training | {"val": val_share, "test": shares["test"]}
-
-
-def stable_hash(*parts: object) -> int:
-    return int.from_bytes(_digest(repr(parts)))
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).digest()
-
-
-def _pixel_hashes(paths: Iterable[str]) -> dict[str, bytes | UserError]:
-    def attempt(path: str) -> bytes | UserError:
-        try:
-            return pixel_hash(path)
-        except UserError as error:
-            return error
-
-    unique = list(dict.fromkeys(paths))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(unique, pool.map(attempt, unique)))
-
-
-def evaluation_photos(files: Sequence[str], by_content: bool) -> dict[Key, str]:
-    """Every key of every photo in the evaluation files, with the row that holds it."""
-    keys: dict[Key, str] = {}
-    for file in files:
-        photos = {image: row.where for row in read_rows(file, check_images=False) for image in row.images}
-        hashes = _pixel_hashes(photos) if by_content else {}
-        unknown = []
-        for path, where in photos.items():
-            found = [key for key in (hashes.get(path), coco_id(path), _original(path)) if isinstance(key, bytes | int)]
-            keys.update(dict.fromkeys([*found, _digest(os.path.realpath(path)), _digest(path)], where))
-            if not found:
-                unknown.append(path)
-        if unknown:
-            warn(
-                f"--exclude {file}: {len(unknown):,} of its {len(photos):,} photos were not read and have no COCO id, "
-                f"so copies of them cannot be recognised (first: {unknown[0]})"
-            )
-    return keys
-
-
-def _deal(sizes: dict[int, int], shares: dict[str, float], seed: int) -> dict[int, str]:
-    """Each group's split. Groups large enough to upset the shares go first; the others, at random, even them out."""
-    total = sum(sizes.values())
-    large = max(total / 20, 2 * total / max(len(sizes), 1))
-
-    def order(root: int) -> tuple[int, int]:
-        return -sizes[root] if sizes[root] > large else 0, stable_hash(seed, root)
-
-    room = {split: share * total for split, share in shares.items() if share}
-    groups: dict[str, list[int]] = {split: [] for split in shares}
-    for root in sorted(sizes, key=order):
-        split = max(room, key=room.__getitem__)
-        groups[split].append(root)
-        room[split] -= sizes[root]
-    for split in reversed(room):  # even a handful of photos gives every split something
-        donor = max(groups.values(), key=len)
-        if not groups[split] and len(donor) > 1:
-            donor.remove(smallest := min(donor, key=sizes.__getitem__))
-            groups[split].append(smallest)
-    return {root: split for split, roots in groups.items() for root in roots}
+def _groups(count: int, *pairs: np.ndarray) -> np.ndarray:
+    """A number for each of `count` things, equal for those that the [2, n] `pairs` link, directly or through others."""
+    first, second = np.concatenate(pairs, 1)
+    return connected_components(coo_array((np.ones(len(first), bool), (first, second)), (count, count)), False)[1]
 
 
 class Splitter:
-    """Groups examples that share a photo, directly or through others, and deals whole groups to the splits.
+    """Groups examples that share a photo, a copy or a video, and deals whole groups to the splits.
 
     The examples wait in `spool`, a temporary file, so memory grows only with the number of photos.
-    With `keep_keys`, `keys` tells what each photo is known by.
     """
 
-    def __init__(
-        self, spool: IO[bytes], excluded: dict[Key, str], check_images: bool, tally: Tally, keep_keys: bool = False
-    ) -> None:
-        self.keep_keys = keep_keys
-        self.keys: dict[str, list[Key]] = {}
-        self.held_out: dict[int, str] = {}  # the examples that the data set itself holds out, and their splits
-        self.spool, self.excluded, self.check_images, self.tally = spool, excluded, check_images, tally
-        self.offsets = array("q")  # of each example in the spool
-        self.links = array("q"), array("q")  # pairs of examples that share a photo
-        self.first_user: dict[Key, int] = {}
+    def __init__(self, examples: Iterable[Example], spool: IO[bytes], check_images: bool, tally: Tally) -> None:
+        self.spool, self.check_images, self.tally = spool, check_images, tally
+        self.numbers: dict[str, int] = {}  # of the photos, by path
+        self.own: dict[str, str] = {}  # the data set's own splits that are followed, and what each is used as
         self.excluded_photos: dict[str, str] = {}
-        self.largest_group = 0
-        self.folders: set[str] = set()
-
-    def add(self, examples: Iterable[Example]) -> None:
+        self.notes: list[str] = []
+        self.offsets, self.places = array("q"), []  # of each example: where it is in the spool, and its own split
+        answered, uses, entries, frames = bytearray(), array("q"), bytearray(), set()
+        names: dict[int, int] = {}  # of photos whose file names hide their COCO ids
         for batch in batched(examples, 512):
-            hashes = _pixel_hashes(path for example in batch for path in example.images) if self.check_images else {}
+            new = (path for example in batch for path in example.images if path not in self.numbers)
+            read = fingerprints.in_threads(fingerprints.fingerprint, new if check_images else ())
             for example in batch:
-                if (keys := self._keys(example, hashes)) is None:
+                if error := next((e for e in map(read.get, example.images) if isinstance(e, UserError)), None):
+                    tally.reject(example.task, "missing or corrupt photo", f"{example.where}: {error}")
                     continue
-                index = len(self.offsets)
-                if example.split in HELD_OUT:
-                    self.held_out[index] = example.split
-                self.links[0].extend(self.first_user.setdefault(key, index) for key in keys)
-                self.links[1].extend([index] * len(keys))
-                self.folders.update(path.rpartition("/")[0] or "/" for path in example.images)
-                self.offsets.append(self.spool.tell())
-                pickle.dump(example, self.spool)
+                # Without photos, it is a repeated question that could leak.
+                for path in example.images or [f"/{stable_hash(example.question)}.question"]:
+                    if path not in self.numbers:
+                        self.numbers[path] = len(self.numbers)
+                        entries += found if isinstance(found := read.get(path), bytes) else fingerprints.unread(path)
+                    if example.coco_id is not None:
+                        names[self.numbers[path]] = fingerprints.name_key(path, example.coco_id)
+                    uses.extend((len(self.offsets), self.numbers[path]))
+                    if example.task in VIDEO_TASKS:
+                        frames.add(self.numbers[path])
+                answered.append(bool(example.answer))
+                self.places.append(example.split)
+                self.offsets.append(spool.tell())
+                pickle.dump(example, spool)
 
-    def _keys(self, example: Example, hashes: dict[str, bytes | UserError]) -> list[Key] | None:
-        """What the example's photos are known by, or None if it has to be left out."""
-        keys: list[Key] = []
-        held_out = ""
-        for path in example.images:
-            content = hashes.get(path) or _digest(path)
-            if isinstance(content, UserError):
-                self.tally.reject(example.task, "missing or corrupt photo", f"{example.where}: {content}")
-                return None
-            own = _known_by(path, content, example.coco_id)
-            if self.keep_keys:
-                self.keys[path] = own
-            if self.excluded and (row := next(filter(None, map(self.excluded.get, own)), None)):
-                self.excluded_photos[path] = row
-                held_out = f"{example.where}: {path} is in {row}"
-            keys += own
-        if held_out:
-            self.tally.skip(example.task, EXCLUDED, held_out)
-            return None
-        return keys or [_digest(example.question)]  # without photos, it is a repeated question that could leak
-
-    def usable_photos(self, examples: Sequence[Example]) -> Iterator[Example]:
-        """Of examples that get no row, those whose photo is sound and not excluded. Their keys are kept."""
-        hashes = _pixel_hashes(example.images[0] for example in examples) if self.check_images else {}
-        for example in examples:
-            path = example.images[0]
-            if isinstance(content := hashes.get(path) or _digest(path), UserError):
-                leave_out = self.tally.reject if example.split in HELD_OUT else self.tally.skip
-                leave_out(example.task, "missing or corrupt photo", f"{example.where}: {content}")
-                continue
-            self.keys[path] = _known_by(path, content, example.coco_id)
-            if row := next(filter(None, map(self.excluded.get, self.keys[path])), None):
-                self.excluded_photos[path] = row
-            else:
-                yield example
-
-    def assign(self, shares: dict[str, float], seed: int, val_share: float = 0) -> dict[str, array]:
-        """The examples of each split, in the source's order. The same examples and seed give the same splits.
-
-        Those that the data set holds out stay where they are, and the shares are those of the others.
-        """
-        self.first_user.clear()
-        total = len(self.offsets)
-        groups = connected_components(
-            coo_array((np.ones(len(self.links[0]), bool), self.links), (total, total)), False
-        )[1]
-        roots = np.unique(groups, return_index=True)[1][groups].tolist()  # the first example of each one's group
-        sizes = Counter(root for index, root in enumerate(roots) if index not in self.held_out)
-        self.largest_group = max(sizes.values(), default=0)
-
-        split_of = _deal(sizes, shares, seed)
-        if val_share:  # dealt from what is not test, so that the test rows are the same without it
-            shares = with_val(shares, val_share)
-            rest = {split: share / (1 - shares["test"]) for split, share in shares.items() if split != "test"}
-            split_of |= _deal({root: size for root, size in sizes.items() if split_of[root] != "test"}, rest, seed)
-
-        members = {split: array("q") for split in shares}
-        for index in range(total):
-            members.setdefault(self.held_out.get(index) or split_of[roots[index]], array("q")).append(index)
-        return members
-
-    def photo_folder(self, outside: Path) -> str | None:
-        """The folder that holds all the photos, unless that is within `outside`."""
-        folder = Path(os.path.commonpath(list(self.folders)) if self.folders else outside).resolve()
-        return None if folder.is_relative_to(outside.resolve()) else str(folder)
+        self.paths, self.photos = list(self.numbers), np.frombuffer(entries, FINGERPRINT)
+        self.photos["name"][list(names)] = list(names.values())
+        self.user, self.used = np.array(uses).reshape(-1, 2).T  # an example, and one of its photos
+        self.first_photo = self.used[np.unique(self.user, return_index=True)[1]]
+        self.answered, self.kept = np.array(answered, bool), np.ones(len(answered), bool)
+        self.copies = fingerprints.copies(self.photos, self.photos)
+        self.original = _groups(len(self.photos), self.copies)  # equal for the copies of a photo
+        self.shots = videos.shots(self.paths, self.photos, frames)
+        pairs = [pair for shot in self.shots.values() for pair in videos.neighbours(shot)]
+        self.neighbours = np.array(pairs, int).reshape(-1, 2).T
 
     def load(self, indices: Iterable[int]) -> Iterator[Example]:
         for index in indices:
             self.spool.seek(self.offsets[index])
             yield pickle.load(self.spool)
+
+    def _leave_out(self, indices: Iterable[int], reason: str) -> None:
+        indices = [index for index in indices if self.kept[index]]
+        self.kept[indices] = False
+        for example in self.load(indices):
+            self.tally.skip(example.task, reason, f"{example.where}: {', '.join(example.images)}")
+
+    def exclude(self, files: Sequence[str]) -> None:
+        """Leave out the examples that show a photo of these evaluation files."""
+        for file in files:
+            rows = {image: row.where for row in read_rows(file, check_images=False) for image in row.images}
+            views, paths = fingerprints.every_view(rows, self.check_images)
+            known = {path for path, view in zip(paths, views) if view["file_size"] or view["name"]}
+            if unknown := [path for path in rows if path not in known]:
+                warn(
+                    f"--exclude {file}: {len(unknown):,} of its {len(rows):,} photos were not read and have no COCO "
+                    f"id, so copies of them cannot be recognised (first: {unknown[0]})"
+                )
+            theirs, ours = fingerprints.copies(views, self.photos)
+            where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
+            found = np.isin(self.original, list(where))
+            self.excluded_photos |= {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
+            self._leave_out(np.unique(self.user[found[self.used]]), EXCLUDED)
+
+    def follow_own_splits(self, val_as_test: bool) -> None:
+        """Unless there is only one. Of the copies of a photo, those in the last of train, val and test stay."""
+        places, original = np.array(self.places), self.original[self.first_photo]
+        photos = {split: set(original[places == split]) for split in OWN_SPLITS if split in self.places}
+        own = {split: next(first for first in photos if photos[first] <= photos[split]) for split in photos}
+        self.notes += [
+            f"the data set's {split} split has all the photos of its {first} split, so it counts as none"
+            for split, first in own.items()
+            if split != first
+        ]
+        if len(set(own.values())) < 2:
+            return
+        if "test" not in own.values():
+            own = {split: "test" if val_as_test and used == "val" else used for split, used in own.items()}
+            instead = "its val split is test.parquet" if val_as_test else "test.parquet is empty: score val.parquet"
+            self.notes.append(f"the data set has no test split, so {instead}")
+        if "train" not in own:
+            self.notes.append("the data set has no train split, so sft.parquet and grpo.parquet are empty")
+        self.own, self.places = own, [own.get(place, "") for place in self.places]
+        rank = np.array([("", *OWN_SPLITS).index(place) for place in self.places])
+        highest = np.zeros(len(self.photos), int)
+        np.maximum.at(highest, original, rank)
+        self._leave_out(np.flatnonzero(rank == 0), "photo that is in none of the data set's splits")
+        self._leave_out(np.flatnonzero(rank < highest[original]), "photo that is held out too, or a copy of one")
+
+    def assign(self, shares: dict[str, float], seed: int) -> dict[str, np.ndarray]:
+        """The examples of each split, in the source's order. `shares` divide those that the set does not hold out."""
+        fixed = np.array([place if self.own and place in HELD_OUT else "" for place in self.places], "U4")
+        free = self.kept & (fixed == "")
+        together = np.stack([self.first_photo[self.user], self.used])[:, free[self.user]]
+        # Frames need to stay together only against a split that is scored. SFT and GRPO both gain from every video.
+        with_videos = any(shares.get(split) for split in HELD_OUT)
+        group = _groups(len(self.photos), self.copies, together, *[self.neighbours] * with_videos)
+        dealt, of_example = np.unique(group[self.first_photo[free]], return_inverse=True)
+        draws = np.array(
+            [stable_hash(seed, key) % 2**53 / 2**53 for key in self._keys(group, with_videos)[dealt].tolist()]
+        )
+        draws[np.bincount(group)[dealt] > HUGE_GROUP] = 1
+        has_answer = np.isin(range(len(dealt)), of_example[self.answered[free]])
+        fixed[free] = self._deal(draws, has_answer if has_answer.any() else ~has_answer, shares)[of_example]
+
+        got = {split: np.mean(fixed[free] == split) for split in shares} if free.any() else shares
+        if any(abs(got[split] - share) > 0.05 or (share and not got[split]) for split, share in shares.items()):
+            found, wanted = ("/".join(f"{100 * share:.0f}" for share in one.values()) for one in (got, shares))
+            self.notes.append(
+                f"{'/'.join(shares)} got {found}% and not {wanted}%: each of {len(dealt):,} group(s) of copies, "
+                "neighbouring frames and photos of one row goes whole to the split that it draws with --seed, and the "
+                f"largest is {np.bincount(of_example).max() / free.sum():.0%} of all"
+            )
+        splits = [split for split in ("sft", "grpo", *HELD_OUT) if split in shares or split in self.own.values()]
+        return {split: np.flatnonzero(self.kept & (fixed == split)) for split in splits}
+
+    def _keys(self, group: np.ndarray, with_videos: bool) -> np.ndarray:
+        """What each group draws with. It stays as the group grows: a video's name, an original's, or its best copy."""
+        photos, named = self.photos, self.photos["name"] != 0
+        keys, rank = np.where(named, photos["name"], photos["pixels"]), np.where(named, 1, 2)
+        for index in np.flatnonzero(~named & (photos["file_size"] == 0)):  # not read, and its folder may move
+            keys[index] = stable_hash(self.paths[index].split("/")[-2:]) % 2**64
+        for name, shot in self.shots.items() if with_videos else ():
+            keys[shot[0]], rank[shot[0]] = stable_hash(name) % 2**64, 0
+        worse = [np.where(rank == 2, -photos[size].astype(int), 0) for size in ("file_size", "area")]
+        order = np.lexsort([keys, *worse, rank])
+        return keys[order[np.unique(group[order], return_index=True)[1]]]
+
+    def _deal(self, draws: np.ndarray, counts: np.ndarray, shares: dict[str, float]) -> np.ndarray:
+        """The split of each draw from 0 to 1. One that would get no group that `counts` takes the nearest."""
+        asked = [split for split in ("test", "val", "grpo", "sft") if shares.get(split)]  # so test ignores the others
+        asked = asked[: max(counts.sum() - 1, 0)][: len(asked) - 1] + asked[-1:]
+        order = np.argsort(draws, kind="stable")
+        counted, least = np.flatnonzero(counts[order]), np.arange(1, len(asked))
+        cuts = np.searchsorted(draws[order], np.cumsum([shares[split] for split in asked[:-1]]))
+        before = np.searchsorted(counted, cuts)
+        needed = np.maximum.accumulate(np.maximum(before - least, 0)).clip(max=len(counted) - len(asked)) + least
+        if (needed != before).any():
+            self.notes.append("a split that drew nothing took a group from the next, which may move as the set grows")
+        cuts = np.where(needed == before, cuts, counted[needed])
+        return np.array(asked)[np.searchsorted(cuts, np.argsort(order), "right")]
+
+    def beside_training(self, members: dict[str, np.ndarray], split: str) -> int:
+        """How many photos of a held-out split have a neighbouring frame in training."""
+        trained = self.used[np.isin(self.user, np.concatenate([members["sft"], members["grpo"]]))]
+        pairs = self.original[np.concatenate([self.neighbours, self.neighbours[::-1]], 1)]
+        own = np.unique(self.used[np.isin(self.user, members[split])])
+        return int(np.isin(self.original[own], pairs[0, np.isin(pairs[1], self.original[trained])]).sum())
+
+    def photo_folder(self, outside: Path) -> str | None:
+        """The folder that holds all the photos, unless that is within `outside`."""
+        folders = {path.rpartition("/")[0] or "/" for path in self.paths if not path.endswith(".question")}
+        folder = Path(os.path.commonpath(folders) if folders else outside).resolve()
+        return None if folder.is_relative_to(outside.resolve()) else str(folder)

@@ -9,18 +9,23 @@ from nanoground.errors import UserError
 
 
 def wanted_classes(
-    names: Counter[str], declared: Sequence[str], labels: Sequence[str], keep_case: bool, task: str, tally: Tally
+    names: Counter[str], declared: Sequence[str], labels: Sequence[str], keep_case: bool | None, task: str, tally: Tally
 ) -> tuple[dict[str, str], list[str]]:
     """Each of `names` that spells a wanted class → the class, which takes its commonest spelling; and the classes.
 
     The mapping is in alphabetical order. The list has the `declared` classes first, whether or not any box has them.
+    Names that differ only in case are one class, unless `keep_case` or the data set declares such a pair.
     """
 
     def tidy(name: str) -> str:
         return unicodedata.normalize("NFC", " ".join(name.split()))
 
-    def key(name: str) -> str:
-        return tidy(name) if keep_case else tidy(tidy(name).casefold())
+    def folded(name: str) -> str:
+        return tidy(tidy(name).casefold())
+
+    if keep_case is None:
+        keep_case = len(set(map(folded, declared))) < len(set(map(tidy, declared)))
+    key = tidy if keep_case else folded
 
     spellings: Counter[str] = Counter()
     for name in dict.fromkeys([*names, *declared]):

@@ -6,24 +6,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from nanoground.data.examples import Tally
+from nanoground.data.fingerprints import coco_id
+from nanoground.data.held_out import Annotation
 from nanoground.data.paths import common_tail, is_stale
 from nanoground.data.rows import to_id
-from nanoground.data.splits import coco_id
+from nanoground.data.splits import HELD_OUT, OWN_SPLITS
 from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
 from nanoground.files import excerpt, read_json
-from nanoground.sources.detection import NAMESAKE, Photo
+from nanoground.sources.detection import NAMESAKE, Photo, is_true
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
-from nanoground.sources.own_splits import OWN_SPLITS, split_named
+from nanoground.sources.own_splits import split_named
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 
 def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
-    """The photos, and the classes in the order of their ids. With `keep_splits`, those of a file for each split."""
+    """The photos, and the classes in the order of their ids. A folder may hold a file for each split."""
     photos: list[Photo] = []
     categories: list[tuple[str, str]] = []
-    for split, file in (_split_files(source, tally) if keep_splits else {"": _labels_file(source)}).items():
-        around = source if source.is_dir() and not keep_splits else file.parent
+    for split, file in _label_files(source, tally).items():
+        around = source if source.is_dir() and not split else file.parent
         own_photos, own_categories = _read_file(file, around, images, split, tally)
         photos += own_photos
         categories += own_categories.items()
@@ -38,6 +40,8 @@ def _read_file(
     home = Path(os.path.abspath(file)).parent
     if not isinstance(data, dict):
         raise UserError(f"{file}: not COCO JSON, which is an object with images, annotations and categories")
+    if split in HELD_OUT:  # a benchmark keeps the labels of its test photos to itself
+        data.setdefault("annotations", [])
     entries = {key: _entries(data, key, file) for key in ("categories", "images", "annotations")}
     index = PhotoIndex.around(around, images)
     own_index = index.for_split(split) if split else index
@@ -72,7 +76,9 @@ def _read_file(
             photos[key] = None
         else:
             size = stated_size(image.get("width"), image.get("height"))
-            photos[key] = Photo(key, path, size, where, coco_id=coco_id(url), name=name, split=split)
+            photos[key] = new = Photo(key, path, size, where, [], coco_id(url), name, split=split, labelled=False)
+            if isinstance(absent := image.get("neg_category_ids"), list):
+                new.absent = {names.get(str(number), "") for number in absent}
 
     spoilt, used = set(), set()
     for where, annotation in entries["annotations"]:
@@ -82,15 +88,15 @@ def _read_file(
                 raise UserError(f"no image has the id {key}")
             if (category_id := to_id(_field(annotation, "category_id"))) not in names:
                 raise UserError(f"no category has the id {category_id}")
-            corners = None
-            if str(annotation.get("iscrowd")).strip().lower() not in ("1", "1.0", "true"):
+            corners: list[float] = []
+            if not (crowd := is_true(annotation.get("iscrowd"))):
                 corners = _corners(annotation, where, tally)
+            else:
+                with suppress(UserError):  # a crowd may come with a mask alone
+                    corners = _corners(annotation, where, tally)
             if photo := photos[key]:
-                photo.objects.append((names[category_id], corners))
-                if corners is None:
-                    with suppress(UserError):  # a crowd may come with a mask alone
-                        x, y, width, height = four_numbers(annotation.get("bbox"))
-                        photo.crowds.append((names[category_id], [x, y, x + width, y + height]))
+                photo.objects.append(Annotation(names[category_id], corners, crowd))
+                photo.labelled = True
             used.add(category_id)
         except UserError as error:
             # Its photo goes with it: an answer that lacks one of the boxes would teach the model to miss it.
@@ -123,35 +129,27 @@ def _corners(annotation: dict, where: str, tally: Tally) -> list[float]:
     return around_rotated([x, y, x + width, y + height], rotation, "coco", where, tally)
 
 
-def _json_files(folder: Path) -> list[Path]:
-    """Relative to the folder. Beside COCO's own instances_*.json lie captions and keypoints."""
-    files = [file.relative_to(os.path.abspath(folder)) for file in files_under(folder, [".json", ".json.gz"])]
-    return [file for file in files if file.name.startswith("instances")] or files
-
-
-def _labels_file(source: Path) -> Path:
+def _label_files(source: Path, tally: Tally) -> dict[str, Path]:
+    """By split, or under "" the only one. Beside COCO's own instances_*.json lie captions and keypoints."""
     if not source.is_dir():
-        return source
-    if len(files := _json_files(source)) != 1:
-        found = ", ".join(map(str, files[:5])) or "none"
-        other = ", or pass --keep_splits" if any(map(split_named, files)) else ""
-        raise UserError(f"{source}: give --input the one COCO JSON file to read (found: {found}){other}")
-    return Path(os.path.abspath(source), files[0])
-
-
-def _split_files(source: Path, tally: Tally) -> dict[str, Path]:
+        return {"": source}
+    source = Path(os.path.abspath(source))
+    files = files_under(source, [".json", ".json.gz"])
+    files = [file for file in files if file.name.startswith("instances")] or files
+    if len(files) == 1:
+        return {"": files[0]}
     found: dict[str, Path] = {}
-    for file in _json_files(source):
-        if not (split := split_named(file)):
-            tally.skip("coco", "JSON file whose path names no split", str(source / file))
+    for file in files:
+        if not (split := split_named(file.relative_to(source))):
+            tally.skip("coco", "JSON file whose path names no split", str(file))
         elif found.setdefault(split, file) != file:
-            raise UserError(f"{source}: both {found[split]} and {file} could be the labels of {split}; move one away")
-    if not found:
+            raise UserError(f"both {found[split]} and {file} could be the labels of {split}; move one away")
+    if len(found) < 2:
         raise UserError(
-            f"{source}: --keep_splits needs a folder with a COCO file for each split, whose path says train, valid or "
-            "test, as in train/_annotations.coco.json or annotations/instances_val2017.json"
+            f"{source}: give --input one COCO JSON file, or a folder with a file for each split, whose path says "
+            f"train, valid or test (found: {excerpt([str(file.relative_to(source)) for file in files], 200)})"
         )
-    return {split: Path(os.path.abspath(source), found[split]) for split in OWN_SPLITS if split in found}
+    return {split: found[split] for split in OWN_SPLITS if split in found}
 
 
 def _without_masks(entry: dict) -> dict:

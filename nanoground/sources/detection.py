@@ -1,23 +1,27 @@
 """What VOC, COCO and YOLO share: photos with boxes become a question for each class in each photo, or one for all."""
 
 import argparse
-import hashlib
+import math
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nanoground.data import phrasings
 from nanoground.data.examples import Example, Tally
-from nanoground.data.paths import MOVED, common_tail, is_stale, path_parts
-from nanoground.data.targets import Box, Label, clip, has_area, is_far_outside
+from nanoground.data.held_out import Annotation, write_labels
+from nanoground.data.paths import MOVED, common_tail, is_stale, path_parts, relative_to
+from nanoground.data.splits import HELD_OUT, Splitter
+from nanoground.data.targets import Box, clip, has_area, is_far_outside
 from nanoground.errors import UserError
 from nanoground.sources.class_names import wanted_classes
-from nanoground.sources.frames import Frame, frame_of, unstated_frame
+from nanoground.sources.frames import frame_of, unstated_frame
 
 NAMESAKE = "missing photo with a namesake"
+UNLABELLED = "photo that nobody labelled; --unlabelled_as_background says that such photos show nothing"
+NEGATIVES = 0.5
 
 
 @dataclass(slots=True)
@@ -26,78 +30,144 @@ class Photo:
     path: str
     stated_size: tuple[float, float]  # as the labels give it; (0, 0) if they do not
     where: str
-    objects: list[tuple[str, list[float] | None]] = field(default_factory=list)  # class, xyxy or None for a crowd
+    objects: list[Annotation] = field(default_factory=list)
     coco_id: int | None = None
     name: str = ""  # the path by which the labels know it
     label_file: str = ""  # if it has one of its own
-    split: str = ""  # the data set's own, if that is kept: "train", "val" or "test"
-    crowds: list[tuple[str, list[float]]] = field(default_factory=list)  # class and xyxy of COCO's crowd regions
+    split: str = ""  # the data set's own: "train", "val" or "test"
     in_pixels: bool = True  # or else its boxes are in 0-1
+    labelled: bool = True  # whether anybody has said what is in it, even if that is nothing
+    absent: set[str] | None = None  # LVIS labels only some classes in a photo, and lists those known to be absent
 
 
-@dataclass
-class Questions:
-    """A data set's examples, and what else a detector's scores need to know of it."""
-
-    examples: list[Example]
-    classes: list[str]  # the wanted ones, in the data set's order
-    empty: list[Example]  # one for each photo that has no question
-    labels: dict[tuple[str, str], list[Label]]  # by the photo's path and its own split
-    splits: set[str]  # the data set's own, if they are kept
-
-    def __iter__(self) -> Iterator[Example]:
-        return iter(self.examples)
+@dataclass(slots=True)
+class _Labelled:
+    photo: Photo
+    boxes: dict[str, list[Box]]  # by each class that is present, if only as a crowd or a broken box
+    exact: list[Annotation]
 
 
 Reader = Callable[[Path, Path | None, Tally, bool], tuple[list[Photo], list[str]]]  # photos, and declared classes
 
 
-def read(reader: Reader, args: argparse.Namespace, folder: Path, tally: Tally) -> Questions:
-    """A question for each class in each photo, or one for all; then `--negatives` as many about what is absent."""
-    photos, declared = reader(Path(args.input), args.images, tally, args.keep_splits)
-    task, ask = args.source, args.ask
-    names = Counter(name for photo in photos for name, _ in photo.objects)
-    class_of, classes = wanted_classes(names, declared, args.labels, args.keep_case, task, tally)
-    queries = [phrasings.all_objects(classes)] if ask == "all" else list(dict.fromkeys(class_of.values()))
-    usable = []
-    exact: dict[tuple[str, str], list[Label]] = {}
-    for entries in _by_file(photos, task, tally):
-        boxes: dict[str, list[Box]] = {}
-        own: list[Label] = []
-        try:
-            for photo in entries:
-                frame = _frame(photo, args.box_frame, task, tally)
-                _add_boxes(boxes, photo, frame, class_of, task, tally)
-                own += [label for label in _labels(photo, frame, class_of) if label not in own]
-        except UserError as error:
-            tally.reject(task, "photo that is unreadable or does not fit its boxes", f"{photo.where}: {error}")
-            continue
-        exact[entries[0].path, entries[0].split] = own
-        if ask == "all" and boxes:
-            boxes = {queries[0]: [box for found in boxes.values() for box in found]}
-        usable.append((entries, boxes))
+class DetectionSet:
+    """It yields an example for each photo, to be dealt to a split. `questions` then makes that split's rows."""
 
-    absent = _absent(usable, queries, args.negatives, args.seed)
-    questions, empty = [], []
-    for index, (entries, boxes) in enumerate(usable):
-        photo = entries[0]
-        asked = {label: sorted(found) for label, found in boxes.items() if found}
-        for label in absent.get(index, ()):
-            asked[label] = []
-            if not any(entry.objects for entry in entries):
-                reason = "a photo with no label at all shows none of the classes, so --negatives teaches [] for it"
-                tally.assume(task, reason, f"{os.path.basename(photo.path)}: {photo.where}")
-        if not asked:
-            tally.skip(task, "photo with no box of a wanted class", photo.where)
-            empty.append(_example(photo, task, "", "", []))
-        for label, answer in sorted(asked.items()):
-            questions.append(_example(photo, task, "all" if ask == "all" else label, label, answer))
-    return Questions(questions, classes, empty, exact, {photo.split for photo in photos} - {""})
+    def __init__(self, reader: Reader, args: argparse.Namespace, folder: Path, tally: Tally) -> None:
+        self.args, self.task, self.tally = args, args.source, tally
+        photos, declared = reader(Path(args.input), args.images, tally, args.keep_splits)
+        names = Counter(one.name for photo in photos for one in photo.objects)
+        self.class_of, self.classes = wanted_classes(names, declared, args.labels, args.keep_case, self.task, tally)
+        self.photos: dict[tuple[str, str], _Labelled] = {}  # by path and own split
+        scored = {photo.split for photo in photos if photo.labelled}.intersection(HELD_OUT)
+        for entries in _by_file(photos, self.task, tally):
+            labelled = args.unlabelled_as_background or any(entry.labelled for entry in entries)
+            one = _Labelled(replace(entries[0], labelled=labelled), {}, [])
+            if not labelled and one.photo.split not in scored:
+                tally.skip(self.task, UNLABELLED, f"{one.photo.where}: {one.photo.name}".removesuffix(": "))
+                continue
+            try:
+                for photo in entries:
+                    self._add_boxes(one, photo)
+                self.photos[one.photo.path, one.photo.split] = one
+            except UserError as error:
+                tally.reject(self.task, "photo that is unreadable or does not fit its boxes", f"{photo.where}: {error}")
+
+    def __iter__(self) -> Iterator[Example]:
+        for one in self.photos.values():
+            photo, boxes = one.photo, [box for found in one.boxes.values() for box in found]
+            origin: dict = {"where": photo.where, "coco_id": photo.coco_id, "split": photo.split}
+            yield Example(photo.id, self.task, [photo.path], sorted(boxes), **origin)
+
+    def _add_boxes(self, one: _Labelled, photo: Photo) -> None:
+        """In 0-1 of the upright image."""
+        task, tally, box_frame = self.task, self.tally, self.args.box_frame if photo.objects else "upright"
+        if photo.in_pixels:
+            frame = frame_of(photo.path, photo.stated_size, box_frame, task, photo.where, tally)
+        else:
+            frame = unstated_frame(photo.path, box_frame, task, photo.where, tally)._replace(width=1, height=1)
+        for name, pixels, crowd, difficult in photo.objects:
+            if (label := self.class_of.get(name)) is None:
+                continue
+            found, where = one.boxes.setdefault(label, []), f"{photo.where}: {label} {pixels or ''}".strip()
+            xs, ys = sorted(x / frame.width for x in pixels[::2]), sorted(y / frame.height for y in pixels[1::2])
+            unit = [value for corner in zip(xs, ys) for value in corner]
+            if unit and (exact := Annotation(label, frame.upright(unit), crowd, difficult)) not in one.exact:
+                one.exact.append(exact)
+            if crowd:
+                tally.skip(task, "crowd box", where)
+                continue
+            if pixels[0] > pixels[2] or pixels[1] > pixels[3]:
+                tally.fix(task, "box with swapped corners", where)
+            if is_far_outside(unit):
+                size = f"{frame.width:g}×{frame.height:g}"
+                raise UserError(f"the {label} box {pixels} lies far outside the photo of {size} pixels{frame.doubt}")
+            if photo.in_pixels and 0 < max(pixels) <= 1 and any(value % 1 for value in pixels):
+                raise UserError(f"the {label} box {pixels} is in 0-1, but this format holds pixels")
+            if not has_area(bbox := clip(frame.upright(unit))):
+                tally.skip(task, "box of zero area", where)
+            elif Box(label, bbox) in found:
+                tally.skip(task, "box given twice", where)
+            else:
+                if min(unit) < 0 or max(unit) > 1:
+                    tally.fix(task, "box clipped to the photo", where)
+                found.append(Box(label, bbox))
+
+    def questions(self, examples: Iterable[Example], file: Path, splitter: Splitter) -> tuple[list[Example], dict]:
+        """The rows of the split that `file` is for, and its entry in summary.json. A held-out one gets its labels."""
+        photos: dict[str, tuple[Example, _Labelled]] = {}  # by id
+        for example in {(one.images[0], *one.answer): one for one in examples}.values():  # two splits may name a photo
+            one = self.photos[example.images[0], example.split]
+            if one.photo.labelled or splitter.own.get(example.split) == file.stem:  # its protocol scores them
+                photos[f"{example.split}/{example.id}" if example.id in photos else example.id] = example, one
+            else:
+                self.tally.skip(self.task, UNLABELLED, example.where)
+
+        present: dict[int, set[str]] = {}  # in any copy of a photo
+        originals = {name: splitter.original[splitter.numbers[one.photo.path]] for name, (_, one) in photos.items()}
+        for name, (_, one) in photos.items():
+            present.setdefault(originals[name], set()).update(one.boxes)
+        asked: dict[str, dict[str, tuple[str, list[Box]]]] = {name: {} for name in photos}
+        absent: dict[str, list[str]] = {}
+        for name, (example, one) in photos.items():
+            absent[name] = self._absent(one.photo, present[originals[name]])
+            if self.args.ask == "class":
+                asked[name] = {label: (label, sorted(boxes)) for label, boxes in one.boxes.items() if boxes}
+                continue
+            unboxed = set(self.class_of.values()).difference(absent[name], (box.label for box in example.answer))
+            query = phrasings.all_objects([label for label in self.classes if label not in unboxed])
+            asked[name] = {"all": (query, example.answer)} if example.answer else {}
+            absent[name] = [] if example.answer or unboxed else [query]
+
+        share = NEGATIVES if self.args.negatives is None else self.args.negatives
+        pool, wanted = sum(map(len, absent.values())), math.ceil(share * sum(map(len, asked.values())))
+        chosen = set(random.Random(self.args.seed).sample(range(pool), min(pool, wanted)))
+        for number, (name, label) in enumerate((key, own) for key in absent for own in absent[key]):
+            if number in chosen:
+                asked[name]["all" if self.args.ask == "all" else label] = label, []
+
+        rows, empty, relative = [], [], relative_to(file.parent)
+        for name, (example, _) in photos.items():
+            for key, (label, answer) in sorted(asked[name].items()):
+                rows.append(replace(example, id=f"{name}/{key}", label=label, answer=answer))
+            if not asked[name]:
+                self.tally.skip(self.task, "photo with no box of a wanted class", example.where)
+                empty.append(relative(example.images[0]))
+        entry = {"photos": len(photos), "boxes": sum(len(row.answer) for row in rows), "negatives": len(chosen)}
+        if file.stem not in HELD_OUT:
+            return rows, entry
+        labels = {one.photo.path: one.exact for _, one in photos.values()}
+        write_labels(file.with_suffix(".labels.json"), labels, self.classes)
+        return rows, entry | {"empty_photos": empty}
+
+    def _absent(self, photo: Photo, present: set[str]) -> list[str]:
+        """Only a class that has a box somewhere in the set: nobody may have labelled the others."""
+        known = (name for name in self.class_of if photo.labelled and (photo.absent is None or name in photo.absent))
+        return [label for label in dict.fromkeys(map(self.class_of.__getitem__, known)) if label not in present]
 
 
-def _example(photo: Photo, task: str, name: str, label: str, answer: list[Box]) -> Example:
-    origin: dict = {"where": photo.where, "coco_id": photo.coco_id, "split": photo.split}
-    return Example(f"{photo.id}/{name}", task, [photo.path], answer, label, **origin)
+def is_true(flag: object) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true")
 
 
 def _by_file(photos: Sequence[Photo], task: str, tally: Tally) -> Iterator[list[Photo]]:
@@ -133,75 +203,3 @@ def _fit(photo: Photo) -> tuple[int, ...]:
         folders = os.path.dirname(photo.path), os.path.dirname(photo.label_file)
         return 1, common_tail(*folders), len(os.path.commonprefix([path_parts(folder) for folder in folders]))
     return (0, common_tail(photo.path, photo.name)) if is_stale(photo.name, photo.path) else (1,)
-
-
-def _frame(photo: Photo, box_frame: str | None, task: str, tally: Tally) -> Frame:
-    if photo.in_pixels:
-        return frame_of(photo.path, photo.stated_size, box_frame, task, photo.where, tally)
-    frame = unstated_frame(photo.path, box_frame if photo.objects else "upright", task, photo.where, tally)
-    return frame._replace(width=1, height=1)
-
-
-def _in_unit(pixels: list[float], frame: Frame) -> tuple[float, ...]:
-    (x1, x2), (y1, y2) = sorted(pixels[::2]), sorted(pixels[1::2])
-    return x1 / frame.width, y1 / frame.height, x2 / frame.width, y2 / frame.height
-
-
-def _labels(photo: Photo, frame: Frame, class_of: dict[str, str]) -> Iterator[Label]:
-    for crowd, objects in ((False, photo.objects), (True, photo.crowds)):
-        for name, pixels in objects:
-            if pixels and name in class_of:
-                yield Label(class_of[name], frame.upright(_in_unit(pixels, frame)), crowd)
-
-
-def _add_boxes(
-    boxes: dict[str, list[Box]], photo: Photo, frame: Frame, class_of: dict[str, str], task: str, tally: Tally
-) -> None:
-    """Add the usable boxes of each wanted class that is in the photo, in 0-1 of the upright image."""
-    for name, pixels in photo.objects:
-        if (label := class_of.get(name)) is None:
-            continue
-        found, where = boxes.setdefault(label, []), f"{photo.where}: {label} {pixels or ''}".strip()
-        if pixels is None:
-            tally.skip(task, "crowd box", where)
-            continue
-        if pixels[0] > pixels[2] or pixels[1] > pixels[3]:
-            tally.fix(task, "box with swapped corners", where)
-        if is_far_outside(unit := _in_unit(pixels, frame)):
-            size = f"{frame.width:g}×{frame.height:g}"
-            raise UserError(f"the {label} box {pixels} lies far outside the photo of {size} pixels{frame.doubt}")
-        if photo.in_pixels and 0 < max(pixels) <= 1 and any(value % 1 for value in pixels):
-            raise UserError(f"the {label} box {pixels} is in 0-1, but this format holds pixels")
-        bbox = clip(frame.upright(unit))
-        if not has_area(bbox):
-            tally.skip(task, "box of zero area", where)
-        elif Box(label, bbox) in found:
-            tally.skip(task, "box given twice", where)
-        else:
-            if min(unit) < 0 or max(unit) > 1:
-                tally.fix(task, "box clipped to the photo", where)
-            found.append(Box(label, bbox))
-
-
-def _absent(
-    usable: list[tuple[list[Photo], dict[str, list[Box]]]], classes: list[str], share: float, seed: int
-) -> dict[int, list[str]]:
-    """The classes to ask for in vain, by the photo's position.
-
-    A class is in a photo even if it has only a crowd or a broken box there, or is labelled only in a copy of the file.
-    """
-    if not (wanted := round(share * sum(bool(found) for _, boxes in usable for found in boxes.values()))):
-        return {}
-    by_content: dict[bytes, set[str]] = {}
-    present = []
-    for entries, boxes in usable:
-        present.append(by_content.setdefault(hashlib.sha256(Path(entries[0].path).read_bytes()).digest(), set()))
-        present[-1].update(boxes)
-    pool = sum(len(classes) - len(own) for own in present)
-    chosen = set(random.Random(seed).sample(range(pool), min(pool, wanted)))
-    candidates = ((index, label) for index, own in enumerate(present) for label in classes if label not in own)
-    absent: dict[int, list[str]] = {}
-    for number, (index, label) in enumerate(candidates):
-        if number in chosen:
-            absent.setdefault(index, []).append(label)
-    return absent

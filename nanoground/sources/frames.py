@@ -42,35 +42,29 @@ def stated_size(width: object, height: object) -> tuple[float, float]:
 def frame_of(
     path: str, stated: tuple[float, float], box_frame: str | None, task: str, where: str, tally: Tally
 ) -> Frame:
-    """Without `box_frame` it is the upright photo, unless the labels state just its sideways size."""
+    """The size that the labels state. Without `box_frame`, one that is not the photo's, or a multiple, is refused."""
     width, height, orientation = image_header(path)
     if stated == (width, height):
         return Frame(width, height)
-    if min(stated) <= 0:
+    if min(stated) <= 0 or box_frame == "upright":
         tally.fix(task, "wrong or missing size; the photo's own was used", where)
         return Frame(width, height)
 
-    sizes = f"the labels state {stated[0]:g}×{stated[1]:g}, and the upright photo is {width}×{height}"
-    doubt = f" ({sizes}; {_CHOOSE})"
-    lies_across = (stated[0] - stated[1]) * (width - height) < 0
-    if box_frame == "stated":
-        if lies_across and orientation < 5 and math.isclose(stated[0] / stated[1], height / width, rel_tol=0.01):
-            raise UserError(f"{sizes}, with no EXIF to say which way it was turned, so --box_frame stated cannot apply")
-        sideways = lies_across and orientation >= 5
-    else:  # some labelling tools ignore EXIF
-        sideways = not box_frame and orientation >= 5 and stated == (height, width)
-    if not box_frame:
-        taken = "the stated size" if sideways else "the photo's own size"
-        tally.assume(task, f"labels and photo differ in size, and boxes are in {taken}; {_CHOOSE}", f"{sizes}: {where}")
+    def scales_to(across: int, down: int) -> bool:
+        """Either size may have been rounded to whole pixels."""
+        return abs(math.log(stated[0] / stated[1] * down / across)) <= max(0.005, 1 / min(*stated, across, down))
 
-    if sideways:
-        tally.fix(task, "boxes turned upright with their photo", where)
-        return Frame(*stated, orientation, doubt)
-    if box_frame == "stated":
-        tally.fix(task, "boxes scaled from the stated size to the photo's", where)
-        return Frame(*stated, 1, doubt)
-    tally.fix(task, "wrong or missing size; the photo's own was used", where)
-    return Frame(width, height, 1, doubt)
+    sizes = f"the labels state {stated[0]:g}×{stated[1]:g}, and the upright photo is {width}×{height}"
+    if not box_frame and not scales_to(width, height):
+        raise UserError(f"{sizes}, which is another shape. {_CHOOSE}")
+    if (stated[0] - stated[1]) * (width - height) < 0 and not scales_to(width, height):
+        if orientation >= 5:  # some labelling tools ignore EXIF
+            tally.fix(task, "boxes turned upright with their photo", where)
+            return Frame(*stated, orientation, f" ({sizes}; {_CHOOSE})")
+        if scales_to(height, width):
+            raise UserError(f"{sizes}, with no EXIF to say which way it was turned, so --box_frame stated cannot apply")
+    tally.fix(task, "boxes scaled from the stated size to the photo's", where)
+    return Frame(*stated, 1, f" ({sizes}; {_CHOOSE})")
 
 
 def unstated_frame(path: str, box_frame: str | None, task: str, where: str, tally: Tally) -> Frame:

@@ -7,9 +7,10 @@ from pathlib import Path
 from nanoground.data.examples import Tally
 from nanoground.data.images import IMAGE_SUFFIXES
 from nanoground.data.paths import path_parts
+from nanoground.data.splits import OWN_SPLITS
 from nanoground.errors import UserError
 from nanoground.files import read_lines
-from nanoground.sources.own_splits import OWN_SPLITS, SPLIT_NAMES, split_named
+from nanoground.sources.own_splits import SPLIT_NAMES, split_named
 from nanoground.sources.photo_index import files_under
 
 _LISTS = SPLIT_NAMES | {"trainval": "trainval"}  # not cat_train.txt, which lists every photo for one class
@@ -31,17 +32,12 @@ def splits_of(files: Sequence[Path], root: Path, tally: Tally) -> dict[Path, lis
             try:
                 found[_annotation(line, by_tail)].add(_LISTS[path.stem.lower()])
             except UserError as error:
-                tally.reject("voc", "listed photo without an annotation of its own", f"{path}, line {number}: {error}")
+                tally.skip("voc", "listed photo without an annotation of its own", f"{path}, line {number}: {error}")
 
     for splits in found.values():
         if "trainval" in splits and "val" not in splits:
             splits.add("train")
-    if not any(splits.intersection(OWN_SPLITS) for splits in found.values()):
-        raise UserError(
-            f"{root}: --keep_splits found no splits. It reads train.txt, val.txt, trainval.txt and test.txt in "
-            "ImageSets/Main, or else folders named train, valid and test"
-        )
-    return {file: [split for split in OWN_SPLITS if split in splits] for file, splits in found.items()}
+    return {file: [split for split in OWN_SPLITS if split in splits] or [""] for file, splits in found.items()}
 
 
 def _lists(root: Path) -> dict[Path, Path]:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nanoground.data.examples import Example, Tally
-from nanoground.data.splits import EXCLUDED, stable_hash
+from nanoground.data.fingerprints import stable_hash
+from nanoground.data.splits import EXCLUDED
 from nanoground.data.targets import format_target
 from nanoground.errors import UserError
 from nanoground.files import cache_folder, read_records

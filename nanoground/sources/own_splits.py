@@ -3,7 +3,6 @@
 import re
 from pathlib import PurePath
 
-OWN_SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",

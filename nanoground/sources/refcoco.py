@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from nanoground.data.examples import Example, Tally
+from nanoground.data.fingerprints import coco_id
 from nanoground.data.images import image_size
-from nanoground.data.splits import coco_id
 from nanoground.data.targets import Box, clip, four_numbers, has_area, is_far_outside
 from nanoground.errors import UserError, warn
 from nanoground.files import data_name, excerpt, parse_json

@@ -44,7 +44,7 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
             targets = sorted(box for box in boxes if box.label == label)
             yield Example(name, task, images, targets, label=label, where=name)
         absent = [kind for kind in asked if all(kind not in kinds for kinds in scenes)]
-        if absent and rng.random() < args.negatives:
+        if absent and rng.random() < (args.negatives or 0):
             yield Example(f"{name}-absent", "absent", images, [], label=rng.choice(absent), where=name)
 
 

@@ -19,9 +19,9 @@ from PIL import Image
 
 from nanoground.data.chats import MAX_ROW_CHARS
 from nanoground.data.examples import Tally
+from nanoground.data.fingerprints import name_key
 from nanoground.data.images import holds_image
 from nanoground.data.paths import MOVED, ImageFinder, find_image, is_stale
-from nanoground.data.splits import names_its_original
 from nanoground.errors import UserError, require
 from nanoground.files import check_column_names, check_unicode, excerpt, is_parquet, open_text, read_table
 from nanoground.sources.download import brief, is_hub_name
@@ -192,7 +192,7 @@ class Photos:
 def _telling_stem(image: Any) -> str | None:
     """An embedded image's name, if its copies are known by that, so that they stay in one split."""
     name = str(image.get("path")).replace("\\", "/").rpartition("/")[2] if isinstance(image, dict) else ""
-    return Path(name).stem if names_its_original(name) and name.isprintable() and len(name.encode()) < 200 else None
+    return Path(name).stem if name_key(name) and name.isprintable() and len(name.encode()) < 200 else None
 
 
 def _is_path(image: Any) -> bool:

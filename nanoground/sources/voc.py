@@ -9,11 +9,13 @@ from types import ModuleType
 from xml.etree.ElementTree import Element, ParseError
 
 from nanoground.data.examples import Tally
+from nanoground.data.held_out import Annotation
 from nanoground.data.images import IMAGE_SUFFIXES
 from nanoground.data.paths import path_parts
 from nanoground.data.targets import to_number
 from nanoground.errors import UserError, require
-from nanoground.sources.detection import Photo
+from nanoground.files import read_lines
+from nanoground.sources.detection import Photo, is_true
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
 from nanoground.sources.image_sets import splits_of
 from nanoground.sources.photo_index import PhotoIndex, files_under
@@ -34,9 +36,6 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> 
 
     photos = []
     for file in files:
-        if not splits[file]:
-            tally.skip("voc", "annotation that is in none of the data set's splits", str(file))
-            continue
         try:
             tree = _parse(file, parser)
             if tree.tag != "annotation":
@@ -59,7 +58,10 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> 
     if len(set(stems)) == len({photo.label_file for photo in photos}):  # ids carry their folders only where they must
         for photo, stem in zip(photos, stems):
             photo.id = stem
-    return photos, []
+    lists = [file for name in ("labelmap.txt", "classes.txt") if (file := root / name).is_file()]  # CVAT's, LabelImg's
+    declared = [line.partition(":")[0] for file in lists for _, line in read_lines(file)]
+    used = {one.name for photo in photos for one in photo.objects}
+    return photos, sorted(used.intersection(declared))
 
 
 def _photo(file: Path, tree: Element, index: PhotoIndex, tally: Tally) -> str:
@@ -111,7 +113,7 @@ def _decode(data: bytes) -> str:
     raise UserError("not Unicode text, and no encoding that fits is declared. Save it as UTF-8.")
 
 
-def _object(node: Element, number: int, where: str, tally: Tally) -> tuple[str, list[float] | None]:
+def _object(node: Element, number: int, where: str, tally: Tally) -> Annotation:
     if not (name := node.findtext("name", "").strip()):
         raise UserError(f"object {number} has no <name>")
     corners = []
@@ -124,6 +126,7 @@ def _object(node: Element, number: int, where: str, tally: Tally) -> tuple[str, 
     try:
         for tag in ("rotation", "bndbox/rotation", "bndbox/angle", "robndbox/angle"):
             refuse_rotation(f"<{tag}>", node.findtext(tag, "").strip())
-        return name, around_rotated(corners, attributes.get("rotation"), "voc", where, tally)
+        corners = around_rotated(corners, attributes.get("rotation"), "voc", where, tally)
+        return Annotation(name, corners, difficult=is_true(node.findtext("difficult")))
     except UserError as error:
         raise UserError(f"object {number}: {error}") from None

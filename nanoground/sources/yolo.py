@@ -4,9 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from nanoground.data.examples import Tally
+from nanoground.data.held_out import Annotation
 from nanoground.data.images import IMAGE_SUFFIXES, stored_size
 from nanoground.data.paths import MOVED, ImageFinder, ignoring_case, is_stale
 from nanoground.data.targets import is_far_outside, to_number
@@ -26,35 +28,26 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> 
         for path in _in_folder(place, tally) if place.is_dir() else _in_list(place, config.root, tally):
             own = split or split_named(Path(path).parent.relative_to(config.root))
             splits[path] = list(dict.fromkeys([*splits.get(path, []), own]))
-    named = {split for own in splits.values() for split in own} - {""}
-    if keep_splits and not named:
-        raise UserError(f"{source}: --keep_splits found no photo in a train, valid or test split")
-    if not keep_splits and len(named) > 1:
-        tally.assume(
-            "yolo", "the data set's own splits are pooled and dealt anew; --keep_splits keeps them", str(source)
-        )
 
     label_files = {path: ignoring_case(_label_path(path)) for path in splits}
     claims = Counter(label_files.values())
-    photos = []
+    photos: list[Photo] = []
+    polygons: dict[str, list[float]] = {}  # by their line
     for (path, file), photo_id in zip(label_files.items(), _ids(list(splits))):
-        if keep_splits and splits[path] == [""]:
-            tally.skip("yolo", "photo that is in none of the data set's splits", path)
-            continue
         try:
             if file and claims[file] > 1:
                 raise UserError(f"{file}: it could be the labels of {path} or of another photo of that stem")
-            objects = (
-                [_object(line, f"{file}, line {n}", config, tally) for n, line in read_lines(file)] if file else []
-            )
+            objects = []
+            for number, line in read_lines(file) if file else ():
+                classes = config.class_list(Path(file or "").parent, Path(path).parent)
+                objects.append(_object(line, f"{file}, line {number}", classes, config, polygons, tally))
         except UserError as error:
             tally.reject("yolo", "unreadable label file, with its photo", str(error))
             continue
-        if not file:
-            tally.assume("yolo", "a photo with no label file shows no objects", f"there is no {_label_path(path)}")
-        for split in splits[path] if keep_splits else [""]:
-            photos.append(Photo(photo_id, path, (0, 0), file or path, list(objects), split=split, in_pixels=False))
-    return photos, list(config.names.values())
+        photo = Photo(photo_id, path, (0, 0), file or path, objects, in_pixels=False, labelled=bool(file))
+        photos += [replace(photo, split=split) for split in (splits[path] if keep_splits else [""])]
+    _refuse_poses(polygons if config.keypoint_values is None else {})
+    return photos, [name for names in config.names.values() for name in names.values()]
 
 
 def _label_folder(folder: Path) -> Path:
@@ -113,21 +106,22 @@ def _ids(paths: list[str]) -> list[str]:
     return ids if len(set(ids)) == len(ids) else relative
 
 
-def _object(line: str, where: str, config: Config, tally: Tally) -> tuple[str, list[float]]:
+def _object(line: str, where: str, classes: Path, config: Config, polygons: dict, tally: Tally) -> Annotation:
     try:
         number, *values = map(to_number, line.split())
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
-    if number not in config.names:
-        raise UserError(f"{where}: {config.file.name} names no class {number:g}")
+    if number not in config.names[classes]:
+        raise UserError(f"{where}: {classes} names no class {number:g}")
 
-    if len(values) in (4, 4 + config.keypoint_values):
+    if len(values) in (4, 4 + (config.keypoint_values or 0)):
         x, y, width, height = values[:4]
         corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
     elif config.keypoint_values:
         raise UserError(f"{where}: {len(values)} numbers, but a box and kpt_shape make {4 + config.keypoint_values}")
     elif len(values) >= 6 and len(values) % 2 == 0:
         corners = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
+        polygons[where] = values
         tally.fix("yolo", "polygon or four corners replaced by the upright box around them", where)
     else:
         raise UserError(
@@ -137,4 +131,26 @@ def _object(line: str, where: str, config: Config, tally: Tally) -> tuple[str, l
     if is_far_outside(corners):
         doubt = "; keypoints need kpt_shape in the YAML file" if len(values) > 4 and not config.keypoint_values else ""
         raise UserError(f"{where}: {excerpt(line)} lies far outside the photo. YOLO labels are in 0-1{doubt}")
-    return config.names[int(number)], corners
+    return Annotation(config.names[classes][int(number)], corners)
+
+
+def _refuse_poses(polygons: dict[str, list[float]]) -> None:
+    """Lines of a box and keypoints have one length. Read as polygons they would give wrong boxes, in silence."""
+    poses = [where for where, values in polygons.items() if _looks_like_a_pose(*values)]
+    if len(set(map(len, polygons.values()))) == 1 and len(poses) > len(polygons) / 3:
+        raise UserError(
+            f"{poses[0]}: this looks like a box and keypoints, which need kpt_shape in the YAML file. "
+            "If it is a polygon, write `kpt_shape: []` there"
+        )
+
+
+def _looks_like_a_pose(x: float, y: float, width: float, height: float, *rest: float) -> bool:
+    """Points within a box, which have flags of visibility, or else lie apart from the "point" (width, height)."""
+
+    def inside(across: float, down: float) -> bool:
+        return abs(across - x) <= 0.55 * width and abs(down - y) <= 0.55 * height
+
+    step = 3 if len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1, 2} else 2
+    points = [point for point in zip(rest[::step], rest[1::step]) if any(point)]
+    in_photo = max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) <= 0.51
+    return in_photo and all(inside(*point) for point in points) and (step == 3 or not inside(width, height))

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +14,58 @@ from nanoground.sources.own_splits import SPLIT_NAMES, split_named
 from nanoground.sources.photo_index import files_under
 
 _YAML = (".yaml", ".yml")
-_CLASS_LISTS = ("classes.txt", ".names")
+_CLASS_LISTS = ("classes.txt", ".names", "_darknet.labels")
 _NOTHING = ("", "~", "null", "None")
+MAX_ALIASES = 20  # each can multiply the size of what a few lines of YAML spell
 
 
 @dataclass
 class Config:
-    file: Path
     root: Path
-    names: dict[int, str]
     places: list[tuple[str, Path]]  # a split, or "" where the folders' names say it; and a folder or a list of photos
-    keypoint_values: int = 0  # how many numbers follow a box
+    lists: dict[Path, Path]  # each file that names classes, and the folder that it speaks for
+    names: dict[Path, dict[int, str]]  # of those that were read
+    tally: Tally
+    keypoint_values: int | None = None  # how many numbers follow a box, if kpt_shape says
+    _nearest: dict[tuple[Path, Path], Path] = field(default_factory=dict)
+
+    def class_list(self, labels: Path, photos: Path) -> Path:
+        """The nearest to a folder of labels: in or above it, or with its photos; or else on the nearest branch."""
+
+        def nearness(file: Path) -> tuple:
+            home = self.lists[file]
+            above = labels.is_relative_to(home) or home in (photos, self.root)
+            return above, len(os.path.commonprefix([home.parts, labels.parts])), -len(home.parts)
+
+        if (labels, photos) not in self._nearest:
+            best = max(map(nearness, self.lists))
+            first, *others = nearest = [file for file in self.lists if nearness(file) == best]
+            for file in nearest:
+                if file not in self.names:
+                    self.names[file] = _checked({n - 1: name for n, name in read_lines(file)}, file, self.tally)
+            if rival := next((file for file in others if self.names[file] != self.names[first]), None):
+                raise UserError(f"both {first} and {rival} could name the classes in {labels}; give --input one")
+            self._nearest[labels, photos] = first
+        return self._nearest[labels, photos]
 
 
 def read_config(source: Path, tally: Tally) -> Config:
     source = Path(os.path.abspath(source))
-    file = _config_file(source) if source.is_dir() else source
-    if file.name.lower().endswith(_CLASS_LISTS):
-        root = source if source.is_dir() else file.parent
-        names = _checked({number - 1: name for number, name in read_lines(file)}, file, tally)
-        return Config(file, root, names, [("", root)])
+    file = _yaml_file(source) if source.is_dir() else source
+    if file and not file.name.lower().endswith(_CLASS_LISTS):
+        config = _from_yaml(file, tally)
+    else:
+        root = file.parent if file else source
+        config = Config(root, [("", root)], {file: root} if file else {}, {}, tally)
+    for other in files_under(config.root, _CLASS_LISTS):
+        if source.is_dir() or other.parent != config.root:  # the file that --input names outranks those beside it
+            config.lists[other] = other.parent
+    if not config.lists:
+        raise UserError(f"{source}: found no data.yaml, classes.txt or .names file to name the classes")
+    return config
 
+
+def _from_yaml(file: Path, tally: Tally) -> Config:
     data = _read_yaml(file)
     names = _checked(_names(data, file), file, tally)
     root = _root(data.get("path") or "", file, tally)
@@ -55,27 +87,38 @@ def read_config(source: Path, tally: Tally) -> Config:
             tally.skip("yolo", "list of photos that is not called train, val or test", f"{key}: {entry} of {file}")
     if not places:
         raise UserError(f"{file}: it names no train, val or test that exists")
-    return Config(file, root, names, places, _keypoint_values(data.get("kpt_shape"), file))
+    return Config(root, places, {file: root}, {file: names}, tally, _keypoint_values(data.get("kpt_shape"), file))
 
 
-def _config_file(folder: Path) -> Path:
-    """The nearest to the top: a training run inside the folder has YAML files too."""
-    files = files_under(folder, [*_YAML, *_CLASS_LISTS])
-    for kind in (("data.yaml", "data.yml", "dataset.yaml"), _YAML, _CLASS_LISTS):
-        if found := [file for file in files if file.name.lower().endswith(kind)]:
-            top = min(len(file.parts) for file in found)
-            first, *others = (file for file in found if len(file.parts) == top)
-            if others and (first.suffix in _YAML or any(read_lines(one) != read_lines(first) for one in others)):
-                raise UserError(f"{folder}: both {first} and {others[0]} could name the classes; give --input one")
-            return first
-    raise UserError(f"{folder}: found no data.yaml, classes.txt or .names file to name the classes")
+def _yaml_file(folder: Path) -> Path | None:
+    """The nearest to the top that has names: a training run inside the folder has YAML files too."""
+    files = files_under(folder, _YAML)
+    found = [file for file in files if file.name.lower().endswith(("data.yaml", "data.yml", "dataset.yaml"))]
+    found = found or [file for file in files if any(re.match(r"\W*names\W*:", line) for _, line in read_lines(file))]
+    found.sort(key=lambda file: len(file.parts))
+    if len(found) > 1 and len(found[0].parts) == len(found[1].parts):
+        raise UserError(f"{folder}: both {found[0]} and {found[1]} could name the classes; give --input one")
+    return found[0] if found else None
 
 
 def _read_yaml(file: Path) -> dict:
     yaml = require("yaml", "--source yolo", "PyYAML")
+
+    def construct_mapping(loader: Any, node: Any) -> dict:
+        """PyYAML would keep the last of a repeated key."""
+        mapping, keys = loader.construct_mapping(node), [key.value for key, _ in node.value]
+        if len(mapping) < len(keys):
+            raise UserError(f"{file}: the key {excerpt(max(keys, key=keys.count))} stands twice; remove one")
+        return mapping
+
+    loader: Any = type("Loader", (yaml.BaseLoader,), {})  # all values stay text: a class may be called `no` or `010`
+    loader.add_constructor(loader.DEFAULT_MAPPING_TAG, construct_mapping)
     try:
-        with open_text(file) as text:
-            data = yaml.load(text.read(), yaml.BaseLoader)  # all values stay text: a class may be called `no` or `010`
+        with open_text(file) as stream:
+            text = stream.read()
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > MAX_ALIASES:
+            raise UserError(f"{file}: over the limit of {MAX_ALIASES} aliases (*name); write their values in place")
+        data = yaml.load(text, loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{file}: not valid YAML ({' '.join(str(error).split())})") from None
     if not isinstance(data, dict):
@@ -87,6 +130,8 @@ def _names(data: dict, file: Path) -> dict[int, Any]:
     names = data.get("names")
     if isinstance(names, dict) and all(key.strip().isdecimal() for key in names):
         numbered = {int(key): names[key] for key in sorted(names, key=int)}
+        if len(numbered) < len(names):
+            raise UserError(f"{file}: two keys of names are one number: {excerpt(list(names))}")
     elif isinstance(names, list):
         numbered = dict(enumerate(names))
     else:
@@ -110,9 +155,9 @@ def _checked(names: dict[int, Any], file: Path, tally: Tally) -> dict[int, str]:
     return names
 
 
-def _keypoint_values(shape: Any, file: Path) -> int:
+def _keypoint_values(shape: Any, file: Path) -> int | None:
     if not shape or shape in _NOTHING:
-        return 0
+        return 0 if shape == [] else None
     if not isinstance(shape, list) or len(shape) != 2 or not all(str(one).isdecimal() for one in shape):
         raise UserError(f"{file}: kpt_shape is [keypoints, values for each], not {excerpt(shape)}")
     return math.prod(map(int, shape))

@@ -1,5 +1,6 @@
 """VOC and COCO labels: which photo they mean, in which frame, and for which class."""
 
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from nanoground.data.augment import with_copies
 from nanoground.data.examples import Example, Tally
 from nanoground.errors import UserError
 from nanoground.sources import photo_index
-from tests.data_helpers import boxes, by_id, counts, photo, prepare, voc_xml, write
+from tests.data_helpers import boxes, by_id, counts, photo, prepare, question, voc_xml, write
 
 CAT = ("cat", (10, 10, 50, 40))
 BBOX = [0.1, 0.2, 0.5, 0.8]
@@ -132,46 +133,91 @@ def test_a_rotated_box_becomes_the_upright_one_around_it(tmp_path, convert):
 @pytest.mark.parametrize(
     ("stored", "orientation", "frame", "bbox"),
     [
-        ((200, 100), 1, None, [0.05, 0.1, 0.25, 0.4]),
+        ((200, 100), 1, None, BBOX),
+        ((94, 47), 1, None, BBOX),
+        ((33, 17), 1, None, BBOX),
+        ((200, 400), 8, None, BBOX),
+        ((100, 100), 1, "stated", BBOX),
         ((200, 100), 1, "upright", [0.05, 0.1, 0.25, 0.4]),
         ((200, 100), 1, "stated", BBOX),
-        ((100, 50), 8, None, [0.2, 0.5, 0.8, 0.9]),
+        ((100, 50), 8, "stated", [0.2, 0.5, 0.8, 0.9]),
         ((100, 50), 8, "upright", [0.2, 0.1, 1, 0.4]),
         ((400, 200), 8, "stated", [0.2, 0.5, 0.8, 0.9]),
         ((200, 400), 8, "stated", BBOX),
     ],
 )
-def test_box_frame_says_what_the_pixels_refer_to(tmp_path, convert, capsys, stored, orientation, frame, bbox):
+def test_box_frame_says_what_the_pixels_refer_to(tmp_path, convert, stored, orientation, frame, bbox):
     exif = Image.Exif()
     exif[0x0112] = orientation
     photo(tmp_path / "a.jpg", size=stored, exif=exif)
     rows, _ = convert(write(tmp_path / "a.xml", voc_xml("a.jpg", [CAT])), *(["--box_frame", frame] if frame else []))
     assert boxes(rows["a/cat"]) == [bbox]
-    warnings = capsys.readouterr().err
-    assert ("--box_frame" in warnings and "state 100×50, and the upright photo is" in warnings) == (frame is None)
 
 
-def test_a_refusal_over_sizes_names_both_and_the_flag(tmp_path, convert):
+@pytest.mark.parametrize(("stored", "orientation"), [((100, 60), 1), ((100, 50), 6), ((50, 100), 1)])
+def test_a_photo_of_another_shape_than_its_labels_state_is_refused(tmp_path, convert, stored, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    photo(tmp_path / "a.jpg", size=stored, exif=exif)
     labels = coco(tmp_path / "a.json", ("a.jpg", "cat"))
-    photo(tmp_path / "a.jpg", size=(20, 10))
-    with pytest.raises(UserError, match="state 100×50, and the upright photo is 20×10; --box_frame stated"):
+    with pytest.raises(UserError, match="state 100×50, and the upright photo is .* another shape. --box_frame stated"):
         convert(labels)
-    photo(tmp_path / "a.jpg", size=(50, 100))
-    with pytest.raises(UserError, match="no EXIF to say which way"):
-        convert(labels, "--box_frame", "stated")
+    if stored == (50, 100):
+        with pytest.raises(UserError, match="no EXIF to say which way"):
+            convert(labels, "--box_frame", "stated")
 
 
-def test_merged_classes_and_negatives_from_unlabelled_photos_are_announced(tmp_path, convert, capsys):
+def test_classes_that_a_set_declares_apart_stay_apart(tmp_path, convert):
+    photo(tmp_path / "0.jpg"), photo(tmp_path / "1.jpg", 1)
+    labels = coco(tmp_path / "a.json", ("0.jpg", "Q"), ("1.jpg", "Q", "q"))
+    rows, summary = convert(labels, "--negatives", 0)
+    assert list(rows) == ["0/Q", "1/Q", "1/q"] and summary["classes"] == ["Q", "q"] and not summary["assumed"]
+    assert list(convert(labels, "--no-keep_case")[0]) == ["0/Q", "1/Q"]
+    write(tmp_path / "0.xml", voc_xml("0.jpg", [("K", CAT[1]), ("K", (1, 1, 9, 9)), ("k", (2, 2, 9, 9))]))
+    rows, summary = convert(tmp_path)
+    assert list(rows) == ["0/K"] and "--keep_case" in str(summary["assumed"])
+    write(tmp_path / "labelmap.txt", "# label:color_rgb:parts:actions\nbackground:0,0,0::\nK:1,2,3::\nk:4,5,6::\n")
+    assert list(convert(tmp_path)[0]) == ["0/K", "0/k"]
+
+
+def test_negatives_come_by_default_and_never_from_a_photo_that_nobody_labelled(tmp_path, convert):
     for i in range(3):
         photo(tmp_path / f"{i}.jpg", i)
-    labels = coco(tmp_path / "a.json", ("0.jpg", "Q"), ("1.jpg", "Q", "q"), ("2.jpg",))
-    rows, summary = convert(labels, "--negatives", 1)
-    assert list(rows) == ["0/Q", "1/Q", "2/Q"] and list(counts(summary, "assumed").values()) == [1, 1]
-    warnings = capsys.readouterr().err
-    assert all(text in warnings for text in ("--keep_case", "q became Q", "no label at all", "2.jpg"))
-    rows, summary = convert(labels, "--keep_case")
-    assert list(rows) == ["0/Q", "1/Q", "1/q"] and not summary["assumed"]
-    assert list(convert(labels, "--keep_case", "--labels", "q")[0]) == ["1/q"]
+    labels = coco(tmp_path / "a.json", ("0.jpg", "cat"), ("1.jpg", "cat", "dog"), ("2.jpg",))
+    rows, summary = convert(labels)
+    assert [key for key, row in rows.items() if row.solution == "[]"] == ["0/dog"] and not summary["notes"]
+    assert [count for reason, count in counts(summary).items() if "nobody labelled" in reason] == [1]
+    rows, _ = convert(labels, "--unlabelled_as_background", "--negatives", 1)
+    assert [key for key, row in rows.items() if row.solution == "[]"] == ["0/dog", "2/cat", "2/dog"]
+    assert "sft got no negatives" in convert(labels, "--labels", "cat")[1]["notes"][0]
+
+
+def test_lvis_has_negatives_only_where_it_says_so(tmp_path, convert):
+    photo(tmp_path / "0.jpg"), photo(tmp_path / "1.jpg", 1)
+    content = json.loads(coco(tmp_path / "a.json", ("0.jpg", "ant"), ("1.jpg", "bee", "cat")).read_text())
+    content["images"][0]["neg_category_ids"], content["images"][1]["neg_category_ids"] = [2], []
+    rows, _ = convert(write(tmp_path / "a.json", content), "--negatives", 1)
+    assert [key for key, row in rows.items() if row.solution == "[]"] == ["0/cat"]
+
+
+def test_ask_all_never_asks_for_what_is_there_without_a_box(tmp_path, convert):
+    photo(tmp_path / "0.jpg"), photo(tmp_path / "1.jpg", 1), photo(tmp_path / "2.jpg", 2)
+    entries = ("0.jpg", "car", "person"), ("1.jpg", "person"), ("2.jpg", "person")
+    content = json.loads(coco(tmp_path / "a.json", *entries).read_text())
+    content["annotations"][1]["iscrowd"] = content["annotations"][2]["iscrowd"] = 1
+    rows, _ = convert(write(tmp_path / "a.json", content), "--ask", "all", "--no-format_hint", "--negatives", 1)
+    assert {key: question(row) for key, row in rows.items()} == {
+        "0/all": "Find every object (car)",
+        "2/all": "Find every object (car, person)",
+    }
+
+
+def test_a_difficult_box_is_a_target_and_is_marked_for_the_scores(tmp_path):
+    photo(tmp_path / "a.jpg")
+    xml = voc_xml("a.jpg", [CAT, ("cat", (60, 10, 90, 40))]).replace("<bndbox>", "<difficult>1</difficult><bndbox>", 1)
+    splits, _ = prepare(tmp_path / "out", "voc", "--input", write(tmp_path / "a.xml", xml), "--shares", 0, 0, 1)
+    labels = json.loads((tmp_path / "out/test.labels.json").read_text())["annotations"]
+    assert len(boxes(splits["test"][0])) == 2 and [one["difficult"] for one in labels] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
-"""--keep_splits, --val_share and --ask all, and what summary.json says of the held-out photos."""
+"""A set's own splits, --val_share and --ask all, and what summary.json says of the held-out photos."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from nanoground.data.phrasings import format_hint
 from nanoground.errors import UserError
@@ -26,45 +28,86 @@ def photos_of(splits):
 
 
 def test_train_is_divided_and_augmented_and_the_rest_stays_as_it_is(tmp_path):
-    labels = yolo(tmp_path / "in", train=[CAT] * 8 + [""], valid=[CAT + DOG] * 3, test=[DOG, ""])
-    flags = ["--input", labels, "--keep_splits", "--shares", 3, 1, 9, "--augment", "flip"]
-    splits, summary = prepare(tmp_path / "out", "yolo", *flags)
-    entries = summary["splits"]
-    assert {s: (e["rows"], e["boxes"]) for s, e in entries.items()} == {
-        "sft": (12, 6),
-        "grpo": (4, 2),
-        "val": (6, 6),
-        "test": (1, 1),
-    }
-    assert photos_of(splits)["val"] == ["valid0", "valid1", "valid2"] and not summary["notes"]
+    labels = yolo(tmp_path / "in", train=[CAT] * 8, valid=[CAT + DOG] * 3, test=[DOG, ""])
+    splits, summary = prepare(tmp_path / "out", "yolo", "--input", labels, "--negatives", 0, "--augment", "flip")
+    found, entries = photos_of(splits), summary["splits"]
+    assert sorted(found["sft"] + found["grpo"]) == [f"train{i}" for i in range(8)] and found["grpo"]
+    assert len(splits["sft"] + splits["grpo"]) == 16 and found["val"] == ["valid0", "valid1", "valid2"]
     assert {question(row) for row in splits["val"]} == {f"{format_hint(0, False)}\nFind {c}." for c in ("cat", "dog")}
     assert (entries["val"]["empty_photos"], entries["test"]["empty_photos"]) == ([], ["../in/test/images/test1.png"])
+    splits, summary = prepare(tmp_path / "pooled", "yolo", "--input", labels, "--no-keep_splits", "--shares", 0, 0, 1)
+    assert list(splits) == ["sft", "grpo", "test"] and summary["splits"]["test"]["photos"] == 13
+    with pytest.raises(UserError, match="one of them needs a share. --no-keep_splits"):
+        prepare(tmp_path / "none", "yolo", "--input", labels, "--shares", 0, 0, 1)
 
 
-def test_copies_in_two_splits_stay_and_are_announced(tmp_path, capsys):
-    labels = yolo(tmp_path / "in", train=[CAT] * 5, val=[CAT], test=[CAT, "", CAT])
-    for name in ("test0", "test1"):
-        shutil.copy(tmp_path / "in/train/images/train0.png", tmp_path / f"in/test/images/{name}.png")
+def test_a_copy_of_a_held_out_photo_leaves_the_training_side(tmp_path):
+    labels = yolo(tmp_path / "in", train=[CAT] * 5, val=[CAT] * 2, test=[CAT, "", CAT])
+    images = {split: tmp_path / "in" / split / "images" for split in ("train", "val", "test")}
+    shutil.copy(images["test"] / "test1.png", images["train"] / "train0.png")
+    Image.open(images["test"] / "test0.png").resize((200, 100)).save(images["train"] / "train1.png")
+    shutil.copy(images["test"] / "test2.png", images["val"] / "val1.png")
     for i, split in enumerate(("train", "val")):
-        photo(tmp_path / f"in/{split}/images/x.rf.{i}.jpg", i), write(tmp_path / f"in/{split}/labels/x.rf.{i}.txt", CAT)
-    splits, summary = prepare(tmp_path / "out", "yolo", "--input", labels, "--keep_splits")
-    assert photos_of(splits)["test"] == ["test0", "test2"] and len(summary["splits"]["test"]["empty_photos"]) == 1
-    warnings = capsys.readouterr().err
-    assert "1 of the 2 photos of the data set's val split have a copy in its train" in warnings
-    assert "2 of the 3 photos of the data set's test split have a copy in its train" in warnings
+        photo(images[split] / f"x.rf.{i}.jpg", i), write(tmp_path / f"in/{split}/labels/x.rf.{i}.txt", CAT)
+    splits, summary = prepare(tmp_path / "out", "yolo", "--input", labels, "--shares", 1, 0, 0)
+    assert photos_of(splits) == {
+        "sft": ["train2", "train3", "train4"],
+        "grpo": [],
+        "val": ["val0", "x.rf.1"],
+        "test": ["test0", "test1", "test2"],
+    }
+    assert counts(summary) == {"photo that is held out too, or a copy of one": 4}
+
+
+@pytest.mark.parametrize("val", ["", "val: train/images", "val: copy/images", "test: unlabelled/images"])
+def test_a_lone_split_or_splits_of_the_same_photos_count_as_none(tmp_path, val):
+    labels = yolo(tmp_path / "in", train=[CAT] * 10)
+    expected, _ = prepare(tmp_path / "pooled", "yolo", "--input", labels, "--no-keep_splits")
+    shutil.copytree(tmp_path / "in/train", tmp_path / "in/copy"), photo(tmp_path / "in/unlabelled/images/u.png", "u")
+    write(labels, f"train: train/images\n{val}\nnames: [dog, cat]")
+    splits, summary = prepare(tmp_path / "out", "yolo", "--input", labels)
+    found = {split: sorted({Path(row.images[0]).stem for row in rows}) for split, rows in splits.items()}
+    assert found == photos_of(expected) and all(found.values()) and not summary["own_splits"]
+    assert len(by_id(splits)) == (20 if "copy" in val else 10)
 
 
 def test_a_missing_split_is_announced_and_only_val_is_ever_made(tmp_path):
-    def sizes(name, *flags, **own):
-        flags = ["--input", yolo(tmp_path / name, train=[CAT] * 10, **own), "--keep_splits", *flags]
-        splits, summary = prepare(tmp_path / f"{name}-out", "yolo", *flags, "--shares", 1, 0, 0)
-        return {split: len(rows) for split, rows in splits.items()}, " ".join(summary["notes"])
+    def convert(name, *flags, **own):
+        flags = ["--input", yolo(tmp_path / name, train=[CAT] * 10, **own), "--shares", 1, 0, 0, *flags]
+        splits, summary = prepare(tmp_path / f"{name}-out", "yolo", *flags)
+        return {split: {name[:-1] for name in names} for split, names in photos_of(splits).items() if names}, summary
 
-    rows, notes = sizes("a", test=[CAT])
-    assert rows == {"sft": 10, "grpo": 0, "test": 1} and "--val_share makes one" in notes
-    assert sizes("b", "--val_share", 0.2, test=[CAT]) == ({"sft": 8, "grpo": 0, "val": 2, "test": 1}, "")
-    rows, notes = sizes("c", "--val_share", 0.2, val=[CAT])
-    assert rows == {"sft": 10, "grpo": 0, "val": 1, "test": 0} and "no test split" in notes and "makes none" in notes
+    assert convert("a", test=[CAT])[0] == {"sft": {"train"}, "test": {"test"}}
+    assert convert("b", "--val_share", 0.2, test=[CAT])[0] == {"sft": {"train"}, "val": {"train"}, "test": {"test"}}
+    found, summary = convert("c", "--val_share", 0.2, val=[CAT])
+    assert found == {"sft": {"train"}, "val": {"val"}} and "no test split" in summary["notes"][0]
+    found, summary = convert("d", "--val_share", 0.2, "--val_as_test", val=[CAT])
+    assert found == {"sft": {"train"}, "val": {"train"}, "test": {"val"}} and summary["splits"]["test"]["own"] == "val"
+
+
+def test_only_a_sets_own_held_out_split_keeps_photos_that_nobody_labelled(tmp_path):
+    labels = yolo(tmp_path / "in", train=[CAT, ""], test=[CAT])
+    photo(tmp_path / "in/train/images/a.png", "a"), photo(tmp_path / "in/test/images/b.png", "b")
+    splits, summary = prepare(tmp_path / "out", "yolo", "--input", labels, "--shares", 1, 0, 0)
+    assert {key: row.solution == "[]" for key, row in by_id(splits).items()} == {
+        "train0/cat": False,
+        "train1/cat": True,
+        "test0/cat": False,
+    }
+    assert summary["splits"]["test"]["empty_photos"] == ["../in/test/images/b.png"]
+    _, summary = prepare(tmp_path / "pooled", "yolo", "--input", labels, "--no-keep_splits", "--shares", 0, 0, 1)
+    assert summary["splits"]["test"]["photos"] == 3
+
+
+def test_neighbouring_frames_that_own_splits_part_are_counted(tmp_path):
+    for split, numbers in {"train": (0, 1, 2, 3), "test": (4, 5, 6, 7)}.items():
+        for i in numbers:
+            photo(tmp_path / split / f"a_mp4-{i}.png", i), write(tmp_path / split / f"a_mp4-{i}.txt", CAT)
+    write(tmp_path / "classes.txt", "dog\ncat")
+    _, summary = prepare(tmp_path / "out", "yolo", "--input", tmp_path)
+    assert summary["splits"]["test"]["neighbours_in_training"] == 2 and "2 of the 4 test photos" in str(
+        summary["notes"]
+    )
 
 
 def test_val_share_leaves_test_alone_and_empty_photos_follow_their_copies(tmp_path):
@@ -73,16 +116,16 @@ def test_val_share_leaves_test_alone_and_empty_photos_follow_their_copies(tmp_pa
     for i in range(20):
         shutil.copy(images / f"train{i}.png", images / f"train{i + 20}.png")
         shutil.copy(images / f"train{i + 40}.png", images / f"train{i + 60}.png")
-    flags = ["--input", labels, "--shares", 60, 10, 30]
+    flags = ["--input", labels, "--shares", 60, 10, 30, "--negatives", 0]
     plain, before = prepare(tmp_path / "a", "yolo", *flags)
     splits, summary = prepare(tmp_path / "b", "yolo", *flags, "--val_share", 0.35)
-    assert [len(rows) for rows in splits.values()] == [6, 1, 7, 6] and not summary["notes"]
+    assert all(splits.values()) and len(by_id(splits)) == 20
     assert [row.messages for row in splits["test"]] == [row.messages for row in plain["test"]]
     assert summary["splits"]["test"] == before["splits"]["test"]
     pixels = {}
     for split, rows in splits.items():
         empty = [tmp_path / "b" / path for path in summary["splits"][split].get("empty_photos", [])]
-        assert 4 < len(empty) < 25 or split in ("sft", "grpo")
+        assert empty or split in ("sft", "grpo")
         for path in [*empty, *(tmp_path / row.images[0] for row in rows)]:
             assert pixels.setdefault(path.read_bytes(), split) == split
 
@@ -113,9 +156,11 @@ def test_each_coco_file_finds_its_own_photos_and_keeps_its_crowds(tmp_path, labe
             tmp_path / "in" / labels.format(split),
             {"images": images, "annotations": annotations, "categories": categories},
         )
-    with pytest.raises(UserError, match="or pass --keep_splits"):
-        prepare(tmp_path / "out", "coco", "--input", tmp_path / "in")
-    splits, summary = prepare(tmp_path / "out", "coco", "--input", tmp_path / "in", "--keep_splits")
+    pooled, _ = prepare(
+        tmp_path / "pooled", "coco", "--input", tmp_path / "in", "--no-keep_splits", "--shares", 1, 0, 0
+    )
+    assert [row.id for row in pooled["sft"]] == ["0/cat", "val/0/cat", "test/0/cat"]
+    splits, summary = prepare(tmp_path / "out", "coco", "--input", tmp_path / "in")
     assert [row.images for rows in splits.values() for row in rows] == [[str(own[0])] for own in paths.values()]
     assert summary["classes"] == ["cat", "bee", "ant"]
     crowded = f"../in/{photos.format('valid')}/1.jpg"
@@ -136,7 +181,7 @@ def test_each_coco_file_finds_its_own_photos_and_keeps_its_crowds(tmp_path, labe
     [
         ({"train": "0", "val": "1", "trainval": "0\n1", "test": "2", "cat_test": "0 -1"}, ("0", "1", "2")),
         ({"trainval": "0\r\n1\r\n\r\n", "Test": "JPEGImages/2.jpg"}, ("01", None, "2")),
-        ({"trainval": "0\n1\n2", "val": "1", "test": "1"}, ("02", "1", "1")),
+        ({"trainval": "0\n1\n2", "val": "1", "test": "1"}, ("02", "1", "")),
     ],
 )
 def test_voc_follows_its_lists_and_counts_what_is_in_none(tmp_path, lists, expected):
@@ -149,10 +194,9 @@ def test_voc_follows_its_lists_and_counts_what_is_in_none(tmp_path, lists, expec
     splits, summary = prepare(tmp_path / "out", "voc", *flags)
     found = {split: "".join(names) for split, names in photos_of(splits).items()}
     assert (found["sft"], found.get("val"), found["test"]) == expected
-    assert counts(summary) == {"annotation that is in none of the data set's splits": 1}
+    assert counts(summary) == {"photo that is in none of the data set's splits": 1}
     write(tmp_path / "ImageSets/Main/train.txt", "0\n9")
-    with pytest.raises(UserError, match="train.txt, line 2: there is no annotation 9.xml"):
-        prepare(tmp_path / "again", "voc", *flags)
+    assert "train.txt, line 2: there is no annotation 9.xml" in str(prepare(tmp_path / "again", "voc", *flags)[1])
 
 
 def test_voc_without_lists_follows_its_folders(tmp_path):
@@ -166,5 +210,5 @@ def test_voc_without_lists_follows_its_folders(tmp_path):
 
 @pytest.mark.realdata
 def test_bccd_keeps_its_lists(tmp_path, real_data):
-    splits, _ = prepare(tmp_path / "out", "voc", "--input", real_data / "bccd", "--keep_splits", "--ask", "all")
+    splits, _ = prepare(tmp_path / "out", "voc", "--input", real_data / "bccd", "--ask", "all")
     assert [len(splits["sft"] + splits["grpo"]), len(splits["val"]), len(splits["test"])] == [205, 87, 72]

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from nanoground.errors import UserError
+from nanoground.sources.detection import UNLABELLED
 from tests.data_helpers import boxes, by_id, counts, photo, prepare, write
 
 LINE = "1 0.3 0.5 0.4 0.6"
@@ -50,6 +51,7 @@ def test_boxes_polygons_corners_and_keypoints_give_the_upright_box(convert, labe
         "path: ../datasets/set\ntrain: images/train\nval:\ntest: null\nnames:\n  1: cat\n  0: dog",
         "path: images\ntrain: [train]\nnames: [dog, cat]",
         "train: D:\\work\\set\\images\\train\nnames: [dog, cat]",
+        "train: &all images/train\nval: *all\nnames: [dog, cat]",
         "train: lists/all.txt\nval: images/train\nnames: [dog, cat]",
     ],
 )
@@ -59,17 +61,16 @@ def test_the_yaml_file_as_tools_write_it(tmp_path, convert, yaml):
     assert rows == {"a/cat": [BBOX]} and summary["classes"] == ["dog", "cat"]
 
 
-def test_class_names_are_text_and_a_merge_is_announced(convert):
+def test_class_names_are_text_and_stay_apart(convert):
     rows, summary = convert(yaml="train: images/train\nnames: [010, no, NO, 1.10]")
-    assert list(rows) == ["a/no"] and summary["classes"] == ["010", "no", "1.10"]
-    assert "--keep_case" in str(summary["assumed"])
+    assert list(rows) == ["a/no"] and summary["classes"] == ["010", "no", "NO", "1.10"]
     assert convert("--labels", "cat", "dog")[1]["classes"] == ["dog", "cat"]
 
 
 def test_a_list_of_classes_does_for_the_yaml_file(tmp_path, convert):
     write(tmp_path / "set/classes.txt", "dog\ncat\n")
     photo(tmp_path / "set/valid/b.dat", 1, format="PNG"), write(tmp_path / "set/valid/b.txt", "0" + LINE[1:])
-    rows, summary = convert("--keep_splits", yaml=None)
+    rows, summary = convert("--negatives", 0, yaml=None)
     assert rows == {"a/cat": [BBOX], "b/dog": [BBOX]} and summary["splits"]["val"]["rows"] == 1 and not counts(summary)
 
 
@@ -101,12 +102,48 @@ def test_a_bad_line_is_named_and_takes_its_photo_along(tmp_path, convert, line, 
         (YAML + "nc: 3", "nc is 3, but names has 2"),
         (YAML + "val: /gone/val/images", "val: /gone/val/images .* is not found"),
         (YAML + "kpt_shape: 17", "kpt_shape is"),
+        (YAML + "names: [cat, dog]", "the key 'names' stands twice"),
+        ("train: images/train\nnames: {0: dog, 1: cat, 1: bird}", "the key '1' stands twice"),
+        ("train: images/train\nnames: {0: dog, 1: cat, 01: bird}", "two keys of names are one number"),
+        ("".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(30)), "over the limit of 20 aliases"),
         (None, "found no data.yaml"),
     ],
 )
 def test_a_bad_yaml_file_is_named(convert, yaml, message):
     with pytest.raises(UserError, match=message):
         convert(yaml=yaml)
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ({"classes.txt": "ant\nbee", "two/labels/classes.txt": "bee\nant"}, ["a/bee", "b/ant"]),
+        ({"one/_darknet.labels": "ant\nbee", "two/images/obj.names": "cat\ndog"}, ["a/bee", "b/dog"]),
+        ({"data.yaml": "train: [one, two]\nnames: [ant, bee]", "two/classes.txt": "bee\nant"}, ["a/bee", "b/ant"]),
+        ({"cfg/obj.names": "ant\nbee", "runs/detect/train/args.yaml": "name: train"}, ["a/bee", "b/bee"]),
+        ({"cfg/x.names": "ant\nbee", "cfg/y.names": "bee\nant"}, None),
+        ({"data.yaml": "train: [one, two]\nnames: [ant, bee]", "classes.txt": "bee\nant"}, None),
+    ],
+)
+def test_the_nearest_list_names_the_classes(tmp_path, lists, expected):
+    for folder, stem in (("one", "a"), ("two", "b")):
+        photo(tmp_path / folder / "images" / f"{stem}.jpg", stem), write(tmp_path / folder / f"labels/{stem}.txt", LINE)
+    for name, text in lists.items():
+        write(tmp_path / name, text)
+    flags = ["--input", tmp_path, "--negatives", 0]
+    if expected:
+        assert sorted(by_id(prepare(tmp_path / "out", "yolo", *flags)[0])) == expected
+    else:
+        with pytest.raises(UserError, match="could name the classes"):
+            prepare(tmp_path / "out", "yolo", *flags)
+
+
+@pytest.mark.parametrize("points", ["0.2 0.4 1 0.4 0.6 1", "0.2 0.4 0 0 0 0", "0.2 0.6 0.3 0.7 0 0"])
+def test_keypoints_without_kpt_shape_are_not_taken_for_a_polygon(convert, points):
+    line = f"1 0.3 0.6 0.3 0.38 {points}"
+    with pytest.raises(UserError, match="a.txt, line 1: .*kpt_shape"):
+        convert(labels=line)
+    assert list(convert(labels=line, yaml=YAML + "kpt_shape: []")[0]) == ["a/cat"]
 
 
 def test_a_missing_yaml_library_is_named(convert, monkeypatch):
@@ -117,9 +154,8 @@ def test_a_missing_yaml_library_is_named(convert, monkeypatch):
 
 def test_what_has_no_partner_is_counted_and_two_photos_never_share_labels(tmp_path, convert):
     photo(tmp_path / "set/images/train/b.jpg", 1), write(tmp_path / "set/labels/train/c.txt", LINE)
-    rows, summary = convert("--negatives", 1)
-    assert sorted(rows.values()) == [[], [BBOX]] and counts(summary) == {"label file with no photo": 1}
-    assert counts(summary, "assumed")["a photo with no label file shows no objects"] == 1
+    rows, summary = convert()
+    assert rows == {"a/cat": [BBOX]} and counts(summary) == {"label file with no photo": 1, UNLABELLED: 1}
     photo(tmp_path / "set/images/train/a.png", 2)
     with pytest.raises(UserError, match="a.txt: it could be the labels of"):
         convert()
@@ -139,11 +175,12 @@ def test_boxes_are_in_the_upright_photo_unless_the_flag_says_otherwise(tmp_path,
 
 
 @pytest.mark.realdata
-def test_cones_keeps_its_splits_and_every_box(tmp_path, real_data):
-    splits, summary = prepare(tmp_path / "out", "yolo", "--input", real_data / "cones", "--keep_splits")
+def test_cones_keeps_its_splits_and_says_that_they_part_its_videos(tmp_path, real_data):
+    splits, summary = prepare(tmp_path / "out", "yolo", "--input", real_data / "cones")
     found = {split: sum(len(boxes(row)) for row in rows) for split, rows in splits.items()}
     assert found == {split: entry["boxes"] for split, entry in summary["splits"].items()}
-    assert (found["sft"] + found["grpo"], found["val"], found["test"]) == (2987, 300, 135)
+    assert (found["val"], found["test"]) == (300, 135) and summary["splits"]["test"]["neighbours_in_training"] > 60
+    assert sum(entry["photos"] for entry in summary["splits"].values()) + sum(counts(summary).values()) == 1462
 
 
 def test_cvats_keys_and_roboflows_absent_validation_folder(convert):

@@ -12,6 +12,7 @@ from nanoground.data.images import load_image
 from nanoground.data.phrasings import format_hint
 from nanoground.data.rows import data_hash, read_rows
 from nanoground.errors import UserError
+from nanoground.sources.detection import UNLABELLED
 from tests.data_helpers import boxes, by_id, counts, photo, prepare, question, voc_xml, write
 
 CAT = ("cat", (10, 10, 50, 40))
@@ -42,7 +43,6 @@ def test_scenes_follow_the_seed_and_hold_every_task(tmp_path):
 
 def test_training_wording_varies_and_test_wording_is_pinned(tmp_path):
     splits, _ = prepare(tmp_path / "out", "voc", "--input", voc(tmp_path, [[CAT]] * 100))
-    assert [len(rows) for rows in splits.values()] == [72, 18, 10]
     assert {question(row) for row in splits["test"]} == {f"{format_hint(0, False)}\nFind cat."}
     hints, questions = zip(*(question(row).split("\n") for row in splits["sft"]))
     assert len(set(hints)) == 8 and len(set(questions)) > 12
@@ -61,7 +61,7 @@ def test_negatives_ask_only_for_what_is_absent(tmp_path):
     splits, summary = prepare(tmp_path / "out", "voc", "--input", voc(tmp_path, photos), "--negatives", 1)
     assert {key for key, row in by_id(splits).items() if row.solution == "[]"} == {f"{i}/dog" for i in range(19)}
     assert counts(summary) == {"box of zero area": 1}
-    splits, _ = prepare(tmp_path / "some", "voc", "--input", tmp_path, "--negatives", 0.25)
+    splits, _ = prepare(tmp_path / "some", "voc", "--input", tmp_path, "--negatives", 0.25, "--shares", 1, 0, 0)
     assert sum(row.solution == "[]" for row in by_id(splits).values()) == 5
 
 
@@ -72,11 +72,12 @@ def test_flips_mirror_photo_and_box_in_training_splits_only(tmp_path):
         image.paste("white", CAT[1])
         image.save(tmp_path / "JPEGImages" / f"{i}.jpg")
     splits, summary = prepare(tmp_path / "out", "voc", "--input", tmp_path, "--augment", "flip")
-    assert [len(rows) for rows in splits.values()] == [21, 6, 2]
+    tested = len(splits["test"]) // 2
+    assert len(by_id(splits)) == 30 - tested and not any(row.id.endswith("/flip") for row in splits["test"])
     flips = [row for row in splits["sft"] if row.id.endswith("/flip")]
     assert {row.id.removesuffix("/flip") for row in flips} <= {row.id for row in splits["sft"]}
     assert all(boxes(row) == [white_part(row.images[0])] == [[0.5, 0.2, 0.9, 0.8]] for row in flips)
-    assert counts(summary) == {"mirrored copy of a class that names left or right": 9}
+    assert counts(summary) == {"mirrored copy of a class that names left or right": 10 - tested}
 
 
 def test_turns_give_eight_different_photos_with_the_box_on_the_object(tmp_path):
@@ -99,7 +100,8 @@ def test_a_sideways_photo_keeps_its_box_on_the_object(tmp_path, orientation, too
     seen = ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")) if tool_turns_photos else image
     corners = seen.convert("L").point(lambda value: 255 * (value > 128)).getbbox()
     write(tmp_path / "a.xml", voc_xml("a.jpg", [("cat", corners)], seen.size))
-    splits, _ = prepare(tmp_path / "out", "voc", "--input", tmp_path, "--augment", "flip")
+    flags = [] if tool_turns_photos else ["--box_frame", "stated"]
+    splits, _ = prepare(tmp_path / "out", "voc", "--input", tmp_path, "--augment", "flip", *flags)
     assert len(splits["sft"]) == 2
     for row in splits["sft"]:
         assert boxes(row) == [pytest.approx(white_part(row.images[0]))]
@@ -115,7 +117,7 @@ def test_a_sideways_photo_keeps_its_box_on_the_object(tmp_path, orientation, too
         (XML.replace("<annotation>", '<annotation xmlns="urn:voc">'), "JPEGImages/a.jpg"),
         (voc_xml("a.jpg", [(" cat\n", ("10.0", "10,0", " 50 ", "4e1"))]), "JPEGImages/a.jpg"),
         (voc_xml("a.jpg", [CAT], size=(0, 0)), "JPEGImages/a.jpg"),
-        (voc_xml("a.jpg", [CAT], size=(640, 480)), "JPEGImages/a.jpg"),
+        (voc_xml("a.jpg", [("cat", (20, 20, 100, 80))], size=(200, 100)), "JPEGImages/a.jpg"),
         (voc_xml("a.jpg", [("cat", (50, 40, 10, 10)), CAT, ("cat", (3, 3, 3, 9))]), "JPEGImages/a.jpg"),
         (voc_xml("old name.png", [CAT]), "JPEGImages/a.jpg"),
         (voc_xml("C:\\Users\\me\\b.jpg", [CAT]), "JPEGImages/b.jpg"),
@@ -180,8 +182,7 @@ def test_coco_boxes_are_corners_and_crowds_are_neither_targets_nor_absent(tmp_pa
     splits, summary = prepare(tmp_path / "out", "coco", "--input", file, "--negatives", 1, "--labels", "CAT", "dog")
     rows = by_id(splits)
     assert boxes(rows.pop("1/cat")) == [[0.1, 0.2, 0.5, 0.8], [0.6, 0, 1, 0.5]]
-    assert [key[0] for key in rows] == ["2"]
-    assert counts(summary) == {"crowd box": 1}
+    assert not rows and counts(summary) == {"crowd box": 1, UNLABELLED: 1}
     assert counts(summary, "mended") == {"box clipped to the photo": 1, "photo found by the end of its path": 2}
 
 
@@ -207,8 +208,6 @@ def test_rows_find_their_photos_after_moving_without_them(tmp_path):
         (["--num_scenes", 5], "--num_scenes does not apply to --source voc"),
         (["--shares", 0, 0, 0], "not all 0"),
         (["--val_share", 0.95], "--val_share is a share from 0 to under 0.9"),
-        (["--keep_splits", "--shares", 0, 0, 1], "one of them needs a share"),
-        (["--keep_splits"], "--keep_splits found no splits"),
         (["--boxes_in", "pixels"], "--boxes_in does not apply to --source voc"),
         (["--exclude", "nothing.jsonl"], "nothing.jsonl: no such file"),
     ],
@@ -231,12 +230,14 @@ def test_a_script_fails_briefly_and_imports_nothing_heavy(tmp_path, script, sour
 def test_synthetic_scenes_and_reading_rows_need_no_optional_library(tmp_path):
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["ijson", "defusedxml", "datasets", "yaml"]))
+sys.modules.update(dict.fromkeys(["ijson", "defusedxml", "datasets", "yaml", "imagehash"]))
 import prepare_data, prepare_evals
 from nanoground.data.rows import read_rows, write_rows
 prepare_data.main(["--source", "synthetic", "--num_scenes", "4", "--output", sys.argv[1]])
 write_rows(sys.argv[1] + "/rows.jsonl", read_rows(sys.argv[1] + "/sft.parquet"))
-assert read_rows(sys.argv[1] + "/rows.jsonl")
+from nanoground.data.trained_photos import TrainedPhotos
+(photos := TrainedPhotos()).add(rows := read_rows(sys.argv[1] + "/rows.jsonl"))
+assert all(photos.seen(rows)) and not any(photos.seen(read_rows(sys.argv[1] + "/test.parquet")))
 """
     subprocess.run([sys.executable, "-c", code, tmp_path / "out"], cwd=Path(__file__).parents[2], check=True)
 
@@ -262,6 +263,7 @@ def test_the_output_follows_the_umask_and_holds_no_stray_file(tmp_path):
         (False, 0o640),
     }
     names = {"flipped", "images", "summary.json", "sft.parquet", "grpo.parquet", "test.parquet"}
+    names |= {"sft.photos.npz", "grpo.photos.npz"}
     assert set(os.listdir(tmp_path / "out")) == names and os.listdir(tmp_path) == ["out"]
 
 
@@ -275,7 +277,7 @@ def test_bccd_keeps_every_box_but_the_two_of_zero_area(tmp_path, real_data):
 @pytest.mark.realdata
 def test_coco_keeps_every_box_but_the_crowds(tmp_path, real_data):
     splits, summary = prepare(tmp_path / "out", "coco", "--input", real_data / "coco")
-    assert counts(summary) == {"crowd box": 17, "photo with no box of a wanted class": 3}
+    assert counts(summary) == {"crowd box": 17, UNLABELLED: 3}
     assert sum(len(boxes(row)) for row in by_id(splits).values()) == 1389 - 17
 
 

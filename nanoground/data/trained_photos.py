@@ -1,0 +1,101 @@
+"""The photos that a model has trained on, through all its stages. The record travels with every checkpoint."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from nanoground.data.fingerprints import FINGERPRINT, copies, every_view, fingerprint, in_threads, unread
+from nanoground.data.rows import Row, Rows, batched
+from nanoground.errors import UserError, warn
+
+FILE = "trained_photos.npy"
+HASHING_SECONDS = 300  # the other processes wait meanwhile, and would give up after ten minutes
+
+
+def model_file(model: str, name: str) -> Path | None:
+    """A file of a model's folder, or fetched from its hub repository. None if it has none."""
+    if Path(model).is_dir() or model.startswith("random:"):
+        return path if (path := Path(model) / name).is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except errors.EntryNotFoundError:  # also offline, where the cache has none
+        return None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        warn(f"{model}: could not look for its {name} ({type(error).__name__}), so it is taken to have none")
+        return None
+
+
+def store_beside(rows_file: Path, photos: np.ndarray) -> None:
+    """Keep the fingerprints of a file's photos, so that training need not read a million of them first."""
+    np.savez(rows_file.with_suffix(".photos.npz"), photos=photos, rows=_digest(rows_file))
+
+
+def _digest(rows_file: Path) -> str:
+    with open(rows_file, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _of_rows(rows: Sequence[Row]) -> np.ndarray:
+    if isinstance(rows, Rows):
+        file = Path(rows.path).resolve()
+        with (
+            suppress(OSError, ValueError, KeyError, EOFError, BadZipFile),
+            np.load(file.with_suffix(".photos.npz")) as stored,
+        ):
+            if stored["rows"] == _digest(file):  # or else the rows were edited
+                return stored["photos"]
+    paths = list(dict.fromkeys(path for row in rows for path in row.images))
+    deadline, entries, late = time.monotonic() + HASHING_SECONDS, [], 0
+    for batch in batched(paths, 256):
+        read = in_threads(fingerprint, batch) if time.monotonic() < deadline else {}
+        entries += [found if isinstance(found := read.get(path), bytes) else unread(path) for path in batch]
+        late += len(batch) - len(read)
+    if late:
+        warn(
+            f"{late:,} of the {len(paths):,} training photos are recorded by path and name only, so evaluation would "
+            "miss a copy of them. Rows from this release's prepare_data.py come with their photos' fingerprints"
+        )
+    return np.frombuffer(b"".join(entries), FINGERPRINT)
+
+
+class TrainedPhotos:
+    def __init__(self) -> None:
+        self.photos = np.zeros(0, FINGERPRINT)
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    @classmethod
+    def load(cls, model: str | Path) -> "TrainedPhotos":
+        """Empty for a model that has no record."""
+        record = cls()
+        if path := model_file(str(model), FILE):
+            try:
+                record.photos = np.load(path).astype(FINGERPRINT, casting="no")
+            except (OSError, ValueError, TypeError, EOFError) as error:
+                raise UserError(f"{path}: damaged ({error}). Without the file, no photo counts as trained on") from None
+        return record
+
+    def add(self, rows: Sequence[Row]) -> None:
+        photos = np.concatenate([self.photos, _of_rows(rows)])
+        keys = photos["pixels"] ^ photos["name"]
+        self.photos = photos[np.unique(keys, return_index=True)[1]]
+
+    def save(self, folder: str | Path) -> None:
+        np.save(Path(folder) / FILE, self.photos)
+
+    def seen(self, rows: Sequence[Row]) -> list[bool]:
+        """For each row, whether it shows a recorded photo, or a resized, re-saved, mirrored or turned copy of one."""
+        if not self:
+            return [False] * len(rows)
+        images = [row.images for row in rows]
+        views, paths = every_view(path for own in images for path in own)
+        trained = {paths[index] for index in copies(views, self.photos)[0]}
+        return [not trained.isdisjoint(own) for own in images]
