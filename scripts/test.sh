@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests that need nothing but Python 3.11. Arguments go to pytest; docs/development.md has the other tests.
 set -euo pipefail
-NEEDS='pytest xdist hypothesis trl datasets peft bitsandbytes math_verify wandb ijson defusedxml json_repair matplotlib pycocotools yaml'
+NEEDS='pytest xdist hypothesis trl datasets peft bitsandbytes math_verify wandb ijson imagehash defusedxml json_repair matplotlib pycocotools yaml'
 # shellcheck source=scripts/venv.sh
 source "$(dirname "$0")/venv.sh"
 cd "$ROOT"

@@ -94,6 +94,7 @@ def load_policy(args: Args, world: World) -> Policy:
     """--model, to answer with."""
     source = ModelSource(args.model, args.seed)
     policy = Policy(args, world, source, Settings.of(args, native=source.family.native_prompt()))
+    args.max_completion_length = args.max_completion_length or policy.settings.max_completion_length
     if source.adapter:
         require("peft", "LoRA")
         from nanoground.model.lora import Adapters

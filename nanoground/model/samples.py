@@ -62,6 +62,11 @@ class Sample:
         return [*self.also_scored, *range(start, start + len(self.ids))]
 
 
+# A loop is the same tokens, up to about four boxes of them, four times in a row. The boxes of a crowd differ in
+# their digits. This is vLLM's own rule, under its names.
+LOOP = {"min_pattern_size": 8, "max_pattern_size": 128, "min_count": 4}
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int
@@ -70,3 +75,12 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     repetition_penalty: float = 1.0
+    end_loops: bool = False
+
+    def loops(self, ids: list[int]) -> bool:
+        """Whether a completion ends here, in a loop. It then counts as truncated."""
+        if not self.end_loops:
+            return False
+        count = LOOP["min_count"]
+        sizes = range(LOOP["min_pattern_size"], min(LOOP["max_pattern_size"], len(ids) // count) + 1)
+        return any(ids[-1] == ids[-1 - n] and ids[-n * count :] == ids[-n:] * count for n in sizes)

@@ -14,6 +14,7 @@ from torch import Tensor
 from nanoground.data.rows import batched
 from nanoground.errors import UserError
 from nanoground.flags import Args
+from nanoground.model.devices import upload
 from nanoground.model.families.base import refusing
 from nanoground.model.logprobs import after_layers, embed, sampled_as_text, stock_batch
 from nanoground.model.policy import Policy
@@ -64,6 +65,8 @@ class Sampler:
 
 
 class TransformersEngine(Engine):
+    needs_pil = False
+
     def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
         self.args, self.device = args, policy.world.device
@@ -99,7 +102,8 @@ class TransformersEngine(Engine):
             for row, (ids, logprobs) in enumerate(
                 zip(sampler.ids[:, sampler.start :].tolist(), sampler.logprobs.tolist())
             ):
-                length = next((i + 1 for i, token in enumerate(ids) if token in stop_ids), len(ids))
+                ends = (i + 1 for i, token in enumerate(ids) if token in stop_ids or sampling.loops(ids[: i + 1]))
+                length = next(ends, len(ids))
                 prompt = chunk[row // sampling.n]
                 groups[prompt].append(self.sample(prompt, ids[:length], logprobs[:length]))
         return groups
@@ -123,9 +127,10 @@ class TransformersEngine(Engine):
             for make in (lambda _, length: np.ones(length, dtype=bool), family.positions)
         )  # [P, width + T], [..., P, width + T]
         cache = hf.DynamicCache(config=decoder.config)
-        stop_ids = torch.tensor(self.policy.encoder.stop_ids, device=self.device)
+        stop_ids = self.policy.encoder.stop_ids
         rows = torch.arange(len(prompts) * sampling.n, device=self.device)  # the sequences that are still running
         source = rows // sampling.n  # each one's row in the cache
+        written: list[list[int]] = [[] for _ in range(len(rows))]  # by each, on the host
 
         for end in range(width, width + sampling.max_tokens):
             now = positions[..., end - hidden.shape[1] : end]
@@ -138,10 +143,13 @@ class TransformersEngine(Engine):
                     use_cache=True,
                 )
             tokens = sampler.sample(head(output.last_hidden_state[:, -1])[source], rows)
-            going = torch.isin(tokens, stop_ids, invert=True).nonzero()[:, 0]
-            if len(going) == 0:
+            for ids, token in zip(written, tokens.tolist()):
+                ids.append(token)
+            running = [i for i, ids in enumerate(written) if ids[-1] not in stop_ids and not sampling.loops(ids)]
+            if not running:
                 break
-            if end == width or len(going) < len(rows):
+            if end == width or len(running) < len(rows):
+                going, written = upload(np.array(running), self.device), [written[i] for i in running]
                 keep, rows, tokens = source[going], rows[going], tokens[going]
                 cache.reorder_cache(keep)
                 mask, positions, source = (
@@ -159,11 +167,14 @@ class TransformersEngine(Engine):
         def force(_: Tensor, logits: Tensor) -> Tensor:
             return torch.full_like(logits, -math.inf).scatter(1, sampler.sample(logits, rows)[:, None], 0)
 
+        def loops(ids: Tensor, _: Tensor, **__: Any) -> Tensor:
+            return ids.new_tensor([sampler.sampling.loops(own) for own in ids[:, -sampler.step :].tolist()]).bool()
+
         inputs = stock_batch(self.policy.family, prompts * n, [[]] * n, self.device)
         options = {"generation_config": self._generation_config(sampler.sampling), "logits_processor": [force]}
         refusal = f"{prompts[0].row.where}: {self.model.config.model_type} cannot generate"
         with refusing(refusal), sampled_as_text(self.model, lambda: sampler.step > 0):
-            _without_defaults(self.model, lambda: self.model.generate(**inputs, **options))
+            _without_defaults(self.model, lambda: self.model.generate(**inputs, **options, stopping_criteria=[loops]))
 
     def _generation_config(self, sampling: Sampling, **options: Any) -> Any:
         stop_ids = self.policy.encoder.stop_ids

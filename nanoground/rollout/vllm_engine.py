@@ -11,7 +11,7 @@ import torch
 from nanoground.files import cache_folder
 from nanoground.flags import Args
 from nanoground.model.policy import Policy
-from nanoground.model.samples import Prompt, Sample, Sampling
+from nanoground.model.samples import LOOP, Prompt, Sample, Sampling
 from nanoground.model.saving import save_config, stock_weights
 from nanoground.rollout.engine import Engine, check_prompt
 
@@ -25,6 +25,7 @@ def sampling_parameters(sampling: Sampling, stop_ids: list[int]) -> dict[str, An
         "top_k": sampling.top_k,
         "min_p": 0.0,
         "repetition_penalty": sampling.repetition_penalty,
+        "repetition_detection": LOOP if sampling.end_loops else None,
         "stop_token_ids": stop_ids,
         "logprobs": 0,  # of the sampled token only
         "detokenize": False,
@@ -117,7 +118,7 @@ class VllmEngine(Engine):
         if not prompts:
             return []
         from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
+        from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind
 
         inputs: list[dict[str, Any]] = [{"prompt_token_ids": prompt.unexpanded_ids} for prompt in prompts]
         for given, prompt in zip(inputs, prompts):
@@ -130,6 +131,8 @@ class VllmEngine(Engine):
         # A request for each completion, and every group's first ahead of all the others. With `n` the siblings
         # stand behind their first, and hold up the next group while they wait for its blocks to be cached.
         shared = sampling_parameters(sampling, self.policy.encoder.stop_ids) | {"n": 1}
+        if sampling.end_loops:
+            shared["repetition_detection"] = RepetitionDetectionParams(**LOOP)
         for i in range(sampling.n):
             for prompt, request in zip(prompts, rendered):
                 seed = None if self.on_cpu else prompt.seed + i

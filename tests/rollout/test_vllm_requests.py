@@ -39,7 +39,7 @@ class Recorder:
 def test_on_a_gpu_each_groups_first_request_leads_and_completion_i_has_seed_plus_i(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=Recorder, SamplingParams=dict))
-    kinds = SimpleNamespace(RequestOutputKind=SimpleNamespace(FINAL_ONLY="final"))
+    kinds = SimpleNamespace(RequestOutputKind=SimpleNamespace(FINAL_ONLY="final"), RepetitionDetectionParams=dict)
     monkeypatch.setitem(sys.modules, "vllm.sampling_params", kinds)
     monkeypatch.setattr("nanoground.rollout.start._vllm_unsupported_reason", lambda *_: None)
     policy = make_policy()
