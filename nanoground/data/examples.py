@@ -69,6 +69,10 @@ def _as_chat(example: Example, question_index: int, hint: str) -> list[dict]:
     return chat
 
 
+def has_hint(text: str) -> bool:
+    return any(hint in text for hint in _HINTS)
+
+
 def _reworded(chat: list[dict], hint: str, question_first: bool, answer_tag: str | None) -> list[dict]:
     """`hint` opens each question that is answered by boxes alone and has no hint yet."""
     chat = [message | {"content": list(message["content"])} for message in chat]
@@ -76,7 +80,7 @@ def _reworded(chat: list[dict], hint: str, question_first: bool, answer_tag: str
         if asked["role"] != "user" or answered["role"] != "assistant":
             continue
         parts, answer = asked["content"], text_of(answered)
-        if hint and _TARGET.fullmatch(answer) and not any(one in text_of(asked) for one in _HINTS):
+        if hint and _TARGET.fullmatch(answer) and not has_hint(text_of(asked)):
             if (first := next((i for i, part in enumerate(parts) if part["type"] == "text"), None)) is None:
                 parts.append(text_part(hint))
             else:

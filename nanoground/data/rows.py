@@ -17,7 +17,7 @@ from typing import Any, TypeVar, overload
 
 from nanoground.data.chats import HOW_TO_GIVE_IMAGES, REASONING, image_part, image_paths, normalise_chat, text_of
 from nanoground.data.images import check_image, holds_image
-from nanoground.data.layouts import how_to_convert, is_another_trainers
+from nanoground.data.layouts import how_to_convert, images_flag, is_another_trainers
 from nanoground.data.paths import ImageFinder, is_stale, relative_to
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError, warn
@@ -190,13 +190,14 @@ def _check_photos(rows: Rows, check: Callable[[str], None]) -> int:
             for index, row in enumerate(block, start):
                 if check is _check_exists and rows.finder.has_moved:
                     moved |= {n: p for n, p in zip(rows.as_written(index).images, row.images) if is_stale(n, p)}
-                jobs += [(row, pool.submit(check, image)) for image in row.images if image not in seen]
+                jobs += [(row, image, pool.submit(check, image)) for image in row.images if image not in seen]
                 seen.update(row.images)
-            for row, job in jobs:
+            for row, image, job in jobs:
                 try:
                     job.result()
                 except UserError as error:
-                    raise UserError(f"{row.where}: {error}") from None
+                    flag = [] if os.path.exists(image) else images_flag(image, rows.folders[0])
+                    raise UserError(f"{row.where}: {error}{how_to_convert(rows.path, *flag) if flag else ''}") from None
             done += len(block)
             if time.monotonic() > deadline:
                 break

@@ -24,6 +24,8 @@ Lost = Callable[[str], None]  # told each key that rows have no place for
 def take_chat(record: dict, lost: Lost) -> list[dict]:
     """Messages of text and image parts. An image part holds what the record does, or None for a placeholder."""
     _refuse_unsupported(record)
+    if record.get("suffix") == "" and str(record.get("prefix")).startswith("detect "):  # PaliGemma's "not there"
+        record["suffix"] = "[]"
     system = _take(record, "system")
     if (chat := _take(record, *CHAT_COLUMNS)) is not None:
         chat = parse_json(chat, "messages") if isinstance(chat, str) else chat

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from nanoground.data.chats import image_paths, normalise_chat, text_of
 from nanoground.data.examples import Example, Tally
 from nanoground.data.images import holds_image
-from nanoground.data.layouts import IMAGE_COLUMNS
+from nanoground.data.layouts import IMAGE_COLUMNS, images_flag
 from nanoground.data.rows import column_type, to_id
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError
@@ -60,12 +61,14 @@ class _Converter:
 
         row_id = check_unicode(to_id(record.pop("id", None), default=index))
         task = check_unicode(str(record.pop("task", None) or "").strip()) or "chats"
+        named = {name: record.get(name) for name in self.args.keep_columns}  # even if the chat is made of them
         messages = take_chat(record, lost)
         beside = self._take_images(record, [part["image"] for part in _image_parts(messages)], where)
         for part in _image_parts(messages):
             part["image"] = self._path(part["image"], where)
         place_images(messages, [self._path(image, where) for image in beside])
-        BoxReader(self.args, record, where, self.tally).convert(messages)
+        if self.args.boxes_in != "none":
+            BoxReader(self.args, record, where, self.tally).convert(messages)
 
         chat = normalise_chat(messages)
         question = "\n".join(text_of(message) for message in chat if message["role"] == "user")
@@ -76,7 +79,7 @@ class _Converter:
         while row_id in self.ids:
             row_id = f"{row_id}/{index}"
         self.ids.add(row_id)
-        images, answer, columns = image_paths(chat), text_of(chat[-1]), self._columns(record, where)
+        images, answer, columns = image_paths(chat), text_of(chat[-1]), self._columns(record | named, where)
         return Example(row_id, task, images, answer, question=question, columns=columns, where=where, chat=chat)
 
     def _image_columns(self, record: dict) -> Sequence[str]:
@@ -100,7 +103,7 @@ class _Converter:
 
     def _path(self, image: Any, where: str) -> str:
         if not os.path.isfile(path := self.photos.path(image, where)):
-            raise UserError(f"the image {path} is missing (--images names the folder that paths start from)")
+            raise UserError(f"the image {path} is missing. Give {shlex.join(images_flag(path, self.photos.home))}")
         return path
 
     def _all_images(self) -> Iterator:

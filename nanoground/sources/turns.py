@@ -35,6 +35,14 @@ _POINTS_BACK = re.compile(
     _ANY_CASE,
 )
 
+# What makes a ref a landmark, as in "the dog next to <ref>", and so not the object that a question asks for.
+_LANDMARK = re.compile(
+    r"\b(?:to|near|beside|behind|above|below|under|beneath|over|on|in|inside|at|with|by|from|between|around|than|"
+    r"(?:left|right|front|top|side|back|part|edge|out) of|(?!following)\w+ing|(?:that|who|which) \w+) "
+    r"(?:(?:the|an?|this) )?$",
+    _ANY_CASE,
+)
+
 
 class Unreadable(Exception):
     """The argument is the reason, as summary.json counts it."""
@@ -70,6 +78,12 @@ def stands_alone(question: str, subset: str) -> bool:
     return not _POINTS_BACK.search(REF.sub(" ", question) if subset == "Group_Grounding" else question)
 
 
+def is_asked_for(ref: re.Match) -> bool:
+    """Whether a ref in a question can be the object that is wanted."""
+    before, after = ref.string[max(0, ref.start() - 40) : ref.start()], ref.string[ref.end() :]
+    return not _LANDMARK.search(before) and not after.startswith(("'s", "’s"))
+
+
 def labels_in(text: str) -> list[str]:
     return [label for found in REF.findall(text) if (label := " ".join(found.split()).rstrip("."))]
 
@@ -87,7 +101,7 @@ def answer_boxes(question: str, answer: str, subset: str, num_images: int) -> li
     images = [None] * len(matches) if num_images == 1 else _images(question, gaps, subset, num_images)
 
     asked = labels_in(question)
-    label, boxes = asked[0] if len(asked) == 1 else "object", []
+    label, boxes = asked[0] if len(asked) == 1 and all(map(is_asked_for, REF.finditer(question))) else "object", []
     for match, gap, image in zip(matches, gaps, images):
         label = (labels_in(gap) or [label])[-1]
         boxes.append(Box(label, _corners(match), image))

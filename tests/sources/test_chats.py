@@ -74,7 +74,7 @@ LAYOUTS = {
     "swift_json": (
         row(
             answer='[{"bbox_2d": <bbox>, "label": "<ref-object>"}]',
-            objects={"ref": ["cat"], "bbox": [PIXELS], "bbox_type": "real"},
+            objects={"ref": ["cat"], "bbox": [PIXELS], "bbox_type": ["real"]},
         ),
         None,
     ),
@@ -167,14 +167,18 @@ def test_a_data_url_may_be_longer_than_a_row(save, convert):
         ('<think>{"bbox_2d": [0, 0, 500, 500]}</think>\n[]', '<think>{"bbox": [0.0, 0.0, 0.5, 0.5]}</think>\n[]'),
         ("```json\n[]\n```", "[]"),
         ("```python\nprint(3)\n```", None),
-        ("Roughly [100, 200, 500, 800].", None),
+        ("Roughly [100, 200, 500, 800].", 'Roughly {"bbox": [0.1, 0.2, 0.5, 0.8]}.'),
+        ("100, 200, 500, 800", TARGET),
+        ("<answer>[{'Position':[100,200,500,800]}]</answer>", f"<answer>{TARGET}</answer>"),
+        ('[{"box_2d": [200, 100, 800, 500], "name": "cat"}]', TARGET),
+        ('{"points": 5, "position": 2}', None),
     ],
 )
 def test_an_answer_in_any_notation_becomes_our_array(convert, answer, expected):
     asked = "<image>Give the region this sentence describes: cat."
     (one,), summary = convert(row(asked, answer), flags=["--boxes_in", "thousandths"])
     assert one.solution == (expected or answer)
-    assert bool(counts(summary)) == ("It is here" in answer) and bool(summary["assumed"]) == ("Roughly" in answer)
+    assert bool(counts(summary)) == ("It is here" in answer) and not summary["assumed"]
 
 
 def test_a_whole_conversation_is_carried_over(tmp_path, save):
@@ -338,11 +342,114 @@ def test_a_box_that_could_have_either_of_two_labels_is_refused(convert, asked, a
         convert(row(f"<image>{asked}", answer, objects={"ref": ["cat", "dog"], "bbox": [[0, 0, 1, 1]] * 2}))
 
 
-def test_llavas_boxes_are_read_in_the_padded_square_only_if_asked(convert):
+def test_llavas_boxes_are_refused_until_their_frame_is_given(convert):
     record = row("<image>Give the region this sentence describes: cat", "[0.1, 0.35, 0.5, 0.65]")
-    (plain,), summary = convert(record)
-    assert boxes(plain) == [[0.1, 0.35, 0.5, 0.65]] and "--boxes_in padded" in str(summary["assumed"])
+    with pytest.raises(UserError, match="--boxes_in padded.*--boxes_in unit"):
+        convert(record)
+    assert boxes(convert(record, flags=["--boxes_in", "unit"])[0][0]) == [[0.1, 0.35, 0.5, 0.65]]
     assert convert(record, flags=["--boxes_in", "padded"])[0][0].solution == TARGET
+
+
+BOX = "<box>(100,200),(500,800)</box>"
+
+
+@pytest.mark.parametrize(
+    ("texts", "labels"),
+    [
+        ([f"What is <ref>the cat</ref>{BOX} doing?", "Sleeping.", "And the dog?", BOX], ["object"]),
+        (["Is there <ref>a cat</ref>?", "No.", "And a dog?", BOX], ["object"]),
+        ([f"Find the dog next to <ref>the cat</ref>{BOX}", BOX], ["object"]),
+        (["Find the dog chasing the <ref>cat</ref>", "[100, 200, 500, 800]"], ["object"]),
+        (["Find <ref>the cat</ref>'s bowl", BOX], ["object"]),
+        (["Find <ref>the dog</ref> left of <ref>the cat</ref>", BOX], ["the dog"]),
+        (["Give the box of <ref>the dog</ref>", f"<think>Not <ref>the cat</ref>.</think>{BOX}"], ["the dog"]),
+        (["Find the dog", f"Beside <ref>the cat</ref> sits a dog {BOX}"], ["object"]),
+        (["Find all", f"The <ref>cat</ref> is at {BOX} and {BOX}. <ref>dog</ref>{BOX}"], ["cat", "cat", "dog"]),
+    ],
+)
+def test_a_label_comes_only_from_the_reference_that_the_answer_is_to(convert, texts, labels):
+    messages = [message for pair in zip(texts[::2], texts[1::2]) for message in chat(*pair)]
+    (one,), _ = convert(row(messages=messages), flags=["--boxes_in", "thousandths"])
+    assert [box["label"] for box in json.loads(one.solution.rpartition("</think>")[2])] == labels
+
+
+def test_a_caption_labels_only_its_own_turn(convert):
+    messages = chat("Find the cat", "[0.1, 0.2, 0.5, 0.8]") + chat("Find the dog", "[0.1, 0.2, 0.5, 0.8]")
+    (one,), _ = convert(row(messages=messages, normal_caption="cat"))
+    assert [text_of(message) for message in one.messages[1::2]] == [TARGET, TARGET.replace("cat", "object")]
+
+
+@pytest.mark.parametrize("scale", ["unit", "pixels"])
+def test_paligemmas_tokens_have_a_scale_of_their_own(convert, scale):
+    suffix = "<loc0256><loc0128><loc0768><loc0512> cat ; <loc0000><loc0000><loc0512><loc1023> red car"
+    records = [{"image": "a.png", "prefix": "detect cat", "suffix": text} for text in (suffix, "")]
+    (one, none), _ = convert(*records, flags=["--boxes_in", scale])
+    assert none.solution == "[]"
+    assert json.loads(one.solution) == [
+        {"label": "cat", "bbox": [0.125, 0.25, 0.5, 0.75]},
+        {"label": "red car", "bbox": [0, 0, 0.999, 0.5]},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "answer", "flags"),
+    [
+        ("Find cat", '[{"bbox": [0.1, 0.2, 0.5, 0.8], "parts": [{"bbox": [10, 10, 20, 20]}]}]', []),
+        ("Find cat", '[{"bbox_2d": [0.1, 0.2, 0.5, 0.8], "point_2d": [100, 100]}]', []),
+        ("Find cat", '[{"point_2d": [20, 30], "label": "cat"}]', []),
+        ("Find cat", '{"objects": [{"xywh": [10, 10, 40, 30]}]}', []),
+        ("Find cat", '{"xmin": 10, "ymin": 10, "xmax": 50, "ymax": 40}', []),
+        ("Find cat", '<point x="20.5" y="30.1" alt="cat">cat</point>', []),
+        ("Find cat", "cat<loc_100><loc_200><loc_500><loc_800>", []),
+        ("Find cat", "<loc0256><loc0128><loc0768><loc0512><seg012> cat", []),
+        ("Find cat", "click(x=20, y=30)", []),
+        ("Find cat", "<answer>(20, 30)</answer>", []),
+        ("Find cat", "It is at (20, 30).", ["--boxes_in", "pixels"]),
+        ("Find cat", "It is at [50, 40, 10, 10].", ["--boxes_in", "pixels"]),
+        ("Find cat", "Its outline is [[1, 2], [30, 40], [50, 45]].", ["--boxes_in", "pixels"]),
+        ("What is at (20, 30)?", "A cat.", ["--boxes_in", "pixels"]),
+    ],
+)
+def test_coordinates_that_cannot_be_converted_are_refused(convert, asked, answer, flags):
+    with pytest.raises(UserError, match="row 1: the coordinates at .* cannot be converted"):
+        convert(row(asked, answer), flags=flags)
+
+
+def test_numbers_that_are_no_coordinates_stay(convert):
+    geometry = row("How far is (1, 2) from (4, 6)?", "From (1, 2) it is 5.")
+    assert convert(geometry)[0][0].solution == "From (1, 2) it is 5."
+    chart = row("List the bars", "They are [10, 20, 30, 40].")
+    with pytest.raises(UserError, match="give --boxes_in pixels, thousandths or none"):
+        convert(chart)
+    assert convert(chart, flags=["--boxes_in", "none"])[0][0].solution == "They are [10, 20, 30, 40]."
+
+
+def test_our_format_follows_a_prompts_own(convert):
+    asked = (
+        "Find the category 'cat' in this image of size (100, 50). Write <|box_start|>(x1,y1),(x2,y2)<|box_end|> in "
+        '[0, 1000], from (0, 0) to (1000, 1000), or {"bbox_2d": [0, 0, 0, 0]} for none.'
+    )
+    (one,), _ = convert(row(asked, "[100, 200, 500, 800]"), flags=["--boxes_in", "thousandths", "--format_hint"])
+    assert (text_of(one.prompt[0]), one.solution) == (f"{asked}\n{format_hint(2, False)}", TARGET)
+
+
+def test_a_named_column_is_kept_though_the_chat_is_made_of_it(convert):
+    record = {"image": "a.png", "question": "How many?", "answer": "3"}
+    (one,), _ = convert(record, flags=["--keep_columns", "answer", "question"])
+    assert (one.solution, one.columns) == ("3", {"question": "How many?", "answer": "3"})
+
+
+def test_photos_under_another_folder_get_the_command_that_finds_them(tmp_path, monkeypatch, save):
+    monkeypatch.chdir(tmp_path)
+    path = photo(tmp_path / "my photos" / "train" / "b.png")
+    file = save({"messages": chat([{"type": "image", "image": "train/b.png"}, FIND])})
+    with pytest.raises(UserError, match="is missing. Give --images '.*/my photos'"):
+        prepare(tmp_path / "out", "chats", "--input", file)
+    with pytest.raises(UserError, match="b.png is missing") as refusal:
+        read_rows(file)
+    (command,) = (shlex.split(line)[2:] for line in str(refusal.value).splitlines() if "prepare_data.py" in line)
+    prepare_data.main(command)
+    assert read_rows(f"{command[-1]}/sft.parquet")[0].images == [str(path)]
 
 
 def test_embedded_copies_of_one_photo_stay_in_one_split(tmp_path):

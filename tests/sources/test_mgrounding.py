@@ -188,3 +188,9 @@ def test_the_row_that_the_authors_print(tmp_path, real_data):
         [{"label": "a statue of a man", "bbox": [0.316, 0.058, 0.764, 0.999], "image_id": 2}],
         [{"label": "a woman wearing an orange shirt", "bbox": [0.408, 0.656, 0.578, 0.997], "image_id": 0}],
     ]
+
+
+@pytest.mark.parametrize(("words", "label"), [("Find", "the cat"), ("Find the dog next to", "object")])
+def test_a_landmark_in_the_question_is_not_the_label(words, label):
+    question = f"{words} <|object_ref_start|>the cat<|object_ref_end|>"
+    assert answer_boxes(question, box(1, 2, 3, 4), "Free-Form", 1)[0].label == label
