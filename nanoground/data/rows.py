@@ -273,13 +273,19 @@ def as_written(rows: Sequence[Row]) -> Iterable[Row]:
     return map(rows.as_written, range(len(rows))) if isinstance(rows, Rows) else rows
 
 
-def data_hash(rows: Sequence[Row]) -> str:
-    """A fingerprint of the ids, texts, columns and image file names, in order. Moving the folder keeps it."""
-    digest = hashlib.sha256()
+def data_hashes(rows: Sequence[Row]) -> dict[str, str]:
+    """Fingerprints of the ids, texts, columns and image file names, in order. Moving the folder keeps them.
+
+    The reasoning has its own, because stored runs and scores have a `data_hash` without it.
+    """
+    digest, reasoning = hashlib.sha256(), hashlib.sha256()
     for row in as_written(rows):
         messages = _with_paths(row.messages, lambda image: image.replace("\\", "/").rpartition("/")[2].strip().lower())
-        for message in messages:  # rows that were stored with it have a hash without it
-            message.pop(REASONING, None)
+        reasoning.update(json.dumps([message.pop(REASONING, "") for message in messages]).encode())
         columns = {name: value for name, value in row.columns.items() if value is not None}
         digest.update(json.dumps([row.id, row.task, messages, columns], sort_keys=True, default=str).encode())
-    return digest.hexdigest()[:16]
+    return {"data_hash": digest.hexdigest()[:16], "reasoning_hash": reasoning.hexdigest()[:16]}
+
+
+def data_hash(rows: Sequence[Row]) -> str:
+    return data_hashes(rows)["data_hash"]

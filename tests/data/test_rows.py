@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nanoground.data import rows as rows_module
 from nanoground.data.chats import normalise_chat
 from nanoground.data.phrasings import FORMAT_HINTS, QUESTIONS, format_hint, question
-from nanoground.data.rows import data_hash, read_rows, write_rows
+from nanoground.data.rows import data_hash, data_hashes, read_rows, write_rows
 from nanoground.data.targets import Box, check_target, format_target
 from nanoground.errors import UserError
 from tests.data_helpers import photo, write
@@ -236,10 +236,11 @@ def test_written_rows_survive_a_move_with_their_hash(tmp_path, name):
     assert len({data_hash([row]) for row in [moved[0], *changed]}) == 4
 
 
-def test_reasoning_is_not_in_the_hash(load):
+def test_reasoning_has_a_hash_of_its_own(load):
     row = load(record())[0]
     reasoned = replace(row, messages=[row.messages[0], row.messages[1] | {"reasoning_content": "It has whiskers."}])
     assert data_hash([reasoned]) == data_hash([row]) and "reasoning_content" in reasoned.messages[1]
+    assert data_hashes([reasoned])["reasoning_hash"] != data_hashes([row])["reasoning_hash"]
 
 
 def test_a_column_that_appears_late_is_kept(load, tmp_path):
