@@ -1,4 +1,6 @@
+import base64
 import json
+import logging
 import math
 import socket
 import sys
@@ -7,6 +9,7 @@ import threading
 import pytest
 
 from nanoground.errors import UserError
+from nanoground.redact import without_secrets
 from nanoground.rewards.verdicts import read_verdict
 from tests.rewards.servers import PAGE, serve
 from tests.rewards.test_rewards import build, row
@@ -57,6 +60,20 @@ def test_a_model_that_refuses_a_temperature_is_asked_without(server):
 
     assert judge(server, reply, ["a", "b", "c"], "--judge_concurrency", "1") == [1, 1, 1]
     assert [body.get("temperature") for _, _, body in server.calls] == [0, None, None, None]
+
+
+def test_a_secret_in_the_url_reaches_the_judge_and_nothing_else(server, monkeypatch, capsys, caplog):
+    url = server.url.replace("//", "//me:PASSWORD@") + "/v1?key=THE-KEY"
+    monkeypatch.setenv("JUDGE_URL", "")
+    caplog.set_level(logging.INFO)
+    with pytest.raises(UserError, match=r"//\*\*\*@.* is never stored. Give the flag again, or set \$JUDGE_URL"):
+        judge(server, None, ["3"], "--judge_url", without_secrets(url))
+    for given in (url, without_secrets(url)):  # the second as a process that the first has started gets it
+        assert judge(server, lambda _: (500, f"cannot POST {url}"), ["3"], "--judge_url", given) == [None]
+        login = base64.b64encode(b"me:PASSWORD").decode()
+        assert server.calls.pop()[:2] == ("/v1/chat/completions?key=THE-KEY", f"Basic {login}")
+    shown = capsys.readouterr().err + caplog.text
+    assert "cannot POST" in shown and "PASSWORD" not in shown and "THE-KEY" not in shown
 
 
 def test_calls_are_concurrent_and_keep_their_order(server):
