@@ -4,9 +4,11 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # for the file's own imports, and for processes that it spawns
     importlib.invalidate_caches()
+    sys.meta_path.insert(0, _Neighbours(file.parent))
     try:
         module = _import_file(file)
     except Exception as error:
@@ -31,8 +34,24 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
     return function
 
 
+class _Neighbours:
+    """From now on a file in `folder` goes before a script or another reward's file of its name, but not a library."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.names = str(folder), set()
+        for name in {one.name for one in pkgutil.iter_modules([self.folder])} - {"nanoground", "__main__"}:
+            origin = (spec := importlib.util.find_spec(name)) and spec.origin
+            is_library = name in sys.stdlib_module_names or "-packages" in str(origin)
+            if origin and not is_library and origin not in (f"{folder / name}.py", f"{folder / name}/__init__.py"):
+                self.names.add(name)
+                sys.modules.pop(name, None)  # whoever has imported it keeps it
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self.folder]) if name in self.names else None
+
+
 def _import_file(file: Path) -> Any:
-    """Import under the file's own name, unless that means another module here, as `utils` or `math` would."""
+    """Import under the file's own name, unless that means another module here, as `math` would."""
     found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
     if found and found.origin and Path(found.origin).resolve() == file:
         return importlib.import_module(file.stem)

@@ -91,7 +91,7 @@ class Rewards:
             given = TRL_GIVEN if reward.reads == "trl" else GIVEN
             if missing := sorted(set(reward.asks_for()[0]) - self.columns - set(given)):
                 offered = ", ".join([*given, *sorted(self.columns)])
-                offered += f". {TRL_HINT}" if missing[0] in TRL_GIVEN else ""
+                offered += f". {TRL_HINT}" if missing[0] in TRL_GIVEN else ". See prepare_data.py's --keep_columns"
                 raise UserError(f"the reward {reward.name} needs {missing[0]!r}, but the rows offer only {offered}")
             built_in = TRL_OWN if reward.reads == "trl" else ("completions", "solution", "prompts")
             if reward.reads in ("everything", "trl") and (hidden := self.columns.intersection(built_in)):

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-import utils
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.flags import Parser
@@ -73,9 +72,19 @@ def test_a_users_function_gets_the_rows_columns(own):
 
 
 def test_a_file_may_share_its_name_with_another_module(own):
-    spec = own("import numpy\ndef fn(completions): return numpy.array([len(c) for c in completions])", "utils")
+    spec = own("import numpy\ndef fn(completions): return numpy.array([len(c) for c in completions])", "math")
     assert build("--reward", spec)(["abc"], [row("3")])[0] == [3]
-    assert sys.modules["utils"] is utils
+    assert sys.modules["math"] is math
+
+
+def test_each_file_imports_its_own_utils_or_else_ours(own):
+    own("WORTH = 2", "a/utils"), own("WORTH = 30", "b/utils"), own("raise SystemExit", "b/numpy")
+    specs = [
+        own("from utils import format_reward as fn", "plain"),
+        own("from utils import WORTH\ndef early(completions): return [WORTH]", "a/mine").replace("::fn", "::early"),
+        own("import numpy\ndef late(completions):\n import utils\n return [utils.WORTH]", "b/mine")[:-2] + "late",
+    ]
+    assert build("--reward", *specs, "format")(["[]"], [row("[]")])[0] == [1 + 2 + 30 + 1]
 
 
 @pytest.mark.parametrize(
