@@ -15,7 +15,7 @@ from nanoground.data.targets import WrongScale, four_numbers, has_area, to_numbe
 from nanoground.errors import UserError
 from nanoground.files import excerpt
 from nanoground.sources.frames import Frame, frame_of, unstated_frame
-from nanoground.sources.notations import BARE_BOX, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
+from nanoground.sources.notations import BARE_BOX, FOUR, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
 from nanoground.sources.tables import parsed
 from nanoground.sources.turns import is_asked_for
 
@@ -85,22 +85,20 @@ class BoxReader:
         """ms-swift's column, which may state the scale."""
         if isinstance(objects, list) and all(isinstance(one, dict) for one in objects):  # as before its version 3
             columns = {"ref": "caption", "bbox": "bbox", "image_id": "image", "bbox_type": "bbox_type"}
-            objects = {
-                key: [one[name] for one in objects if one.get(name) is not None] for key, name in columns.items()
-            }
+            objects = {key: [one[name] for one in objects if name in one] for key, name in columns.items()}
         if not isinstance(objects, dict) or not all(isinstance(objects.get(key) or [], list) for key in _SWIFT_LISTS):
             raise UserError(
                 f'<bbox> and <ref-object> need "objects" with lists "bbox" and "ref", not {excerpt(objects)}'
             )
-        refs, boxes, numbers = (objects.get(key) or [] for key in _SWIFT_LISTS)
-        if numbers and len(numbers) != len(boxes):
-            raise UserError(f'"objects" has {len(boxes)} boxes, and an image_id for {len(numbers)}')
-        self.refs, self.boxes = list(refs), list(zip(boxes, numbers or [0] * len(boxes)))
+        refs, boxes, places = (objects.get(key) or [] for key in _SWIFT_LISTS)
+        if places and len(places) != len(boxes):
+            raise UserError(f'"objects" has {len(boxes)} boxes, and an image_id for {len(places)}')
+        self.refs, self.boxes = list(refs), list(zip(boxes, places or [0] * len(boxes)))
         if kind := objects.get("bbox_type"):
-            scales = {_SWIFT_SCALES.get(str(one)) for one in (kind if isinstance(kind, list) else [kind])}
+            scales = {_SWIFT_SCALES.get(str(one)) for one in (kind if isinstance(kind, list) else [kind]) if one}
             if len(scales) > 1 or None in scales:
                 raise UserError(f"bbox_type is real or norm1, the same for all boxes; not {excerpt(kind)}")
-            self.scale = scales.pop()
+            self.scale = scales.pop() if scales else self.scale
 
     def _question(self, text: str) -> str:
         text = self._prose(self._untagged(text, in_question=True))
@@ -119,10 +117,11 @@ class BoxReader:
 
     def _unmarked(self, text: str) -> str:
         refuse_coordinates(text, unmarked_too=False)
-        boxes = {found: numbers(found) for found in BARE_BOX.findall(text) if has_area(numbers(found))}
-        refuse_coordinates(BARE_BOX.sub(lambda found: "" if found[0] in boxes else found[0], text), bool(self.scale))
+        bare = BARE_BOX if self.scale else FOUR  # with no scale given, two points may be geometry's
+        boxes = {found: numbers(found) for found in bare.findall(text) if has_area(numbers(found))}
+        refuse_coordinates(bare.sub(lambda found: "" if found[0] in boxes else found[0], text), bool(self.scale))
         converted = {found: json.dumps(self._item({"bbox": corners})) for found, corners in boxes.items()}
-        return BARE_BOX.sub(lambda found: converted.get(found[0], found[0]), text)
+        return bare.sub(lambda found: converted.get(found[0], found[0]), text)
 
     def _answer(self, text: str, earlier: list[dict]) -> str:
         """With its boxes as our array. Reasoning and an answer tag stay around it."""
@@ -178,7 +177,7 @@ class BoxReader:
     def _item(self, item: dict) -> dict:
         scale, images = self.scale, self.images
         if Y_FIRST in item:
-            y1, x1, y2, x2 = item.pop(Y_FIRST)
+            y1, x1, y2, x2 = four_numbers(item.pop(Y_FIRST))
             scale, item["bbox"] = "thousandths", [x1, y1, x2, y2]
         refuse_coordinates(json.dumps(item | {"bbox": None, "label": None}), unmarked_too=True)
         if "image_id" in item:

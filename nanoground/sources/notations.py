@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
 from nanoground.files import excerpt
 
@@ -16,7 +17,9 @@ _LABEL_KEYS = ("label", "name", "category", "class", "object")
 NUMBER = r"-?(?:\d*\.)?\d+"
 _PAIR = rf"[\[(]\s*{NUMBER}\s*,\s*{NUMBER}\s*[\])]"
 _FOUR = rf"{NUMBER}(?:\s*,\s*{NUMBER}){{3}}"
-BARE_BOX = re.compile(rf"[\[(]\s*{_FOUR}\s*[\])]|(?<!\), )(?<!\),){_PAIR}\s*,\s*{_PAIR}(?!\s*,\s*[\[(])")
+_CORNER = rf"\(\s*{NUMBER}\s*,\s*{NUMBER}\s*\)"
+FOUR = re.compile(rf"[\[(]\s*{_FOUR}\s*[\])]")
+BARE_BOX = re.compile(rf"{FOUR.pattern}|(?<!\), )(?<!\),){_CORNER}\s*,\s*{_CORNER}(?!\s*,\s*\()")  # but no outline
 _ONLY_NUMBERS = re.compile(rf"{NUMBER}(?:[,\s]+{NUMBER}){{3}}")
 _PYTHON_OBJECT = re.compile(r"\{\s*'[^{}]*\}")
 _PALIGEMMA = re.compile(r"<loc(\d{4})>" * 4 + r"(?:([^;<\n]*);?)?")
@@ -42,7 +45,7 @@ def numbers(text: str) -> list[float]:
 def as_box(item: Any) -> dict | None:
     """Four numbers, or an object that holds them under a usual key, as an object with our keys."""
     item = item if isinstance(item, dict) else {"bbox": item}
-    item = {key: value for key, value in item.items() if value is not None}
+    item = {key: value for key, value in item.items() if value not in (None, "")}
     box = next((key for key in item if str(key).lower() in _KEYS and _is_four(item[key])), None)
     label = next((key for name in _LABEL_KEYS for key in item if str(key).lower() == name), None)
     names = {box: _KEYS.get(str(box).lower()), label: "label"}
@@ -50,11 +53,9 @@ def as_box(item: Any) -> dict | None:
 
 
 def _is_four(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 4 and all(map(_is_number, value))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) or (isinstance(value, str) and bool(re.fullmatch(NUMBER, value.strip())))
+    with suppress(UserError):
+        return bool(four_numbers(value))
+    return False
 
 
 def as_json(text: str, in_answer: bool) -> str:

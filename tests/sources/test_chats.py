@@ -169,6 +169,7 @@ def test_a_data_url_may_be_longer_than_a_row(save, convert):
         ("```python\nprint(3)\n```", None),
         ("Roughly [100, 200, 500, 800].", 'Roughly {"bbox": [0.1, 0.2, 0.5, 0.8]}.'),
         ("100, 200, 500, 800", TARGET),
+        ('{"bbox": "100,200,500,800", "label": ""}', TARGET),
         ("<answer>[{'Position':[100,200,500,800]}]</answer>", f"<answer>{TARGET}</answer>"),
         ('[{"box_2d": [200, 100, 800, 500], "name": "cat"}]', TARGET),
         ('{"points": 5, "position": 2}', None),
@@ -402,6 +403,7 @@ def test_paligemmas_tokens_have_a_scale_of_their_own(convert, scale):
         ("Find cat", '<point x="20.5" y="30.1" alt="cat">cat</point>', []),
         ("Find cat", "cat<loc_100><loc_200><loc_500><loc_800>", []),
         ("Find cat", "<loc0256><loc0128><loc0768><loc0512><seg012> cat", []),
+        ("Point at the cats", "[[0.1, 0.2], [0.5, 0.8]]", []),
         ("Find cat", "click(x=20, y=30)", []),
         ("Find cat", "<answer>(20, 30)</answer>", []),
         ("Find cat", "It is at (20, 30).", ["--boxes_in", "pixels"]),
@@ -416,7 +418,7 @@ def test_coordinates_that_cannot_be_converted_are_refused(convert, asked, answer
 
 
 def test_numbers_that_are_no_coordinates_stay(convert):
-    geometry = row("How far is (1, 2) from (4, 6)?", "From (1, 2) it is 5.")
+    geometry = row("How far apart are (1, 2), (4, 6)?", "From (1, 2) it is 5.")
     assert convert(geometry)[0][0].solution == "From (1, 2) it is 5."
     chart = row("List the bars", "They are [10, 20, 30, 40].")
     with pytest.raises(UserError, match="give --boxes_in pixels, thousandths or none"):
