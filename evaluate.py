@@ -83,8 +83,8 @@ def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = N
     if len({path.stem for path in args.data}) < len(args.data):
         raise UserError("two --data files have the same name, and scores go by that name; rename one")
     files = [DataFile(path, check_images=bool(args.model)) for path in args.data]
-    rewards.check(rows := [row for file in files for row in file.rows])
-    for row in rows:
+    rewards.check(*(file.rows for file in files))
+    for row in (row for file in files for row in file.rows):
         if row.columns.get("choices") and rewards.tags.read(row.solution).strip() not in read_choices(row):
             raise UserError(
                 f"{row.where}: the answer {row.solution!r:.80} is none of the choices {row.columns['choices']!r:.99}.\n"

@@ -29,6 +29,7 @@ class Reward:
     weight: float
     # A user's function reads "everything" as strings, or as "trl" passes it; a reward model reads the "chat".
     reads: Literal["boxes", "answer", "layout", "everything", "trl", "chat"]
+    if_several: bool | None = None  # it applies only where a question asks for several classes, or only where not
 
     def asks_for(self) -> tuple[list[str], list[str] | None]:
         """The keywords that it needs, and those that it takes (None: any)."""

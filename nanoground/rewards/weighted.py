@@ -5,15 +5,17 @@ not apply. The box rewards live in utils.py.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from nanoground.data.chats import text_of
-from nanoground.data.rows import Row
+from nanoground.data.rows import Row, as_written
 from nanoground.data.targets import closing_tag
+from nanoground.data.wording import Classes
 from nanoground.errors import UserError, require, warn
 from nanoground.flags import Args, Parser
 from nanoground.rewards.calls import TRL_HINT, Given, Reward, call_all
@@ -24,6 +26,7 @@ from nanoground.rewards.trl_arguments import TRL_GIVEN, TRL_OWN, Logged, Progres
 from nanoground.rewards.user_files import load_function
 from nanoground.utils import BOX_REWARDS, parse_boxes, valid_box
 
+AUTO = "auto_ciou_f1"  # labeled_ciou_f1 where a question asks for several classes, and ciou_f1 elsewhere
 TEXT_REWARDS = ("tag_format", "exact_match", "math", "judge")
 GIVEN = ("completions", "solution", "prompts", "id", "task", "images")  # what every reward may ask for by keyword
 
@@ -35,7 +38,7 @@ def add_reward_flags(parser: Parser) -> None:
         nargs="+",
         action="extend",
         metavar="NAME[:WEIGHT]",
-        help=f"{', '.join([*BOX_REWARDS, *TEXT_REWARDS])}; your own as file.py::function, "
+        help=f"{', '.join([*BOX_REWARDS, AUTO, *TEXT_REWARDS])}; your own as file.py::function, "
         "or as trl:file.py::function if it was written for TRL; or a reward model as model:NAME",
     )
     more("--think_tag", help="name of the tag around the reasoning; '' for none (default: think)")
@@ -49,13 +52,14 @@ class Rewards:
     def __init__(self, args: Args, default: Sequence[str] = ()) -> None:
         self.tags = Tags.of(args)
         self.args = args
-        self.rewards = _with_short_names([self._load(spec) for spec in args.reward or default])
+        self.rewards = _with_short_names([one for spec in args.reward or default for one in self._expand(spec)])
         self.models = [reward.function for reward in self.rewards if isinstance(reward.function, RewardModel)]
         self.names = [reward.name for reward in self.rewards]
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             raise UserError(f"--reward names {repeated[0]} twice; give it once, as {repeated[0]}:WEIGHT")
         self.tags_in_use = "tag_format" in self.names or args.think_tag is not None or args.answer_tag is not None
         self.columns: set[str] = set()  # of all rows checked, so that a batch which lacks one still passes it
+        self.classes: dict[str, Classes] = {}  # of each file that was checked
         self.progress, self.logged = Progress(), Logged()  # for TRL's rewards; the trainer sets one and reads the other
 
     def answer(self, completion: str, row: Row) -> str:
@@ -67,12 +71,13 @@ class Rewards:
         """These rewards; or, if there are none, the one of that name."""
         return self if self.names else Rewards(self.args, [name])
 
-    def check(self, rows: Iterable[Row]) -> None:
+    def check(self, *files: Sequence[Row]) -> None:
         """Refuse rows that the rewards cannot score."""
+        self.classes |= {_file_of(rows[0]): Classes(rows) for rows in files if "labeled_ciou_f1" in self.names}
         for_boxes = [reward.name for reward in self.rewards if reward.reads == "boxes"]
         for_text = [reward.name for reward in self.rewards if reward.reads not in ("boxes", "layout")]
         first, not_boxes, total = None, 0, 0
-        for row in rows:
+        for row in chain(*map(as_written, files)):
             total += 1
             self.columns.update(row.columns)
             if (tag := closing_tag(row.solution)) not in (None, self.tags.answer) and '"bbox"' in row.solution:
@@ -107,8 +112,10 @@ class Rewards:
         """For one row per completion: the weighted totals (NaN where there is none), and each reward's values."""
         self.logged.clear()
         values = call_all(self.rewards, lambda reward: self._arguments(reward, completions, rows), rows)
-        for name in (reward.name for reward in self.rewards if reward.reads == "boxes"):
-            values[name] = [value if self._has_boxes(row) else None for value, row in zip(values[name], rows)]
+        for one in (reward for reward in self.rewards if reward.reads == "boxes"):
+            values[one.name] = [
+                value if self._applies(one, row) else None for value, row in zip(values[one.name], rows)
+            ]
         # Beside answers that were graded, the sum without a failed call to the judge would act as a grade of 0.
         grades = next((values[r.name] for r in self.rewards if isinstance(r.function, Judge)), [])
         failed = {i for i, grade in enumerate(grades) if grade is None} if set(grades) != {None} else set()
@@ -116,7 +123,8 @@ class Rewards:
         for i in range(len(rows)):
             terms = [r.weight * value for r in self.rewards if (value := values[r.name][i]) is not None]
             totals.append(sum(terms) if terms and i not in failed else math.nan)
-        return totals, values
+        unused = {r.name for r in self.rewards if r.if_several is not None and set(values[r.name]) <= {None}}
+        return totals, {name: values[name] for name in values if name not in unused}
 
     def _arguments(self, reward: Reward, completions: list[str], rows: list[Row]) -> Given:
         names = sorted(self.columns.union(*(row.columns for row in rows)))
@@ -135,6 +143,8 @@ class Rewards:
                 self.tags.read(text) if reward.reads == "answer" else self.answer(text, row)
                 for text, row in zip(completions, rows)
             ]
+        if reward.function is BOX_REWARDS["labeled_ciou_f1"]:
+            given["class_names"] = [self._classes_of(row).names_for(row) for row in rows]
         if reward.reads in ("trl", "chat"):
             given |= chat_arguments(completions, rows) | self.logged.functions(reward.name)
             given["trainer_state"] = self.progress.trainer_state()
@@ -143,6 +153,20 @@ class Rewards:
     def _has_boxes(self, row: Row) -> bool:
         items = parse_boxes(self.tags.read(row.solution))
         return items is not None and (not items or any(map(valid_box, items)))
+
+    def _classes_of(self, row: Row) -> Classes:
+        return self.classes.get(_file_of(row)) or Classes([])
+
+    def _applies(self, reward: Reward, row: Row) -> bool:
+        if not self._has_boxes(row):
+            return False
+        return reward.if_several is None or reward.if_several == self._classes_of(row).asks_for_several(row)
+
+    def _expand(self, spec: str) -> list[Reward]:
+        if spec.partition(":")[0] != AUTO:
+            return [self._load(spec)]
+        names = {"ciou_f1": False, "labeled_ciou_f1": True}
+        return [replace(self._load(spec.replace(AUTO, name)), if_several=several) for name, several in names.items()]
 
     def _load(self, spec: str) -> Reward:
         if spec.startswith("model:"):
@@ -162,13 +186,17 @@ class Rewards:
         if (name := name.removesuffix("_reward")) in BOX_REWARDS:
             return Reward(name, BOX_REWARDS[name], weight, "boxes")
         if name not in TEXT_REWARDS:
-            known = ", ".join([*BOX_REWARDS, *TEXT_REWARDS])
+            known = ", ".join([*BOX_REWARDS, AUTO, *TEXT_REWARDS])
             raise UserError(f"--reward {spec}: no such reward. Choose from {known}, file.py::function or model:NAME")
         if name == "math":
             require("math_verify", "the math reward", "math-verify")
         functions = {"tag_format": self.tags.reward, "exact_match": exact_match, "math": math_match}
         function: Any = Judge(self.args) if name == "judge" else functions[name]
         return Reward(name, function, weight, "layout" if name == "tag_format" else "answer")
+
+
+def _file_of(row: Row) -> str:
+    return row.where.rpartition(", row ")[0]
 
 
 def _read_weight(number: str, spec: str) -> float:

@@ -50,7 +50,7 @@ class Run(ExitStack):
             raise UserError("two --eval_data files have the same name, so their scores could not be told apart")
         self.sampled = [*[self.rows] * (stage == "grpo"), *eval_rows]  # the rows that the model will answer
         for rows in self.sampled:
-            self.rewards.check(as_written(rows))
+            self.rewards.check(rows)
 
         batch, together = (args.prompts_per_step, 1) if stage == "grpo" else (args.batch_size, args.questions_per_photo)
         self.order = DataOrder(self.rows, batch, args.seed, together)

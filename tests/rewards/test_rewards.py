@@ -1,3 +1,4 @@
+import json
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,31 @@ def test_the_default_is_weighted_and_any_flag_replaces_it():
     assert totals == [1.1, 0.1, 1.0] and each == {"format": [1, 1, 0], "ciou_f1": [1, 0, 1]}
     flags = ["--reward", "iou_f1_reward:-2", "exact_match", "--reward", "format"]
     assert build(*flags, default=default).names == ["iou_f1", "exact_match", "format"]
+
+
+def asked(question, *labelled):
+    one = row(json.dumps([{"label": label, "bbox": box} for label, box in labelled]))
+    one.messages[0]["content"][1]["text"] = question
+    return one
+
+
+LEFT, RIGHT = [0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1]
+
+
+@pytest.mark.parametrize("names", [("cat", "dog"), ("K", "k")])
+def test_labels_count_by_default_where_a_question_asks_for_several_classes(names):
+    first, second = names
+    rows = [
+        asked(f"Find every object ({first}, {second})", (first, LEFT), (second, RIGHT)),
+        asked("Find it", (first, LEFT)),
+    ]
+    swapped = [asked("", (second, LEFT), (first, RIGHT)).solution, asked("", (second, LEFT)).solution]
+    rewards = build(default=["auto_ciou_f1:2"])
+    rewards.check(rows)
+    assert rewards([one.solution for one in rows], rows)[0] == [2, 2]
+    assert rewards(swapped, rows) == ([0, 2], {"ciou_f1": [None, 1], "labeled_ciou_f1": [0, None]})
+    assert rewards(swapped[1:], rows[1:])[1] == {"ciou_f1": [1]}
+    assert build("--reward", "ciou_f1")(swapped, rows)[0] == [1, 1]
 
 
 @pytest.mark.parametrize(
