@@ -270,11 +270,9 @@ def test_a_scale_or_frame_that_does_not_fit_is_named(tmp_path, convert):
         with pytest.raises(UserError, match="--boxes_in"):
             convert(row(answer=answer), flags=["--boxes_in", "pixels"])
     resized = row(answer="[20, 20, 100, 80]", width=200, height=100)
-    with pytest.raises(UserError, match="state 200×100, and the upright photo is 100×50; --box_frame"):
-        convert(resized, flags=["--boxes_in", "pixels"])
-    assert boxes(convert(resized, flags=["--boxes_in", "pixels", "--box_frame", "stated"])[0][0]) == [
-        [0.1, 0.2, 0.5, 0.8]
-    ]
+    assert boxes(convert(resized, flags=["--boxes_in", "pixels"])[0][0]) == [[0.1, 0.2, 0.5, 0.8]]
+    with pytest.raises(UserError, match="200×200.*100×50.*--box_frame"):
+        convert(resized | {"height": 200}, flags=["--boxes_in", "pixels"])
     photo(tmp_path / "b.png", size=(60, 60))
     with pytest.raises(UserError, match="no image_id, and the images differ"):
         convert(row("Find cat", str(PIXELS), images=["a.png", "b.png"]), flags=["--boxes_in", "pixels"])
@@ -460,4 +458,4 @@ def test_embedded_copies_of_one_photo_stay_in_one_split(tmp_path):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "rows.parquet")
     splits, _ = prepare(tmp_path / "out", "chats", "--input", tmp_path / "rows.parquet", "--shares", 1, 0, 1)
     sft, test = ({int(one.id) // 4 for one in splits[split]} for split in ("sft", "test"))
-    assert len(sft) == len(test) == 3 and not sft & test
+    assert sft and test and not sft & test

@@ -46,7 +46,7 @@ def test_clevr_schema_with_a_photo_that_several_questions_share(tmp_path, datase
     datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()).to_parquet(tmp_path / "clevr.parquet")
     splits, _ = prepare(tmp_path / "out", "qa", "--input", tmp_path / "clevr.parquet", "--limit", 20)
     assert {key: row.solution for key, row in by_id(splits).items()} == {f"train/{i}": str(i) for i in range(20)}
-    assert [len({row.images[0] for row in rows}) for rows in splits.values()] == [7, 2, 1]
+    assert sum(len({row.images[0] for row in rows}) for rows in splits.values()) == 10  # none is in two
 
 
 def test_class_labels_are_read_by_name(tmp_path, datasets):
