@@ -1,5 +1,6 @@
 """From `--model` to a transformers model: a hub name, a folder, a LoRA adapter's folder, or `random:NAME`."""
 
+import hashlib
 import os
 import tempfile
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from nanoground.model.families.base import Family
 from nanoground.model.families.registry import family_of
 
 ADAPTER_CONFIG = "adapter_config.json"
+BASE_RECORD = "base.json"  # beside an adapter whose base is a folder: the way there, and the hash of its weights
 QUANTIZED_MARK = "trained_in_4bit"  # an empty file beside an adapter whose base was held in NF4
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -45,8 +47,7 @@ class ModelSource:
         name, folder = str(model), Path(model)
         self.adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
         self.quantized = load_in_4bit or (folder / QUANTIZED_MARK).exists()
-        if self.adapter:
-            name = _base_of(folder)
+        name, self.base_hash = _base_of(folder) if self.adapter else (name, None)
         if name.startswith(random_models.PREFIX):
             self.base = name if "@" in name else f"{name}@{seed}"
             config, processor = random_models.config_and_processor(name)
@@ -112,17 +113,38 @@ class ModelSource:
         return {"quantization_config": config, "device_map": {"": device}}
 
 
-def _base_of(adapter: Path) -> str:
+def _base_of(adapter: Path) -> tuple[str, str | None]:
+    """Its name; and the hash of its weights, where the adapter has recorded one."""
     path, key = adapter / ADAPTER_CONFIG, "base_model_name_or_path"
     config = read_json(path)
     name = config.get(key) if isinstance(config, dict) else None
     if not name or not isinstance(name, str):
         raise UserError(f'{path}: "{key}" must name the base model')
+    if (adapter / BASE_RECORD).is_file():
+        record = read_json(adapter / BASE_RECORD)
+        places = dict.fromkeys(place.resolve() for place in (adapter / record["relative_path"], Path(name)))
+        for place in places:  # the first moves with the project's folder
+            if hash_weights(place) == record["sha256"]:
+                return str(place), record["sha256"]
+        if other := next((place for place in places if (place / "config.json").is_file()), None):
+            raise UserError(
+                f'{adapter} was trained on another model than the one that now lies at {other}. Set the "{key}" of '
+                f"{path} to where its own base is, or use a merged model, as final/ is"
+            )
     try:
         _locate(name)
     except UserError as error:
         raise UserError(f'{error}. It is the "{key}" of {path}') from None
-    return name
+    return name, None
+
+
+def hash_weights(folder: Path) -> str | None:
+    """None where it is no folder with weights."""
+    digests = b""
+    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with open(path, "rb") as file:
+            digests += hashlib.file_digest(file, "sha256").digest()
+    return hashlib.sha256(digests).hexdigest() if digests else None
 
 
 def _with_parts(base: Any, adapter: Path, is_multimodal: bool) -> Any:

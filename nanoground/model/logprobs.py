@@ -73,21 +73,21 @@ def split(samples: Sequence[Sample], budget: int, on_tree: bool) -> list[list[in
             batches[-1].append(i)
         return batches
 
-    def prefix(i: int) -> tuple[list[str], list[int]]:
-        return samples[i].prompt.paths, samples[i].prompt.ids
+    def prefix(i: int) -> tuple[list, list[int]]:
+        return [image.key for image in samples[i].prompt.images], samples[i].prompt.ids
 
     used = 0
-    before: tuple[list[str], list[int]] = ([], [])
-    for (paths, ids), members in groupby(sorted(range(len(samples)), key=prefix), key=prefix):
+    before: tuple[list, list[int]] = ([], [])
+    for (images, ids), members in groupby(sorted(range(len(samples)), key=prefix), key=prefix):
         group = list(members)
         size = len(ids) + count_nodes([samples[i].ids[:-1] for i in group])
-        shared = common_prefix(before[1], ids) if paths == before[0] else 0
+        shared = common_prefix(before[1], ids) if images == before[0] else 0
         if not batches or used + size - shared > budget:
             batches.append([])
             used = shared = 0
         batches[-1] += group
         used += size - shared
-        before = paths, ids
+        before = images, ids
     return batches
 
 

@@ -1,5 +1,6 @@
 """LoRA through PEFT: adding adapters, standing in for the reference, and merging without touching the base."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -13,9 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from nanoground.errors import UserError
+from nanoground.files import write_json
 from nanoground.flags import Args
 from nanoground.model.distributed import full_tensor
-from nanoground.model.loading import QUANTIZED_MARK, ModelSource
+from nanoground.model.loading import BASE_RECORD, QUANTIZED_MARK, ModelSource, hash_weights
 from nanoground.model.stored_adapters import load_adapter, read_config
 
 TRAINED, REFERENCE = "default", "reference"
@@ -27,6 +29,7 @@ class Adapters:
     def __init__(self, model: Any, peft: Any, source: ModelSource):
         self.source, self.config = source, peft.peft_config[TRAINED]
         self.config.base_model_name_or_path = source.base
+        self.base_hash = source.base_hash or hash_weights(Path(source.base))  # now: another model may lie there later
         self.layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
     @classmethod
@@ -97,5 +100,8 @@ class Adapters:
     def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         self.config.save_pretrained(folder)
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        if self.base_hash:
+            way = os.path.relpath(self.source.base, folder.resolve())
+            write_json(folder / BASE_RECORD, {"relative_path": way, "sha256": self.base_hash})
         if self.source.quantized:
             (folder / QUANTIZED_MARK).touch()

@@ -1,5 +1,6 @@
 """Rows → token ids and pixels, and sampled ids → text."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -21,6 +22,8 @@ from nanoground.model.tree import common_prefix
 from nanoground.rewards.sampled import Exchange, Sampled
 
 Load = Callable[[str], Image.Image]
+ENOUGH_PIXELS = 3_000_000  # for all the tiles of an image
+SHRINK, MOST_SHRINKS = 0.9, 30  # images that make a prompt too long lose a tenth of each side, so many times at most
 
 
 class PromptEncoder:
@@ -50,8 +53,8 @@ class PromptEncoder:
             except UserError as error:
                 results.append(f"{row.where} (id {row.id}): {error}")
         if not keep_pil:
-            for image in images.values():
-                image.pil = None
+            for image in (image for prompt in results if isinstance(prompt, Prompt) for image in prompt.images):
+                image.pil, image.smaller = None, {}
         return results
 
     def decode(self, sample: Sample) -> str:
@@ -67,16 +70,25 @@ class PromptEncoder:
         return Sampled(self.boxes.to_unit(text.strip(), sizes), exchange, sample.prompt.thinking)
 
     def encode_image(self, path: str, load: Load = load_image) -> EncodedImage:
-        image = load(path)
+        photo = load(path)
         if self.family.image_processor is None:
             raise UserError("the row has an image, but the model reads only text")
+        image = self._preprocess(path, photo)
+        if self.family.boxes_in_photo:
+            image.size = image_size(path)
+        return image
+
+    def _preprocess(self, path: str, image: Image.Image) -> EncodedImage:
         if not self.family.on_tree:
             return EncodedImage(path, image, image.size, {}, [], 0)
         try:
-            size = self.family.target_size(image.size)
-            # Shrink now what the processor would shrink anyway, with its own resampling: vLLM then has little to do.
+            # Shrink now what the processor would shrink anyway: vLLM then has little to do, and little is held.
+            size, photo_size = self.family.target_size(image.size), image.size
             if size and size != image.size and self.family.target_size(size) == size:
-                image = self._resize(image, *size)
+                image = self._resize(image, *size)  # with the processor's own resampling
+            elif (factor := math.isqrt(math.prod(image.size) // max(ENOUGH_PIXELS, math.prod(size or ())))) > 1:
+                image = image.reduce(factor)
+                size = self.family.target_size(image.size)
             raw = {"do_rescale": False, "do_normalize": False}  # `Family.pixels` normalises them on the device
             text = [self.processor.image_token]
             output = self.processor(images=[[image]], text=text, add_special_tokens=False, **raw)
@@ -85,8 +97,16 @@ class PromptEncoder:
         ids = [int(i) for i in output.pop("input_ids")[0]]
         inputs = self.family.unpad({key: np.asarray(value) for key, value in output.items()})
         inputs["pixel_values"] = inputs["pixel_values"].astype(np.uint8, copy=False)
-        size = image_size(path) if self.family.boxes_in_photo else size
-        return EncodedImage(path, image, size or image.size, inputs, ids, ids.count(self.image_id))
+        return EncodedImage(path, image, size or photo_size, inputs, ids, ids.count(self.image_id))
+
+    def _shrunk(self, image: EncodedImage, times: int) -> EncodedImage:
+        if times not in image.smaller:
+            assert image.pil
+            width, height = (math.ceil(side * SHRINK**times) for side in image.pil.size)
+            image.smaller[times] = self._preprocess(image.path, image.pil.resize((width, height)))
+            if self.family.boxes_in_photo or not self.family.on_tree:
+                image.smaller[times].size = image.size
+        return image.smaller[times]
 
     def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         processor = self.family.image_processor
@@ -109,6 +129,17 @@ class PromptEncoder:
         return messages
 
     def encode(self, row: Row, images: list[EncodedImage]) -> Prompt:
+        """Where the images make the prompt too long, they are scaled down together until it fits."""
+        prompt, times = self._encode(row, images), 0
+        length = len(prompt.ids)
+        while (excess := len(prompt.ids) - self.limit) > 0:
+            if excess >= len(prompt.slots) or times >= MOST_SHRINKS:
+                raise UserError(f"its prompt has {length} tokens, over --max_prompt_length {self.limit}")
+            times += math.ceil(math.log(1 - excess / len(prompt.slots), SHRINK**2))
+            prompt = self._encode(row, [self._shrunk(image, times) for image in images])
+        return prompt
+
+    def _encode(self, row: Row, images: list[EncodedImage]) -> Prompt:
         messages = self.as_asked(row, [image.size for image in images])
 
         # The chat is tokenized stretch by stretch, split where generation would begin: so an answer's tokens are
@@ -142,8 +173,6 @@ class PromptEncoder:
             raise UserError(f"the chat template did not place the row's {len(images)} images")
         if problem := self.family.check_image_tokens(prompt):
             raise UserError(problem)
-        if len(prompt.ids) > self.limit:
-            raise UserError(f"its prompt has {len(prompt.ids)} tokens, over --max_prompt_length {self.limit}")
         return prompt
 
     def _append(self, prompt: Prompt, text: str) -> None:

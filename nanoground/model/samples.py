@@ -18,6 +18,12 @@ class EncodedImage:
     inputs: dict[str, np.ndarray]  # the vision tower's inputs, without padding
     ids: list[int]  # what its one placeholder token expands to
     features: int  # how many of those ids stand for a feature
+    smaller: dict[int, "EncodedImage"] = field(default_factory=dict)  # its scaled copies, for the rows that share it
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """Images of one key have the same pixels. Two rows may show one photo at two scales."""
+        return self.path, self.features
 
 
 @dataclass(eq=False)

@@ -38,13 +38,13 @@ def count_nodes(paths: list[list[int]]) -> int:
 
 def number_features(prompts: Sequence[Prompt]) -> tuple[list[EncodedImage], dict[Prompt, list[int]]]:
     """The prompts' distinct images, and each prompt's ids with -1 - k where the k-th of their features belongs."""
-    images = list({image.path: image for prompt in prompts for image in prompt.images}.values())
-    start = dict(zip((image.path for image in images), np.cumsum([0] + [p.features for p in images])))
+    images = list({image.key: image for prompt in prompts for image in prompt.images}.values())
+    start = dict(zip((image.key for image in images), np.cumsum([0] + [p.features for p in images])))
     keys = {}
     for prompt in dict.fromkeys(prompts):
         ids = np.array(prompt.ids)
         if prompt.images:
-            ids[prompt.slots] = -1 - np.concatenate([start[p.path] + np.arange(p.features) for p in prompt.images])
+            ids[prompt.slots] = -1 - np.concatenate([start[p.key] + np.arange(p.features) for p in prompt.images])
         keys[prompt] = ids.tolist()
     return images, keys
 

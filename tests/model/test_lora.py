@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 import transformers as hf
@@ -5,7 +7,7 @@ from peft import PeftModel
 
 from nanoground.errors import UserError
 from nanoground.model.samples import Sampling
-from nanoground.model.saving import stock_weights
+from nanoground.model.saving import save_model, stock_weights
 from tests.train_helpers import (
     FAMILIES,
     LFM2,
@@ -80,6 +82,25 @@ def test_grpo_on_an_sft_adapter_is_held_to_that_adapter(tmp_path):
         make_policy(adapter, "--lora_rank", 8)
     with pytest.raises(UserError, match="--lora_vision contradicts"):
         make_policy(adapter, "--lora_vision")
+
+
+def test_an_adapter_finds_its_base_in_a_moved_project_and_refuses_another_model_in_its_place(tmp_path):
+    data, old, new = rows_file(tmp_path), tmp_path / "project", tmp_path / "renamed"
+    save_model(make_policy(), old / "base")
+    train("sft", data, old / "run", "--max_steps", 1, "--lora_rank", 2, model=old / "base")
+    old.rename(new)
+    save_model(make_policy(LFM2, "--seed", 1), old / "base")
+    for adapter in ("final/adapter", "checkpoint-1"):
+        assert make_policy(new / "run" / adapter).source.base == str(new / "base")
+
+    (new / "base").rename(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match="trained on another model than the one that now lies at .*project/base"):
+        make_policy(new / "run/final/adapter")
+    (new / "run/checkpoint-1/base.json").unlink()  # as an earlier release wrote it
+    assert make_policy(new / "run/checkpoint-1").source.base == str(old / "base")
+    shutil.rmtree(old / "base")
+    (tmp_path / "elsewhere").rename(old / "base")  # now only the adapter has moved
+    assert make_policy(new / "run/final/adapter").source.base == str(old / "base")
 
 
 def test_a_hundred_weight_updates_in_bf16_leave_the_base_bit_identical(tmp_path):

@@ -6,7 +6,21 @@ from nanoground.data.examples import Example, to_row
 from nanoground.data.rows import Row, read_rows
 from nanoground.model import random_models
 from nanoground.model.samples import Sample
-from tests.train_helpers import BOX, FAMILIES, LFM2, QWEN, encode, make_policy, photo, row, rows_file, turn
+from tests.train_helpers import (
+    BOX,
+    FAMILIES,
+    LFM2,
+    QWEN,
+    QWEN3,
+    encode,
+    gap,
+    logprobs,
+    make_policy,
+    photo,
+    row,
+    rows_file,
+    turn,
+)
 
 
 def text(policy, ids):
@@ -39,6 +53,39 @@ def test_a_length_limit_drops_the_row_and_never_cuts_it(tmp_path):
     dropped, kept = policy.encoder.encode_all([row("big", photo(tmp_path, "a"), "Find"), row("small", "Find")])
     assert "row big" in dropped and "--max_prompt_length 15" in dropped
     assert kept.row.id == "small"
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [(LFM2, ["--image_splitting"]), (LFM2, ["--max_image_tokens", 256]), (QWEN3, ["--max_image_tokens", 999])],
+)
+def test_images_that_make_a_prompt_too_long_are_scaled_to_fit(tmp_path, model, flags):
+    policy, large = make_policy(model, "--max_prompt_length", 125, *flags), photo(tmp_path, "large", (1200, 900))
+    rows = [row("one", large, "Find it"), row("three", large, large, photo(tmp_path, "b", (900, 900)), "Find it")]
+    prompts = encode(policy, [*rows, row("again", large, "Find red")])
+    assert all(15 <= len(prompt.slots) < len(prompt.ids) <= 125 for prompt in prompts)
+    assert prompts[0].images[0] is prompts[2].images[0] and len(prompts[1].images) == 3
+    # One photo at two scales in one micro-batch.
+    samples = [Sample(prompt, prompt.answer) for prompt in prompts]
+    assert gap(logprobs(policy, samples), [logprobs(policy, [sample])[0] for sample in samples]) < 1e-4
+
+
+@pytest.mark.parametrize("model", [QWEN, QWEN3])
+def test_a_phone_photo_fits_qwens_own_pixel_limit_and_its_boxes_stay_right(tmp_path, model):
+    import utils
+
+    policy = make_policy(model, "--max_image_tokens", 16384, "--box_format", "pixels")
+    Image.new("RGB", (4032, 3024), "teal").save(tmp_path / "phone.png", "JPEG")
+    (prompt,) = encode(policy, [row("0", str(tmp_path / "phone.png"), "Find it")])
+    assert 6500 < len(prompt.ids) <= 8192
+    assert prompt.images[0].size == ((4032, 3024) if model == QWEN3 else prompt.images[0].pil.size)
+    assert utils.iou_f1_reward([policy.encoder.decode(Sample(prompt, prompt.answer))], [BOX])[0] > 0.99
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_a_large_photo_is_not_held_at_its_full_size(model):
+    image = make_policy(model).encoder.encode_image("large", lambda _: Image.new("RGB", (6000, 4500)))
+    assert image.pil.width <= 2000
 
 
 @pytest.mark.parametrize("model", FAMILIES)
