@@ -19,7 +19,6 @@ from PIL import Image
 
 from nanoground.data.chats import MAX_ROW_CHARS
 from nanoground.data.examples import Tally
-from nanoground.data.fingerprints import name_key
 from nanoground.data.images import holds_image
 from nanoground.data.paths import MOVED, ImageFinder, find_image, is_stale
 from nanoground.errors import UserError, require
@@ -163,7 +162,7 @@ class Photos:
         self.finder = ImageFinder([self.home])
 
     def path(self, image: Any, where: str) -> str:
-        stem, image = _telling_stem(image), _unwrapped(image)
+        stem, image = _own_stem(image), _unwrapped(image)
         if isinstance(image, str) and image.startswith("data:"):
             try:
                 image = base64.b64decode(unquote(image.partition(";base64,")[2]))
@@ -189,10 +188,10 @@ class Photos:
         return not shown or any(one not in own and (not isinstance(one, str) or os.path.exists(one)) for one in others)
 
 
-def _telling_stem(image: Any) -> str | None:
-    """An embedded image's name, if its copies are known by that, so that they stay in one split."""
-    name = str(image.get("path")).replace("\\", "/").rpartition("/")[2] if isinstance(image, dict) else ""
-    return Path(name).stem if name_key(name) and name.isprintable() and len(name.encode()) < 200 else None
+def _own_stem(image: Any) -> str | None:
+    """An embedded image keeps its name, by which its copies and neighbouring frames stay in one split."""
+    name = str(image.get("path") or "").replace("\\", "/").rpartition("/")[2] if isinstance(image, dict) else ""
+    return Path(name).stem if name.isprintable() and len(name.encode()) < 200 else None
 
 
 def _is_path(image: Any) -> bool:

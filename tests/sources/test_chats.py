@@ -452,8 +452,9 @@ def test_photos_under_another_folder_get_the_command_that_finds_them(tmp_path, m
     assert read_rows(f"{command[-1]}/sft.parquet")[0].images == [str(path)]
 
 
-def test_embedded_copies_of_one_photo_stay_in_one_split(tmp_path):
-    images = [photo(tmp_path / f"{i // 4}_jpg.rf.{i:032x}.png", i) for i in range(24)]
+@pytest.mark.parametrize("name", ["{0}_jpg.rf.{1:032x}.png", "clip_{0}_frame_{1}.png"])
+def test_embedded_copies_or_frames_stay_in_one_split(tmp_path, name):
+    images = [photo(tmp_path / name.format(i // 4, i), i) for i in range(24)]
     records = [row(images=[{"bytes": path.read_bytes(), "path": f"../{path.name}"}]) for path in images]
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "rows.parquet")
     splits, _ = prepare(tmp_path / "out", "chats", "--input", tmp_path / "rows.parquet", "--shares", 1, 0, 1)
