@@ -9,8 +9,8 @@ One step:
 
     accelerate launch grpo.py --model runs/sft/final --data data/grpo.parquet --output_dir runs/grpo
 
-The defaults are the published recipe's. docs/algorithm.md sets each equation beside its code. To change the algorithm,
-copy this file: it runs from any folder where nanoground is installed.
+The defaults are the published recipe's, but few rows get a smaller batch and more epochs.
+docs/algorithm.md sets each equation beside its code. A copy of this file runs wherever nanoground is installed.
 Shapes: P prompts, G completions of each, N = P·G; in a micro-batch, B completions of at most T tokens.
 """
 
@@ -36,7 +36,7 @@ from nanoground.training.metrics import Meter
 from nanoground.training.optimization import accelerator_options, lr_schedule, parameter_groups, sum_gradients
 from nanoground.training.run import Run
 
-DEFAULT_REWARDS = ("format:0.1", "ciou_f1:1.0")
+DEFAULT_REWARDS = ("format:0.1", "auto_ciou_f1:1.0")  # CIoU-F1; with labels where a row asks for several classes
 
 
 # fmt: off
@@ -53,7 +53,9 @@ def build_parser() -> flags.Parser:
     add("--num_generations", type=flags.COUNT, default=4, help="G, completions of each prompt")
     add("--epochs", type=flags.POSITIVE, default=1, help="passes over the data")
     add("--max_steps", type=flags.NATURAL, help="overrides --epochs; 0 saves the model untouched")
-    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens in a completion")
+    more("--min_steps", type=flags.NATURAL, default=200,
+         help="few rows get a smaller batch and more epochs, where those are unset, to reach this many steps")
+    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens; unset, more where the targets need it")
     add("--temperature", type=flags.POSITIVE, default=1.0, help="of the sampling, and of the log-probs in the loss")
     more("--top_p", type=flags.POSITIVE_SHARE, default=1.0, help="sample from the likeliest tokens up to this mass")
     more("--top_k", type=flags.NATURAL, default=0, help="sample from this many likeliest tokens; 0 is all")
@@ -247,10 +249,10 @@ def train(args: flags.Args) -> None:
                 run.save(step)
             if args.eval_data and (step % args.eval_steps == 0 or last):
                 run.evaluate(step)
-                if args.save_steps and step == run.best_step:
+                if run.may_be_best(step):
                     run.save(step)
 
-        run.finish()  # writes final/
+        run.finish()  # writes final/, and with --eval_data best/
 
 
 # ---- The loop's bookkeeping. Each process holds whole groups, one after the other.

@@ -6,7 +6,7 @@ tokens of the step. Rows are packed into a token tree, with no padding, and ques
     accelerate launch sft.py --data data/sft.parquet --output_dir runs/sft
     python sft.py --model random:lfm2-vl-tiny --data data/sft.parquet --output_dir runs/sft --learning_rate 1e-3
 
-The defaults are the published recipe's.
+The defaults are the published recipe's, but few rows get a smaller batch and more epochs.
 """
 
 import math
@@ -40,7 +40,9 @@ def build_parser() -> flags.Parser:
     more("--questions_per_photo", type=flags.COUNT, default=4, help="rows on one photo that stay together")
     add("--epochs", type=flags.POSITIVE, default=1, help="passes over the data")
     add("--max_steps", type=flags.NATURAL, help="overrides --epochs; 0 saves the model untouched")
-    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens in an answer to --eval_data")
+    more("--min_steps", type=flags.NATURAL, default=500,
+         help="few rows get a smaller batch and more epochs, where those are unset, to reach this many steps")
+    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens; unset, more where the targets need it")
 
     add, more = parser.group("optimizer")
     add("--learning_rate", type=flags.NON_NEGATIVE, default=5e-5, help="the peak")
@@ -113,10 +115,10 @@ def train(args: flags.Args) -> None:
                 run.save(step)
             if args.eval_data and (step % args.eval_steps == 0 or last):
                 run.evaluate(step)
-                if args.save_steps and step == run.best_step:
+                if run.may_be_best(step):
                     run.save(step)
 
-        run.finish()  # writes final/
+        run.finish()  # writes final/, and with --eval_data best/
 
 
 def main(argv: list[str] | None = None) -> None:

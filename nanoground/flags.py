@@ -6,13 +6,15 @@ import shlex
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from argparse import RawDescriptionHelpFormatter as Formatter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from nanoground.errors import UserError
+from nanoground.redact import without_secrets
 
 BOX_FORMATS = ("bbox", "bbox_2d", "pixels")
 PARTS = ("vision", "projector", "embeddings", "language")
 IMAGE_TRANSFORMS = ("crop", "flip", "colour")
+SWITCH: dict[str, Any] = {"action": BooleanOptionalAction, "default": False}  # a resumed run keeps it, but for --no-
 
 
 def bounded(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[str], Any]:
@@ -75,6 +77,9 @@ class Parser(ArgumentParser):
         """A rule for `check_flags`."""
         self.rules.append((broken, message))
 
+    def error(self, message: str) -> NoReturn:
+        super().error(" ".join(without_secrets(message.split(" "))))
+
     def parse_args(self, argv: Any = None) -> Args:  # type: ignore[override]
         args = super().parse_args(argv, Args())
         without_defaults = super().parse_args(argv, Namespace(**dict.fromkeys(vars(args))))
@@ -112,7 +117,7 @@ def check_flags(args: Args) -> None:
 
 
 def as_words(args: Args, names: Any) -> list[str]:
-    """The words that give those of these flags that are not at their defaults."""
+    """The words that give those of these flags that are not at their defaults, with any secret masked."""
     words = []
     for action in args.parser._actions:
         if action.dest not in names or (value := vars(args)[action.dest]) == action.default:
@@ -124,7 +129,7 @@ def as_words(args: Args, names: Any) -> list[str]:
             words += [flag, *map(str, value)]
         else:
             words.append(f"{flag}={value}")
-    return words
+    return without_secrets(words)
 
 
 # fmt: off
@@ -164,7 +169,7 @@ def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "trans
     more("--vllm_gpu_memory_utilization", type=POSITIVE_SHARE, default=0.25, help="vLLM's share of each GPU")
     parser.set_defaults(vllm_sleep=False)
     if "vllm-server" in engines:  # in a trainer
-        more("--vllm_sleep", action="store_true", help="free vLLM's GPU memory during the training pass")
+        more("--vllm_sleep", **SWITCH, help="free vLLM's GPU memory during the training pass")
         more("--vllm_server_base_url", default="http://127.0.0.1:8000", help="where scripts/vllm_serve.sh listens")
         more("--vllm_server_timeout", type=POSITIVE, default=600, help="seconds to wait for its start or its answer")
         more("--vllm_server_retries", type=NATURAL, default=3, help="further tries of a request that failed")
@@ -189,23 +194,24 @@ def add_training_machinery(parser: Parser) -> None:
     more("--lora_vision", action="store_true", help="adapters on the vision tower and the projector too")
     more("--load_in_4bit", action="store_true", help="QLoRA: hold the frozen language model in NF4")
     more("--freeze", nargs="+", choices=PARTS, default=[], help="parts that do not train")
-    add("--gradient_checkpointing", action=BooleanOptionalAction, default=False, help="recompute to save memory")
-    more("--compile", action="store_true", help="torch.compile the layers; the first steps take minutes")
-    more("--fsdp", action="store_true", help="shard weights, gradients and optimizer over the processes (FSDP2)")
-    more("--fsdp_offload", action="store_true", help="with --fsdp: keep those, and the reference, in CPU memory")
+    add("--gradient_checkpointing", **SWITCH, help="recompute to save memory")
+    more("--compile", **SWITCH, help="torch.compile the layers; the first steps take minutes")
+    more("--fsdp", **SWITCH, help="shard weights, gradients and optimizer over the processes (FSDP2)")
+    more("--fsdp_offload", **SWITCH, help="with --fsdp: keep those, and the reference, in CPU memory")
     parser.refuse(lambda a: a.fsdp_offload and not a.fsdp, "--fsdp_offload needs --fsdp")
 
     add, more = parser.group("checkpoints, evaluation and logs")
     add("--resume", action="store_true", help="continue from the newest complete checkpoint, or start if there is none")
-    more("--save_steps", type=NATURAL, default=4000, help="steps between checkpoints; 0 writes only final/")
-    more("--save_minutes", type=NON_NEGATIVE, default=0, help="also save once the last save is this old; 0 is never")
+    more("--save_steps", type=NATURAL, default=4000, help="steps between checkpoints; 0 turns off --save_minutes too")
+    more("--save_minutes", type=NON_NEGATIVE, default=15, help="also save once the last save is this old; 0 is never")
     more("--save_total_limit", type=COUNT, default=3, help="newest checkpoints kept; the best by evaluation stays too")
     more("--max_skipped_steps", type=COUNT, default=10, help="non-finite gradients in a row that stop the run")
-    more("--skip_image_check", action="store_true", help="do not open the photos before training")
+    more("--skip_image_check", **SWITCH, help="do not open the photos before training")
     add("--wandb_project", help="also log to this Weights & Biases project")
-    add("--eval_data", nargs="+", default=[], metavar="FILE", help="rows to answer greedily and score")
-    add("--eval_steps", type=COUNT, default=1000, help="steps between evaluations; the last step is evaluated too")
-    more("--eval_on_start", action=BooleanOptionalAction, default=False, help="evaluate before training, as step 0")
+    add("--eval_data", nargs="+", default=[], metavar="FILE", help="rows to score; the first file chooses best/")
+    add("--eval_steps", type=COUNT, default=1000, help="steps between evaluations; unset, a short run has ten")
+    more("--eval_on_start", action=BooleanOptionalAction, default=True, help="step 0 may then be the best")
+    more("--include_trained", **SWITCH, help="also score the --eval_data rows whose photos the model trains on")
     more("--metric_for_best_model", help="a key of metrics.jsonl (default: the first file's iou_f1, or its reward)")
     more("--eval_mode", choices=("sync", "sidecar", "reserved"), default="sync",
          help="sync: training pauses. sidecar: a SLURM job each time, or off a cluster a local process. "
@@ -218,8 +224,8 @@ def add_training_machinery(parser: Parser) -> None:
          help="for the sidecar's sbatch, joined with =: --eval_sbatch_args='--partition=short --mem=64G'")
     more("--eval_devices", type=devices, metavar="IDS",
          help="the local worker's CUDA_VISIBLE_DEVICES, or cpu (default: the first GPU that does not train)")
-    parser.refuse(lambda a: not a.eval_data and (a.eval_on_start or a.metric_for_best_model or a.eval_mode != "sync"),
-                  "each of --eval_on_start, --metric_for_best_model and --eval_mode needs --eval_data")
+    parser.refuse(lambda a: not a.eval_data and (a.metric_for_best_model or a.eval_mode != "sync"),
+                  "each of --metric_for_best_model and --eval_mode needs --eval_data")
     parser.refuse(lambda a: a.eval_mode == "sync" and (a.eval_overlap == "queue" or a.eval_devices),
                   "each of --eval_overlap and --eval_devices needs --eval_mode sidecar or reserved")
     parser.refuse(lambda a: a.eval_sbatch_args is not None and (a.eval_mode != "sidecar" or a.eval_devices),

@@ -14,14 +14,6 @@ import evaluate
 from nanoground.data.rows import read_rows
 from tests.train_helpers import metrics, relative_error, weights
 
-COMMON = "--max_steps 2 --save_steps 1 --learning_rate 1e-2 --max_completion_length 6 --dataloader_num_workers 0"
-COMMON += " --rollout transformers --resume"
-COMMANDS = {
-    "sft": "--model start --data data/sft.parquet --batch_size 3 --box_decimals 2 --eval_data data/test.parquet",
-    "grpo": "--model sft/final --data data/grpo.parquet --prompts_per_step 2 --lora_rank 2"
-    " --reward reward.py::checksum --no-mask_truncated_completions",
-}
-
 
 @pytest.fixture(autouse=True, params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
 def project(request, tmp_path, monkeypatch):
@@ -39,13 +31,13 @@ def test_rows_open_whole():
     )
 
 
-@pytest.mark.parametrize("stage", COMMANDS)
-def test_a_run_resumes_and_ends_on_the_weights_that_it_had_reached(stage):
+@pytest.mark.parametrize("stage", ["sft", "grpo"])
+def test_a_run_resumes_with_its_stored_flags_and_ends_on_the_weights_that_it_had_reached(stage):
     expected, first, lines = weights(f"{stage}/final"), weights(f"{stage}/checkpoint-1"), metrics(stage)
     assert relative_error(first, weights(f"{stage}/checkpoint-2")) > 1e-3
     for name in ("final", "checkpoint-2"):
         shutil.rmtree(f"{stage}/{name}")
-    __import__(stage).main(f"{COMMANDS[stage]} {COMMON} --output_dir {stage}".split())
+    __import__(stage).main(f"--data data/{stage}.parquet --output_dir {stage} --resume".split())
     assert relative_error(weights(f"{stage}/final"), expected) < 1e-5
     assert [line["loss"] for line in metrics(stage)] == pytest.approx([line["loss"] for line in lines], abs=1e-5)
 

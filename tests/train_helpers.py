@@ -140,6 +140,7 @@ def arguments(script, data, folder, *flags, model=LFM2):
         own = ["--prompts_per_step", 3, "--reward", NOISY, "--no-mask_truncated_completions"]
     common = ["--model", model, "--data", data, "--output_dir", folder, "--rollout", "transformers"]
     common += ["--max_completion_length", 6, "--dataloader_num_workers", 0, "--learning_rate", 1e-3]
+    common += ["--min_steps", 0, "--include_trained", "--no-eval_on_start"]  # short runs, scored on their own rows
     return [str(argument) for argument in (*common, *own, *flags)]
 
 

@@ -1,4 +1,4 @@
-"""Fresh crops, flips and changes of colour at each step, with boxes that follow the pixels.
+"""Fresh tiles, crops, flips and changes of colour at each step, with boxes that follow the pixels.
 
 A photo has one view in a step. Its random numbers come from the seed, the step and the photo's name; the step's rows
 on that photo, on whichever process, then rule out what would make any of them untrue.
@@ -27,6 +27,8 @@ from nanoground.errors import UserError
 # of the hue, in turns.
 MAX_CUT, MAX_JITTER, MAX_HUE = 0.7, 0.6, 0.1
 MIN_VISIBLE = 0.5  # of a box's area, for it to stay
+MIN_IN_TILE = 0.25  # of a box's area or the tile's. Pieces are taught too, as evaluation joins them across the seams
+ON_AN_OBJECT = 0.5  # the share of tiles that are placed on one. The others lie anywhere, and may be empty
 
 Bbox = Sequence[float]
 WHOLE = (0.0, 0.0, 1.0, 1.0)
@@ -40,6 +42,7 @@ class View:
     flip: bool = False
     colour: tuple[float, ...] = ()  # factors of brightness, contrast and saturation, and a turn of the hue
     withheld: frozenset[str] = frozenset()  # the transforms that were asked for, and that a row ruled out
+    tile: tuple[int, int] | None = None  # its width and height in pixels, if the window is a tile or a crop of one
 
     def show(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
         """A crop is scaled to `size`, which keeps the number of image tokens."""
@@ -58,7 +61,9 @@ class View:
         """Where a box is in the view. None if most of it is cut off."""
         left, top, right, bottom = self.window
         x1, y1, x2, y2 = max(bbox[0], left), max(bbox[1], top), min(bbox[2], right), min(bbox[3], bottom)
-        if max(0, x2 - x1) * max(0, y2 - y1) < MIN_VISIBLE * (bbox[2] - bbox[0]) * (bbox[3] - bbox[1]):
+        area = (bbox[2] - bbox[0]) * (bbox[3] - bbox[1])
+        least = MIN_IN_TILE * min(area, (right - left) * (bottom - top)) if self.tile else MIN_VISIBLE * area
+        if max(0, x2 - x1) * max(0, y2 - y1) < least:
             return None
         x1, x2 = ((right - x if self.flip else x - left) / (right - left) for x in (x1, x2))
         y1, y2 = ((y - top) / (bottom - top) for y in (y1, y2))
@@ -75,7 +80,7 @@ class Transforms:
         """`columns`: those of the rows' own that a reward reads. Coordinates in them cannot follow the pixels."""
         self.kinds, self.strength, self.seed, self.columns = frozenset(kinds), strength, seed, columns
 
-    def views(self, rows: Sequence[Row], step: int, photos: Collection[str]) -> dict[str, View]:
+    def views(self, rows: Sequence[Row], step: int, photos: Collection[str], tile_size: int = 0) -> dict[str, View]:
         """The views of `photos`. `rows` are the step's on all processes, so that every process gets the same views."""
         withheld: dict[str, set[str]] = defaultdict(set)
         choices: dict[str, list[list[Bbox]]] = defaultdict(list)
@@ -85,31 +90,39 @@ class Transforms:
                 for path in wanted:
                     withheld[path] |= kinds
                     choices[path] += keep[path]
-        return {path: self._draw(path, step, withheld[path], choices[path]) for path in photos}
+        return {path: self._draw(path, step, withheld[path], choices[path], tile_size) for path in photos}
 
-    def _draw(self, path: str, step: int, withheld: set[str], choices: list[list[Bbox]]) -> View:
+    def _draw(self, path: str, step: int, withheld: set[str], choices: list[list[Bbox]], tile_size: int) -> View:
         name = os.path.basename(path).lower()  # not the folder, which may have moved when a run resumes
         rng = random.Random(os.fsencode(f"{self.seed}/{step}/{name}"))
         cut, across, down, choice, flip, *jitter = (rng.random() for _ in range(9))  # the same whatever is asked for
         keep = [boxes[int(choice * len(boxes))] for boxes in choices]
-        if "crop" in self.kinds and _longest_side(keep) == 1:
+        if "crop" in self.kinds and not tile_size and _longest_side(keep) == 1:
             withheld = withheld | {"crop"}
         kinds = self.kinds - withheld
         window: tuple[float, ...] = WHOLE
-        if "crop" in kinds:
+        tile = None
+        if "crop" in kinds or tile_size:
             try:
                 width, height = image_size(path)
             except UserError:  # the encoder will drop its rows, and say why
                 return View()
-            side = max(1 - cut * MAX_CUT * self.strength, _longest_side(keep))
-            left, right = _place(side, across, [edge for bbox in keep for edge in bbox[::2]], width)
-            top, bottom = _place(side, down, [edge for bbox in keep for edge in bbox[1::2]], height)
+            side = 1 - cut * MAX_CUT * self.strength * ("crop" in kinds)
+            if tile_size:
+                tile = min(tile_size, width), min(tile_size, height)
+                target = rng.choice(keep) if keep and rng.random() < ON_AN_OBJECT else None
+                left, right = _place_tile(round(side * tile[0]), across, target and target[::2], width)
+                top, bottom = _place_tile(round(side * tile[1]), down, target and target[1::2], height)
+            else:
+                side = max(side, _longest_side(keep))
+                left, right = _place(side, across, [edge for bbox in keep for edge in bbox[::2]], width)
+                top, bottom = _place(side, down, [edge for bbox in keep for edge in bbox[1::2]], height)
             window = left, top, right, bottom
         colour: tuple[float, ...] = ()
         if "colour" in kinds:
             *factors, hue = (self.strength * (2 * value - 1) for value in jitter)
             colour = *(1 + MAX_JITTER * factor for factor in factors), MAX_HUE * hue
-        return View(window, "flip" in kinds and flip < 0.5, colour, frozenset(withheld))
+        return View(window, "flip" in kinds and flip < 0.5, colour, frozenset(withheld), tile)
 
 
 def _must_keep(row: Row) -> dict[str | None, list[list[Bbox]]]:
@@ -141,6 +154,14 @@ def _place(length: float, draw: float, edges: list[float], pixels: int) -> tuple
     first, last = max([0, *(edge - length for edge in edges)]), min([1 - length, *edges])
     start = first + draw * (last - first)
     return max(0, math.floor(start * pixels)) / pixels, min(pixels, math.ceil((start + length) * pixels)) / pixels
+
+
+def _place_tile(length: int, draw: float, edges: Bbox | None, pixels: int) -> tuple[float, float]:
+    """`length` pixels as a stretch of 0-1: anywhere, or over the middle of `edges`. Borders get their share too."""
+    length = max(1, length)
+    start = sum(edges) / 2 * pixels - draw * length if edges else draw * pixels - length / 2
+    start = min(max(0, round(start)), pixels - length)
+    return start / pixels, (start + length) / pixels
 
 
 def move_boxes(row: Row, views: dict[str, View]) -> Row:

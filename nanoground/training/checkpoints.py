@@ -26,20 +26,19 @@ from nanoground.model.trainable import TrainablePolicy
 
 STATE, MOMENTS = "state.json", "optimizer.safetensors"
 CARD = "README.md"  # the user's to edit, so it has no checksum
-PARTIAL = ".partial"  # the folder being written, and folders being removed
+PARTIAL = ".partial"  # begins the names of folders being written, and of folders being removed
 NOTHING_DELETED = "Nothing was deleted. Restore it from a copy, or start again in a new --output_dir."
 
 
-def save_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    with publishing(folder, policy.world, state) as partial:
-        save_model(policy, partial, merged=False)
-        named = (
-            (f"{kind}/{name}", full_tensor(value))
-            for name, parameter in policy.trainable_parameters().items()
-            for kind, value in sorted(optimizer.state[parameter].items())
-        )
-        moments = collect(policy, named)
-        policy.world.on_main(lambda: write_tensors(partial, lambda: save_file(moments, partial / MOMENTS)))
+def save_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> None:
+    save_model(policy, folder, merged=False)
+    named = (
+        (f"{kind}/{name}", full_tensor(value))
+        for name, parameter in policy.trainable_parameters().items()
+        for kind, value in sorted(optimizer.state[parameter].items())
+    )
+    moments = collect(policy, named)
+    policy.world.on_main(lambda: write_tensors(folder, lambda: save_file(moments, folder / MOMENTS)))
 
 
 def restore_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict[str, Any]:
@@ -59,7 +58,7 @@ def restore_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimiz
 @contextmanager
 def publishing(folder: Path, world: World, state: dict[str, Any]) -> Iterator[Path]:
     """A hidden folder to fill, which then becomes `folder`."""
-    partial = folder.with_name(PARTIAL)
+    partial = folder.with_name(f"{PARTIAL}-new-{folder.name}")
     try:
         yield partial
         world.on_main(lambda: checked_write(folder, lambda: publish(partial, folder, state)))
@@ -138,10 +137,8 @@ def latest_complete(run_folder: Path) -> int:
     return 0
 
 
-def prune(run_folder: Path, step: int, limit: int, scores: dict[int, float], pending: Collection[int]) -> None:
-    """Keep the newest `limit` up to `step`, the best by `scores`, and those whose evaluation is `pending`."""
-    steps = [saved for saved in saved_steps(run_folder) if saved <= step]
-    best = max((saved for saved in steps if saved in scores), key=scores.__getitem__, default=None)
-    for saved in steps[:-limit]:
-        if saved != best and saved not in pending:
+def prune(run_folder: Path, step: int, limit: int, keep: Collection[int | None]) -> None:
+    """Of the checkpoints up to `step`, keep the newest `limit` and those in `keep`."""
+    for saved in [saved for saved in saved_steps(run_folder) if saved <= step][:-limit]:
+        if saved not in keep:
             remove(run_folder / f"checkpoint-{saved}")

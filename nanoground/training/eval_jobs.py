@@ -49,7 +49,7 @@ def evaluate_flags(args: Args, default_rewards: Sequence[str] = ()) -> list[str]
         own.rollout = "auto"
     words = [f"--data={os.path.abspath(path)}" for path in args.eval_data]
     words += [f"--max_completion_length={args.max_completion_length}", "--multiple_choice=generate", "--no-ask_absent"]
-    return words + as_words(own, vars(own))
+    return words + ["--include_trained"] * args.include_trained + as_words(own, vars(own))
 
 
 def choose_runner(args: Args, default_rewards: Sequence[str], gpus: int) -> "Runner":

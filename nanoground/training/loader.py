@@ -7,14 +7,16 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
+from nanoground.data.classes import is_tiled
 from nanoground.data.images import load_image, stored_size
 from nanoground.data.prefetch import prefetch
 from nanoground.data.rows import Row, as_written, batched
-from nanoground.data.transform_rules import GEOMETRY, ruled_out
+from nanoground.data.transform_rules import GEOMETRY, is_one_array, ruled_out
 from nanoground.data.transforms import TransformedRow, Transforms, View, move_boxes
 from nanoground.data.wording import sample
 from nanoground.errors import UserError, warn
@@ -93,6 +95,7 @@ class Loader:
     def __init__(self, rows: Sequence[Row], order: DataOrder, policy: Policy, steps: range, rewards: Rewards | None):
         self.rows, self.order, self.encoder, self.world = rows, order, policy.encoder, policy.world
         self.keep_pil = rewards is not None  # for a rollout engine
+        self.tile_size = policy.settings.tile_size
         self.transforms = _plan_transforms(policy, rows, rewards)
         self.ahead = prefetch(self, steps, policy.loader_workers)
 
@@ -102,8 +105,7 @@ class Loader:
 
     def next(self, meter: Meter) -> list[Prompt]:
         prompts, meter.dropped = next(self.ahead)
-        if self.transforms:
-            kinds = self.transforms.kinds
+        if kinds := self.transforms.kinds:
             withheld = [prompt.row.withheld for prompt in prompts if isinstance(prompt.row, TransformedRow)]
             meter.count("transforms/left_alone", withheld.count(kinds))
             for kind in sorted(kinds):
@@ -121,20 +123,23 @@ class Loader:
         rows = [self.rows[i] for i in numbers]
         mine = balance(rows, self.encoder, self.world.size)[self.world.rank]
         seeds = np.random.default_rng([self.order.seed, step, *stream]).integers(2**62, size=len(rows)).tolist()
-        if self.transforms:
-            views = self.transforms.views(rows, step, {path for i in mine for path in rows[i].images})
-            results = self._encode_views([rows[i] for i in mine], views)
-        else:
-            results = self.encoder.encode_all([rows[i] for i in mine], self.keep_pil)
-        for i, result in zip(mine, results):
-            if isinstance(result, Prompt):
-                result.seed = seeds[i]
-        return [r for r in results if isinstance(r, Prompt)], [r for r in results if isinstance(r, str)]
+        sides = [self.tile_size if self.tile_size and is_tiled(row) and is_one_array(row) else 0 for row in rows]
+        results: dict[int, Prompt | str] = {}
+        for side in set(sides):  # a photo that is tiled for one row may be whole for another
+            own = {i: rows[i] for i in mine if sides[i] == side}
+            if side or self.transforms.kinds:
+                alike = [row for row, its_side in zip(rows, sides) if its_side == side]
+                views = self.transforms.views(alike, step, {path for i in own for path in rows[i].images}, side)
+                results |= zip(own, self._encode_views(list(own.values()), views))
+            else:
+                results |= zip(own, self.encoder.encode_all(list(own.values()), self.keep_pil))
+        prompts = [replace(result, seed=seeds[i]) for i in mine if isinstance(result := results[i], Prompt)]
+        return prompts, [result for i in mine if isinstance(result := results[i], str)]
 
     def _encode_views(self, rows: list[Row], views: dict[str, View]) -> list[Prompt | str]:
         def load(path: str) -> Image.Image:
             image, family = load_image(path), self.encoder.family
-            size = image.size
+            size = views[path].tile or image.size
             with suppress(ValueError):  # the encoder will say why
                 if (target := family.target_size(size)) and family.target_size(target) == target:
                     size = target  # straight to the size that the model sees, which spares a large photo's work
@@ -148,24 +153,23 @@ class Loader:
         return results
 
 
-def _plan_transforms(policy: Policy, rows: Sequence[Row], rewards: Rewards | None) -> Transforms | None:
+def _plan_transforms(policy: Policy, rows: Sequence[Row], rewards: Rewards | None) -> Transforms:
     """Those of --image_transforms, with a warning where they will do little."""
     args, warnings, columns = policy.args, [], set[str]()
-    if not args.image_transforms:
-        return None
+    moves = policy.settings.tile_size or set(GEOMETRY) & set(args.image_transforms)
     if rewards:
         for reward in (one for one in rewards.rewards if one.reads not in ("boxes", "answer", "layout")):  # the user's
             needs, takes = reward.asks_for()
             columns.update(rewards.columns if takes is None else takes)
-            if {"image", "images"} & set(takes or needs) and set(GEOMETRY) & set(args.image_transforms):
+            if {"image", "images"} & set(takes or needs) and moves:
                 warnings.append(f"the reward {reward.name} gets moved boxes, but the unchanged images")
-    some = [(row, ruled_out(row, columns)) for row in sample(rows) if row.images]
-    if not some:
+    some = [(row, ruled_out(row, columns)) for row in sample(rows) if row.images and args.image_transforms]
+    if args.image_transforms and not some:
         warnings.append("none of the rows that were looked at has an image")
     for kind in dict.fromkeys(args.image_transforms):
         hit = [f"{row.where}, {reasons[kind]}" for row, reasons in some if kind in reasons]
         if len(hit) > len(some) / 2:
             warnings.append(f"about {len(hit) / len(some):.0%} of the rows get no {kind}. In {hit[0]}")
     for warning in warnings if policy.world.is_main else ():
-        warn(f"--image_transforms: {warning}")
+        warn(f"augmentation: {warning}")
     return Transforms(args.image_transforms, args.image_transforms_strength, args.seed, columns)

@@ -1,6 +1,7 @@
 """What a run tells its user: a line a step, a progress bar, held-out scores, and how it wastes its time."""
 
 import math
+import sys
 from collections import deque
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from tqdm import tqdm
 
 from nanoground.errors import UserError, require, warn
 from nanoground.flags import Args
+from nanoground.redact import without_secrets
 from nanoground.training.curves import plot_curves
 from nanoground.training.metrics import METRICS, Line, append_metrics, read_metrics, write_metrics
 
@@ -39,6 +41,7 @@ class TrainLog(ExitStack):
 
     def _start_wandb(self, record: dict[str, Any]) -> Any:
         wandb, project, folder = require("wandb", "--wandb_project"), self.args.wandb_project, self.path.parent
+        sys.argv = without_secrets(sys.argv)  # wandb stores it
         try:
             run = wandb.init(project=project, id=record["id"], resume="allow", dir=folder, config=record["flags"])
         except wandb.Error as error:
@@ -147,12 +150,13 @@ class DeadRun:
     def __init__(self, rows: int, total_steps: int):
         self.rows, self.total_steps = rows, total_steps
         self.unscored = self.dropped = 0
-        self.any_row_ran = False
+        self.any_row_ran = self.any_scored = False
 
     def add(self, line: Line) -> None:
         if "loss" in line:
             self.unscored = self.unscored + 1 if line.get("tokens") == 0 else 0
             self.any_row_ran |= line.get("tokens") != 0 or line.get("completions/mean_length") is not None
+            self.any_scored |= line.get("tokens") != 0
             self.dropped += line.get("dropped_rows", 0)
 
     def check(self, line: Line) -> None:
@@ -160,7 +164,7 @@ class DeadRun:
         example = f" For one: {line['dropped'][0]}" if line.get("dropped") else ""
         if not self.any_row_ran and (over or self.dropped >= self.rows or line["step"] == self.total_steps):
             raise UserError(f"step {line['step']}: all {self.dropped} rows so far were dropped.{example}")
-        if over:
+        if over or (line["step"] == self.total_steps and not self.any_scored):
             raise UserError(
                 f"step {line['step']}: {self.unscored} steps in a row scored no token: their rows were dropped, or "
                 f"every completion was cut at --max_completion_length.{example}"

@@ -1,4 +1,4 @@
-"""final/README.md: what the model is, how it was made, and how to run it without this project."""
+"""The README.md of final/ and best/: what the model is, how it was made, and how to run it without this project."""
 
 import json
 import re
@@ -43,8 +43,8 @@ answer = processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_specia
 print(answer)"""
 
 
-def write_card(folder: Path, policy: Policy) -> None:
-    """`folder` is in the run's own, and about to become final/."""
+def write_card(folder: Path, policy: Policy, name: str, step: int) -> None:
+    """`folder` is in the run's own, and about to get its `name`. It holds the weights after `step`."""
     run, settings = folder.parent, policy.settings
     record = read_versioned(run / RECORD)
     flags, base = record["flags"], policy.source.base
@@ -58,23 +58,23 @@ def write_card(folder: Path, policy: Policy) -> None:
         f"# {_code(run.resolve().name)}",
         f"- Base model: {_code(flags['model'])}\n"
         f"- Data: {_code(flags['data'])}, {record['rows']:,} rows, hash {record['data_hash']}\n"
-        f"- Training: {record['stage'].upper()} for {record['total_steps']:,} steps, with nanoground\n"
+        f"- Training: {record['stage'].upper()} for {step:,} of {record['total_steps']:,} steps, with nanoground\n"
         f"- Script: {_code(script)}, SHA-256 {record['script']['sha256']}"
         + (f"\n- Classes: {', '.join(map(_code, settings.classes))}" if settings.classes else ""),
         _block("bash", re.sub(r"://[^/\s]*@", "://", shlex.join(["accelerate", "launch", *command]))),  # no password
-        *_scores(run / METRICS, record["total_steps"]),
+        *_scores(run / METRICS, step),
         "## Use",
         (
             "Put a question like those of its data in the place of this one. "
             if settings.question is None
             else "Ask as below, which is how the model was trained. "
         )
-        + (f"In an answer, {SCALES[settings.box_format]}" if policy.source.is_multimodal else ""),
-        _block("python", _snippet(policy, run.resolve() / "final", flags["max_completion_length"])),
+        + (f"In an answer, {SCALES[settings.box_format]}" if policy.source.is_multimodal else "")
+        + (f" It was trained on tiles of {settings.tile_size} pixels: crop the photo." if settings.tile_size else ""),
+        _block("python", _snippet(policy, run.resolve() / name, settings.max_completion_length)),
     ]
     if policy.source.is_multimodal:
-        labelling = f"nanoground predict --model {shlex.quote(str(run / 'final'))} --images photos --output_dir out"
-        labelling += f" --max_completion_length {flags['max_completion_length']}"
+        labelling = f"nanoground predict --model {shlex.quote(str(run / name))} --images photos --output_dir out"
         parts += ["To label a folder:", _block("bash", labelling + ("" if settings.classes else " --query QUERY"))]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="backslashreplace")
 
@@ -84,7 +84,7 @@ def _scores(metrics: Path, step: int) -> list[str]:
     scores = {key: value for line in lines for key, value in line.items() if re.match(r"eval/.+/", key)}
     rows = [f"| {_code(key[5:])} | {value:.4g} |" for key, value in scores.items() if isinstance(value, int | float)]
     table = "\n".join(["| File and metric | Value |", "|---|---|", *rows])
-    return ["## Scores", "Of greedy answers to `--eval_data`, after the last step.", table] if rows else []
+    return ["## Scores", "Of greedy answers to `--eval_data`.", table] if rows else []
 
 
 def _snippet(policy: Policy, folder: Path, length: int) -> str:

@@ -4,28 +4,35 @@ import math
 import os
 import signal
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
 from torch.optim import Optimizer
 
-from nanoground.data.chats import REASONING, text_of
-from nanoground.data.rows import Row, as_written, batched, data_hash, read_rows
-from nanoground.errors import UserError, warn
+from nanoground.data.rows import data_hashes, read_rows
+from nanoground.data.trained_photos import TrainedPhotos
+from nanoground.errors import UserError
 from nanoground.files import checked_write, locked
 from nanoground.flags import Args, check_flags
-from nanoground.model.distributed import World
+from nanoground.model.distributed import World, local_shard
 from nanoground.model.memory import naming_out_of_memory, plan_memory
-from nanoground.model.prompts import PromptEncoder
 from nanoground.model.saving import save_model
 from nanoground.model.trainable import TrainablePolicy
 from nanoground.rewards.weighted import Rewards
 from nanoground.rollout.engine import Engine
-from nanoground.training import run_folder
-from nanoground.training.checkpoints import prune, publishing, restore_checkpoint, save_checkpoint
+from nanoground.training import run_folder, sizing
+from nanoground.training.checkpoints import (
+    find_damage,
+    prune,
+    publishing,
+    remove,
+    restore_checkpoint,
+    save_checkpoint,
+    saved_steps,
+)
 from nanoground.training.loader import DataOrder, Loader
 from nanoground.training.log import TrainLog
 from nanoground.training.metrics import Meter
@@ -40,24 +47,34 @@ class Run(ExitStack):
     def __init__(self, stage: str, script: str, args: Args, default_rewards: Sequence[str] = ()):
         """Check the flags, the folder and the data, so that a mistake does not wait for the model."""
         super().__init__()
-        check_flags(args)
         self.args, self.path = args, Path(args.output_dir)
         run_folder.check_free(self.path, args.resume)
-        self.rewards = Rewards(args, default_rewards)
+        self.resumed = run_folder.keep_stored_flags(args)
+        args.reward = args.reward or list(default_rewards) or None
+        if not args.save_steps and "save_minutes" not in args.typed:
+            args.save_minutes = 0
+        check_flags(args)
+        self.rewards = Rewards(args)
         self.rows, *eval_rows = (read_rows(path, not args.skip_image_check) for path in (args.data, *args.eval_data))
-        self.eval_sets: dict[str, Sequence[Row]] = dict(zip((Path(path).stem for path in args.eval_data), eval_rows))
+        self.eval_sets = dict(zip((Path(path).stem for path in args.eval_data), eval_rows))
         if len(self.eval_sets) < len(eval_rows):
             raise UserError("two --eval_data files have the same name, so their scores could not be told apart")
         self.sampled = [*[self.rows] * (stage == "grpo"), *eval_rows]  # the rows that the model will answer
         for rows in self.sampled:
             self.rewards.check(rows)
 
-        batch, together = (args.prompts_per_step, 1) if stage == "grpo" else (args.batch_size, args.questions_per_photo)
-        self.order = DataOrder(self.rows, batch, args.seed, together)
+        batch, together = ("prompts_per_step", 1) if stage == "grpo" else ("batch_size", args.questions_per_photo)
+        if not self.resumed:
+            sizing.fit_schedule(args, len(self.rows), batch)
+        self.order = DataOrder(self.rows, vars(args)[batch], args.seed, together)
         by_epochs = math.ceil(args.epochs * self.order.steps_per_epoch)
         self.total_steps: int = by_epochs if args.max_steps is None else args.max_steps
         self.facts: dict[str, Any] = {"stage": stage, "script": run_folder.describe_script(script)}  # for run.json
         self.world = World(args.fsdp_offload)
+        self.world.print(
+            f"{len(self.rows):,} rows: {self.total_steps:,} steps with --{batch} {self.order.batch_size}, "
+            f"which is {self.total_steps / self.order.steps_per_epoch:.3g} epochs"
+        )
 
     def __enter__(self) -> Self:
         """Lock the folder. `start` is the step to resume after, and `finished` says that nothing is left to do."""
@@ -71,17 +88,25 @@ class Run(ExitStack):
 
     def _open(self) -> tuple[int, bool]:
         self.enter_context(locked(self.path / run_folder.LOCK, wait=False))
-        self.facts |= {"data_hash": data_hash(self.rows), "rows": len(self.rows), "total_steps": self.total_steps}
+        self.facts |= data_hashes(self.rows) | {"rows": len(self.rows), "total_steps": self.total_steps}
         run_folder.check_continues(self.args, self.facts)
         return run_folder.find_start(self.path, self.total_steps)
 
     def restore(self, policy: TrainablePolicy, optimizer: Optimizer, accelerator: Accelerator) -> Optimizer:
-        """With --resume, bring both to the newest checkpoint. Returns the optimizer as accelerate wraps it."""
+        """Fit the run to the model; with --resume, bring both to the newest checkpoint. Returns the optimizer."""
+        if not self.resumed:
+            sizing.check_target_sizes(policy, self.rows)
+        fixed = self.resumed or "max_completion_length" in self.args.typed
+        sizing.fit_answer_length(policy, self.rows, self.sampled, fixed)
         self.facts |= {"model_hash": policy.fingerprint, "processes": self.world.size}
         self.world.on_main(lambda: run_folder.check_continues(self.args, self.facts))
         self.enter_context(naming_out_of_memory(policy))
         self.guard = NonFiniteGuard(accelerator, self.args.max_skipped_steps, self.world)
         self.policy, self.optimizer = policy, accelerator.prepare_optimizer(optimizer)
+        # The start may remain the best. Until it is beaten, whoever would write it keeps its weights in CPU memory.
+        keeps = self.args.eval_data and self.args.eval_on_start and (self.world.is_main or policy.sharded)
+        trained = policy.trainable_parameters().values() if keeps else ()
+        self.start_weights = [(p, local_shard(p.detach()).to("cpu", copy=True)) for p in trained]
         if self.start:
             self.guard.load_state_dict(restore_checkpoint(self.path / f"checkpoint-{self.start}", policy, optimizer))
         self.saved_step, self.saved_at = self.start, time.monotonic()
@@ -92,13 +117,13 @@ class Run(ExitStack):
         args, start, policy, rewards = self.args, self.start, self.policy, self.rewards
         rewards.progress.start(self.total_steps, self.order.steps_per_epoch)
         rewards.progress.step = start
-        self.validation = Validation(policy, self.eval_sets, rewards, engine)
+        self.photos = TrainedPhotos()  # only the main process fills and writes it
+        self.world.on_main(self._record_photos)
+        self.validation = Validation(policy, self.eval_sets, self.photos, rewards, engine)
         self.queue = self.validation.queue
         self.callback(self.queue.close)
         held = self.validation.held_bytes + (engine.held_bytes + rewards.load_models() if engine else 0)
         plan_memory(policy, self.rows, args.num_generations * args.max_completion_length if engine else 0, held)
-        for rows in self.sampled if self.world.is_main else ():
-            warn_of_long_targets(policy.encoder, rows, args.max_completion_length)
         loader = Loader(self.rows, self.order, policy, self.steps, rewards if engine else None)
         self.callback(loader.ahead.close)
 
@@ -108,6 +133,11 @@ class Run(ExitStack):
         if args.eval_data and due and start not in self.scores:  # a stop can come between a checkpoint and its scores
             self.evaluate(start)
         return loader
+
+    def _record_photos(self) -> None:
+        self.photos = TrainedPhotos.load(self.args.model)
+        if self.total_steps:
+            self.photos.add(self.rows)
 
     def _open_log(self) -> None:
         record = run_folder.write_record(self.args, self.facts, self.start)
@@ -132,6 +162,8 @@ class Run(ExitStack):
 
     def _collect_scores(self) -> None:
         self.scores: dict[int, float] = self.world.on_main(lambda: self.train_log.add_scores(self.queue.collect()))
+        if 0 in self.scores and self._ranked()[0] != 0:
+            self.start_weights = []
 
     def evaluate(self, step: int) -> None:
         """Score --eval_data, here or in the background."""
@@ -139,9 +171,15 @@ class Run(ExitStack):
         self._collect_scores()
         self._prune(step)
 
-    @property
-    def best_step(self) -> int | None:
-        return max(filter(None, self.scores), key=self.scores.__getitem__, default=None)  # step 0 is --model itself
+    def _ranked(self) -> list[int]:
+        """The scored steps whose weights are to be had, the best first. Of two that are equal, the later wins."""
+        at_hand = {0, self.total_steps, *self.world.on_main(lambda: saved_steps(self.path))}
+        return sorted(at_hand & self.scores.keys(), key=lambda step: (self.scores[step], step), reverse=True)
+
+    def may_be_best(self, step: int) -> bool:
+        """Whether best/ may need this step's weights, once training has gone on: it leads, or its score is pending."""
+        leads = step in self.scores and self.scores[step] == max(self.scores.values())
+        return step < self.total_steps and (leads or step in self.world.on_main(self.queue.pending))
 
     def minutes_since_save(self) -> float:
         """By the main process's clock, so that all agree."""
@@ -149,21 +187,29 @@ class Run(ExitStack):
 
     def save(self, step: int) -> None:
         if step != self.saved_step:
-            state = {"step": step, **self.guard.state_dict()}
-            save_checkpoint(self.path / f"checkpoint-{step}", self.policy, self.optimizer, state)
+            with self._publishing(f"checkpoint-{step}", {"step": step, **self.guard.state_dict()}) as folder:
+                save_checkpoint(folder, self.policy, self.optimizer)
             self.saved_step, self.saved_at = step, time.monotonic()
         self._prune(step)
 
+    @contextmanager
+    def _publishing(self, name: str, state: dict[str, Any]) -> Iterator[Path]:
+        with publishing(self.path / name, self.world, state) as folder:
+            yield folder
+            for model in (folder, folder / "adapter"):
+                self.world.on_main(lambda: model.is_dir() and self.photos.save(model))  # noqa: B023
+
     def _prune(self, step: int) -> None:
-        limit = self.args.save_total_limit
-        self.world.on_main(lambda: prune(self.path, step, limit, self.scores, self.queue.pending()))
+        limit = self.args.save_total_limit if self.args.save_steps or self.args.save_minutes else 1
+        best = self._ranked()[:1]
+        self.world.on_main(lambda: prune(self.path, step, limit, {*best, *self.queue.pending()}))
 
     def stop(self, step: int) -> None:
         self.save(step)
         self._say(f"stopped by a signal at step {step} and saved; continue with --resume")
 
     def finish(self) -> None:
-        """Wait for scores from the background, and write final/: with LoRA, merged and with the adapter inside."""
+        """Wait for scores from the background, and write best/ and final/. A run that has final/ is finished."""
         while self.world.on_main(self.queue.pending):
             time.sleep(0.2)
             if self.stop_requested():
@@ -171,33 +217,43 @@ class Run(ExitStack):
                 return self._say("stopped by a signal with evaluations pending; --resume collects them")
             self._collect_scores()
         self._prune(self.total_steps)
-        with publishing(self.path / "final", self.world, {"step": self.total_steps}) as folder:
-            save_model(self.policy, folder, final=True)
-            if self.policy.adapters:
-                save_model(self.policy, folder / "adapter", merged=False)
-            self.world.on_main(lambda: checked_write(folder, lambda: write_card(folder, self.policy)))
-        self._say(f"saved {self.path / 'final'}")
+        with self._publishing("final", {"step": self.total_steps}) as final:
+            self._write_model(final, "final", self.total_steps)
+            if (step := self._load_best()) is None:
+                self.world.on_main(lambda: remove(self.path / "best"))
+            else:
+                with self._publishing("best", {"step": step}) as best:
+                    self._write_model(best, "best", step)
+        ending = f"saved {self.path / 'final'}"
+        if step is not None:
+            which = f"step {step}" if step else "the start, which no later step beat"
+            ending += f"; the best model is {self.path / 'best'}: {which}, with {self.scores[step]:.3f}"
+        self._say(ending + "; no step has a score, so there is no best/" * (step is None and bool(self.eval_sets)))
+
+    def _load_best(self) -> int | None:
+        """Give the policy the weights of the best step, and return that."""
+        for step in self._ranked():
+            folder = self.path / f"checkpoint-{step}"
+            if step == self.total_steps:
+                return step
+            if step == 0 and any(self.world.gather([bool(self.start_weights)])):
+                for parameter, weight in self.start_weights:
+                    local_shard(parameter.detach()).copy_(weight)
+                return step
+            if step and not self.world.on_main(lambda: find_damage(folder)):  # noqa: B023
+                restore_checkpoint(folder, self.policy, self.optimizer)
+                return step
+        return None
+
+    def _write_model(self, folder: Path, name: str, step: int) -> None:
+        """For stock transformers and vLLM. With LoRA it is merged, and has the adapter inside."""
+        save_model(self.policy, folder, final=True)
+        if self.policy.adapters:
+            save_model(self.policy, folder / "adapter", merged=False)
+        self.world.on_main(lambda: checked_write(folder, lambda: write_card(folder, self.policy, name, step)))
 
     def _say(self, ending: str) -> None:
         self.world.on_main(lambda: self.train_log.finish(ending))
-
-
-def warn_of_long_targets(encoder: PromptEncoder, rows: Sequence[Row], limit: int) -> None:
-    """A model that may not write a row's whole answer cannot get it right."""
-    count, longest, where = 0, 0, ""
-    for batch in batched(as_written(rows), 1024):
-        # Boxes in pixels depend on the image's size, which is not read here; any of three digits is as good.
-        answers = [encoder.boxes.to_model(row.messages[-1:], [(999, 999)] * max(1, len(row.images))) for row in batch]
-        texts = [answer.get(REASONING, "") + text_of(answer) for (answer,) in answers]
-        encoded = encoder.tokenizer(texts, add_special_tokens=False)["input_ids"]
-        for row, ids in zip(batch, encoded):
-            count += len(ids) + 1 > limit  # the end of turn counts
-            longest, where = max((longest, where), (len(ids) + 1, row.where))
-    if count:
-        warn(
-            f"{count:,} of {len(rows):,} answers are longer than --max_completion_length {limit}, so the model cannot "
-            f"write them. {longest} would fit all; the longest is in {where}"
-        )
 
 
 class StopSignal(ExitStack):

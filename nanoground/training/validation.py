@@ -20,7 +20,8 @@ from typing import Any
 
 import torch
 
-from nanoground.data.rows import Row
+from nanoground.data.rows import Row, Rows
+from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.grading import score
 from nanoground.evaluation.inference import generate_answers
@@ -43,9 +44,12 @@ NOT_METRICS = ("photos", "missing", "format_version", *DETECTION_METRICS)
 class Validation:
     """Every process makes every call."""
 
-    def __init__(self, policy: Policy, sets: dict[str, Sequence[Row]], rewards: Rewards, engine: Engine | None):
+    def __init__(
+        self, policy: Policy, sets: dict[str, Rows], photos: TrainedPhotos, rewards: Rewards, engine: Engine | None
+    ):
         args, world = policy.args, policy.world
-        self.policy, self.sets, self.rewards, self.engine = policy, sets, rewards, engine
+        self.policy, self.photos, self.rewards, self.engine = policy, photos, rewards, engine
+        self.sets = {stem: self._held_out(rows) for stem, rows in sets.items()}
         self.owns_engine = engine is None  # GRPO lends its own, which it keeps up to date
         self.held_bytes = 0.0  # of this process's device, for evaluation alone
         self.queue = EvalQueue(args, None)
@@ -57,6 +61,16 @@ class Validation:
             self.engine = start_engine(policy, args)
             self.engine.sleep()
             self.held_bytes = self.engine.held_bytes + rewards.load_models()
+
+    def _held_out(self, rows: Rows) -> Sequence[Row]:
+        """Those whose photos the model has not trained on, and will not. evaluate.py leaves out the same."""
+        world = self.policy.world
+        if self.policy.args.include_trained or not any(seen := world.on_main(lambda: self.photos.seen(rows))):
+            return rows
+        if all(seen):
+            raise UserError(f"{rows.path}: the model trains on all its photos. --include_trained scores them anyway")
+        world.print(f"{rows.path}: {sum(seen):,} of {len(rows):,} rows are left out, as their photos are trained on")
+        return [row for row, trained in zip(rows, seen) if not trained]
 
     def _choose_runner(self) -> None:
         policy, gpus = self.policy, torch.cuda.device_count()
@@ -80,6 +94,7 @@ class Validation:
         try:
             save_model(self.policy, folder / WEIGHTS, merged=False, dtype=self.policy.dtype)
             on_main(lambda: self.rewards.progress.save(folder / WEIGHTS))
+            on_main(lambda: self.photos.save(folder / WEIGHTS))
             on_main(lambda: self.queue.add(folder))
         except (UserError, OSError) as error:  # a full disk costs an evaluation, not the run; every process gets here
             cause = f"its weights could not be staged ({error})"

@@ -85,7 +85,7 @@ def test_sft_counts_the_rows_left_alone_resumes_exactly_and_evaluates_unchanged_
     added = {name.removeprefix("transforms/"): lines[0][name] for name in lines[0].keys() - plain.keys()}
     assert added == {"left_alone": 1, "no_colour": 1, "no_crop": 1, "no_flip": 4} and plain["loss"] != lines[0]["loss"]
     with pytest.raises(UserError, match="--image_transforms was"):
-        train("sft", data, tmp_path / "parts", *common, "--max_steps", 3)
+        train("sft", data, tmp_path / "parts", *common, "--max_steps", 3, "--image_transforms", "flip")
 
 
 def test_grpos_rewards_get_the_moved_boxes_unless_a_column_holds_boxes(tmp_path, capsys):

@@ -35,7 +35,9 @@ def test_a_run_whose_rows_are_all_dropped_fails_and_blocks_no_retry(tmp_path, da
 
 def test_twenty_steps_without_a_token_end_the_run_also_across_a_resume(tmp_path, data):
     flags = ["--mask_truncated_completions", "--max_completion_length", 1, "--top_k", 1, "--resume", "--beta", 0]
-    assert len(train("grpo", data, tmp_path / "run", *flags, "--max_steps", 12, model=TEXT)) == 12
+    with pytest.raises(UserError, match="step 12: 12 steps in a row scored no token"):  # which is the whole run
+        train("grpo", data, tmp_path / "run", *flags, "--max_steps", 12, "--save_steps", 5, model=TEXT)
+    assert not (tmp_path / "run/final").exists()
     with pytest.raises(UserError, match="step 20: 20 steps in a row scored no token"):
         train("grpo", data, tmp_path / "run", *flags, "--max_steps", 99, model=TEXT)
 

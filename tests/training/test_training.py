@@ -317,6 +317,9 @@ def test_the_best_checkpoint_is_saved_and_outlives_the_limit(tmp_path, data, mon
     flags = ["--max_steps", 4, "--save_steps", save_steps, "--save_total_limit", 1]
     train("sft", data, tmp_path / "run", *flags, "--eval_data", data, "--eval_steps", 1)
     assert checkpoints.saved_steps(tmp_path / "run") == [2, 4]
+    assert identical(weights(tmp_path / "run/best"), weights(tmp_path / "run/checkpoint-2"))
+    assert identical(weights(tmp_path / "run/final"), weights(tmp_path / "run/checkpoint-4"))
+    assert "2 of 4 steps" in (tmp_path / "run/best/README.md").read_text()
 
 
 def test_sft_finds_out_before_training_that_its_evaluation_cannot_sample(tmp_path, data):
