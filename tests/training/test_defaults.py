@@ -10,7 +10,6 @@ import grpo
 import sft
 from nanoground.data.chats import REASONING
 from nanoground.data.rows import read_rows
-from nanoground.data.targets import format_target
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.errors import UserError
 from nanoground.rewards.weighted import Rewards
@@ -27,7 +26,7 @@ def no_plots(monkeypatch):
 
 
 def detection(name, path, *boxes):
-    answer = format_target([{"label": "cat", "bbox": list(box)} for box in boxes])
+    answer = json.dumps([{"label": "cat", "bbox": list(box)} for box in boxes])
     return replace(row(name, path, "Find cat", answer=answer), task="voc")
 
 
@@ -80,7 +79,7 @@ def test_targets_that_shrink_to_nothing_are_refused_and_tiles_train(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--image_transforms", "crop", "flip"]])
 def test_tiles_are_fresh_some_are_empty_and_their_boxes_lie_on_the_object(tmp_path, flags):
     path, (cat,) = marked(tmp_path / "cat.png", random.Random(2), ["cat"])
-    rows = [detection("tiled", path, cat["bbox"]), row("whole", path, "Is it?", answer="yes")]
+    rows = [detection("tiled", path, cat.bbox), row("whole", path, "Is it?", answer="yes")]
     policy = make_policy(LFM2, "--tile_size", 48, *flags)
     loader, boxes = Loader(rows, DataOrder(rows, 2, 0), policy, range(0), Rewards(policy.args)), []
     whole = policy.encoder.encode_all(rows[1:])[0].images[0].pil.tobytes()
