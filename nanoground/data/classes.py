@@ -7,12 +7,11 @@ from typing import Any
 
 from nanoground.data.phrasings import listed_in
 from nanoground.data.rows import Row, as_written
-from nanoground.data.wording import labels_of
+from nanoground.data.wording import MOST_CLASSES, labels_of
 from nanoground.errors import UserError
 from nanoground.files import read_json
 
 DETECTION_TASKS = ("voc", "coco", "yolo")  # their labels name every object, so what has no box is absent
-MOST_CLASSES = 100  # in rows with no summary. More labels than this are referring expressions
 
 
 def is_tiled(row: Row) -> bool:

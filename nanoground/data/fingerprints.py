@@ -79,7 +79,7 @@ def fingerprint(path: str, turns: Iterable[Image.Transpose] = ()) -> bytes:
     entries = []
     for whole, thumbnail in views:
         pixels = int.from_bytes(hashlib.sha256(repr(whole.size).encode() + whole.tobytes()).digest()[:8])
-        entries.append((pixels, *facts, _phash(thumbnail) if _can_hash() else 0, np.ravel(thumbnail.reduce(16))))
+        entries.append((pixels, *facts, _phash(thumbnail) if _can_hash() else 0, list(thumbnail.reduce(16).tobytes())))
     return np.array(entries, FINGERPRINT).tobytes()
 
 
@@ -133,7 +133,7 @@ def _look_the_same(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
     mine, theirs = np.flatnonzero(photos["area"]), np.unique(among["pixels"], return_index=True)[1]
     theirs = theirs[among["area"][theirs] > 0]
     found = [np.zeros(0, int)]  # each pair as one number
-    for way in range(17) if len(theirs) else ():
+    for way in range(17) if len(mine) and len(theirs) else ():
         (mine, my_hashes, my_keys), (theirs, hashes, keys) = _sorted(photos, mine, way), _sorted(among, theirs, way)
         places = np.searchsorted(keys, my_keys)
         for step in range(-_WINDOW, _WINDOW + 1):

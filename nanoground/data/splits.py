@@ -78,6 +78,9 @@ class Splitter:
         pairs = [pair for shot in self.shots.values() for pair in videos.neighbours(shot)]
         self.neighbours = np.array(pairs, int).reshape(-1, 2).T
 
+    def original_of(self, path: str) -> int:
+        return self.original[self.numbers[path]]
+
     def load(self, indices: Iterable[int]) -> Iterator[Example]:
         for index in indices:
             self.spool.seek(self.offsets[index])
@@ -91,20 +94,18 @@ class Splitter:
 
     def exclude(self, files: Sequence[str]) -> None:
         """Leave out the examples that show a photo of these evaluation files."""
-        for file in files:
-            rows = {image: row.where for row in read_rows(file, check_images=False) for image in row.images}
-            views, paths = fingerprints.every_view(rows, self.check_images)
-            known = {path for path, view in zip(paths, views) if view["file_size"] or view["name"]}
-            if unknown := [path for path in rows if path not in known]:
-                warn(
-                    f"--exclude {file}: {len(unknown):,} of its {len(rows):,} photos were not read and have no COCO "
-                    f"id, so copies of them cannot be recognised (first: {unknown[0]})"
-                )
-            theirs, ours = fingerprints.copies(views, self.photos)
-            where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
-            found = np.isin(self.original, list(where))
-            self.excluded_photos |= {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
-            self._leave_out(np.unique(self.user[found[self.used]]), EXCLUDED)
+        rows = {image: row.where for file in files for row in read_rows(file, False) for image in row.images}
+        views, paths = fingerprints.every_view(rows, self.check_images)
+        if unknown := rows.keys() - {path for path, view in zip(paths, views) if view["file_size"] or view["name"]}:
+            warn(
+                f"--exclude: {len(unknown):,} of its {len(rows):,} photos were not read and have no COCO id, "
+                f"so copies of them cannot be recognised (first: {min(unknown)})"
+            )
+        theirs, ours = fingerprints.copies(views, self.photos)
+        where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
+        found = np.isin(self.original, list(where))
+        self.excluded_photos = {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
+        self._leave_out(np.unique(self.user[found[self.used]]), EXCLUDED)
 
     def follow_own_splits(self, val_as_test: bool) -> None:
         """Unless there is only one. Of the copies of a photo, those in the last of train, val and test stay."""
@@ -128,7 +129,7 @@ class Splitter:
         rank = np.array([("", *OWN_SPLITS).index(place) for place in self.places])
         highest = np.zeros(len(self.photos), int)
         np.maximum.at(highest, original, rank)
-        self._leave_out(np.flatnonzero(rank == 0), "photo that is in none of the data set's splits")
+        self._leave_out(np.flatnonzero(rank == 0), "photo that is in none of the data set's splits; list it in one")
         self._leave_out(np.flatnonzero(rank < highest[original]), "photo that is held out too, or a copy of one")
 
     def assign(self, shares: dict[str, float], seed: int) -> dict[str, np.ndarray]:
@@ -140,9 +141,8 @@ class Splitter:
         with_videos = any(shares.get(split) for split in HELD_OUT)
         group = _groups(len(self.photos), self.copies, together, *[self.neighbours] * with_videos)
         dealt, of_example = np.unique(group[self.first_photo[free]], return_inverse=True)
-        draws = np.array(
-            [stable_hash(seed, key) % 2**53 / 2**53 for key in self._keys(group, with_videos)[dealt].tolist()]
-        )
+        keys = self._keys(group, with_videos)[dealt].tolist()
+        draws = np.array([stable_hash(seed, key) % 2**53 / 2**53 for key in keys])
         draws[np.bincount(group)[dealt] > HUGE_GROUP] = 1
         has_answer = np.isin(range(len(dealt)), of_example[self.answered[free]])
         fixed[free] = self._deal(draws, has_answer if has_answer.any() else ~has_answer, shares)[of_example]
@@ -173,11 +173,11 @@ class Splitter:
     def _deal(self, draws: np.ndarray, counts: np.ndarray, shares: dict[str, float]) -> np.ndarray:
         """The split of each draw from 0 to 1. One that would get no group that `counts` takes the nearest."""
         asked = [split for split in ("test", "val", "grpo", "sft") if shares.get(split)]  # so test ignores the others
-        asked = asked[: max(counts.sum() - 1, 0)][: len(asked) - 1] + asked[-1:]
+        asked = asked[:-1][: max(counts.sum() - 1, 0)] + asked[-1:]  # with too few groups, training has the first
         order = np.argsort(draws, kind="stable")
         counted, least = np.flatnonzero(counts[order]), np.arange(1, len(asked))
         cuts = np.searchsorted(draws[order], np.cumsum([shares[split] for split in asked[:-1]]))
-        before = np.searchsorted(counted, cuts)
+        before = np.searchsorted(counted, cuts)  # must grow by at least one from cut to cut, and leave one over
         needed = np.maximum.accumulate(np.maximum(before - least, 0)).clip(max=len(counted) - len(asked)) + least
         if (needed != before).any():
             self.notes.append("a split that drew nothing took a group from the next, which may move as the set grows")

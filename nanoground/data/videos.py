@@ -9,8 +9,8 @@ import numpy as np
 
 from nanoground.data.fingerprints import ROBOFLOW_NAME, bits_apart, coco_id
 
-_NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)")
-_VIDEO_WORD = re.compile(r"(?<![a-z])(mp4|m4v|avi|mov|mkv|webm|mpe?g|wmv|frame|video|vid|clip)(?![a-z])")
+_NUMBERED = re.compile(r"(.*frame[ _-]?|.*?(?=\d+\D*$))(\d{1,18})(.*)")  # the last number, unless one is the frame's
+_VIDEO_WORD = re.compile(r"video|frame|(?<![a-z])(avi|mov|mkv|webm|mpe?g|wmv|vid|clip)(?![a-z])")
 _SPLIT_FOLDER = re.compile(r"/(train(ing)?|val(id|idation)?|test(ing)?)(?=/)", re.IGNORECASE)
 MIN_ALIKE = 6  # pairs of frames, before their look alone makes a video
 

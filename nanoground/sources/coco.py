@@ -20,7 +20,7 @@ from nanoground.sources.own_splits import split_named
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 
-def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
+def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], list[str]]:
     """The photos, and the classes in the order of their ids. A folder may hold a file for each split."""
     photos: list[Photo] = []
     categories: list[tuple[str, str]] = []

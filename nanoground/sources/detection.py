@@ -6,7 +6,8 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from nanoground.data import phrasings
@@ -38,49 +39,49 @@ class Photo:
     in_pixels: bool = True  # or else its boxes are in 0-1
     labelled: bool = True  # whether anybody has said what is in it, even if that is nothing
     absent: set[str] | None = None  # LVIS labels only some classes in a photo, and lists those known to be absent
+    # Filled in by DetectionSet, in 0-1. `boxes` has each class that is present, if only as a crowd or a broken box.
+    boxes: dict[str, list[Box]] = field(default_factory=dict, init=False)
+    exact: list[Annotation] = field(default_factory=list, init=False)
+
+    def example(self, task: str, row_id: str, label: str, answer: list[Box]) -> Example:
+        origin: dict = {"where": self.where, "coco_id": self.coco_id, "split": self.split}
+        return Example(row_id, task, [self.path], sorted(answer), label, **origin)
+
+    def all_boxes(self) -> list[Box]:
+        return [box for found in self.boxes.values() for box in found]
 
 
-@dataclass(slots=True)
-class _Labelled:
-    photo: Photo
-    boxes: dict[str, list[Box]]  # by each class that is present, if only as a crowd or a broken box
-    exact: list[Annotation]
-
-
-Reader = Callable[[Path, Path | None, Tally, bool], tuple[list[Photo], list[str]]]  # photos, and declared classes
+Reader = Callable[[Path, Path | None, Tally], tuple[list[Photo], list[str]]]  # photos, and declared classes
 
 
 class DetectionSet:
     """It yields an example for each photo, to be dealt to a split. `questions` then makes that split's rows."""
 
     def __init__(self, reader: Reader, args: argparse.Namespace, folder: Path, tally: Tally) -> None:
-        self.args, self.task, self.tally = args, args.source, tally
-        photos, declared = reader(Path(args.input), args.images, tally, args.keep_splits)
+        self.args, self.task, self.at_once, self.tally = args, args.source, args.ask == "all", tally
+        photos, declared = reader(Path(args.input), args.images, tally)
         names = Counter(one.name for photo in photos for one in photo.objects)
         self.class_of, self.classes = wanted_classes(names, declared, args.labels, args.keep_case, self.task, tally)
-        self.photos: dict[tuple[str, str], _Labelled] = {}  # by path and own split
+        self.photos: dict[tuple[str, str], Photo] = {}  # by path and own split
         scored = {photo.split for photo in photos if photo.labelled}.intersection(HELD_OUT)
         for entries in _by_file(photos, self.task, tally):
-            labelled = args.unlabelled_as_background or any(entry.labelled for entry in entries)
-            one = _Labelled(replace(entries[0], labelled=labelled), {}, [])
-            if not labelled and one.photo.split not in scored:
-                tally.skip(self.task, UNLABELLED, f"{one.photo.where}: {one.photo.name}".removesuffix(": "))
+            one = entries[0]
+            one.labelled = args.unlabelled_as_background or any(entry.labelled for entry in entries)
+            if not one.labelled and one.split not in scored:
+                tally.skip(self.task, UNLABELLED, one.path)
                 continue
             try:
                 for photo in entries:
                     self._add_boxes(one, photo)
-                self.photos[one.photo.path, one.photo.split] = one
+                self.photos[one.path, one.split] = one
             except UserError as error:
                 tally.reject(self.task, "photo that is unreadable or does not fit its boxes", f"{photo.where}: {error}")
 
     def __iter__(self) -> Iterator[Example]:
-        for one in self.photos.values():
-            photo, boxes = one.photo, [box for found in one.boxes.values() for box in found]
-            origin: dict = {"where": photo.where, "coco_id": photo.coco_id, "split": photo.split}
-            yield Example(photo.id, self.task, [photo.path], sorted(boxes), **origin)
+        return (photo.example(self.task, photo.id, "", photo.all_boxes()) for photo in self.photos.values())
 
-    def _add_boxes(self, one: _Labelled, photo: Photo) -> None:
-        """In 0-1 of the upright image."""
+    def _add_boxes(self, one: Photo, photo: Photo) -> None:
+        """To `one`, the first entry for a file, those of `photo`, an entry for the same file."""
         task, tally, box_frame = self.task, self.tally, self.args.box_frame if photo.objects else "upright"
         if photo.in_pixels:
             frame = frame_of(photo.path, photo.stated_size, box_frame, task, photo.where, tally)
@@ -115,55 +116,45 @@ class DetectionSet:
 
     def questions(self, examples: Iterable[Example], file: Path, splitter: Splitter) -> tuple[list[Example], dict]:
         """The rows of the split that `file` is for, and its entry in summary.json. A held-out one gets its labels."""
-        photos: dict[str, tuple[Example, _Labelled]] = {}  # by id
-        for example in {(one.images[0], *one.answer): one for one in examples}.values():  # two splits may name a photo
-            one = self.photos[example.images[0], example.split]
-            if one.photo.labelled or splitter.own.get(example.split) == file.stem:  # its protocol scores them
-                photos[f"{example.split}/{example.id}" if example.id in photos else example.id] = example, one
-            else:
-                self.tally.skip(self.task, UNLABELLED, example.where)
-
+        photos: dict[str, Photo] = {}  # by id
         present: dict[int, set[str]] = {}  # in any copy of a photo
-        originals = {name: splitter.original[splitter.numbers[one.photo.path]] for name, (_, one) in photos.items()}
-        for name, (_, one) in photos.items():
-            present.setdefault(originals[name], set()).update(one.boxes)
-        asked: dict[str, dict[str, tuple[str, list[Box]]]] = {name: {} for name in photos}
-        absent: dict[str, list[str]] = {}
-        for name, (example, one) in photos.items():
-            absent[name] = self._absent(one.photo, present[originals[name]])
-            if self.args.ask == "class":
-                asked[name] = {label: (label, sorted(boxes)) for label, boxes in one.boxes.items() if boxes}
-                continue
-            unboxed = set(self.class_of.values()).difference(absent[name], (box.label for box in example.answer))
-            query = phrasings.all_objects([label for label in self.classes if label not in unboxed])
-            asked[name] = {"all": (query, example.answer)} if example.answer else {}
-            absent[name] = [] if example.answer or unboxed else [query]
+        for example in {(one.images[0], *one.answer): one for one in examples}.values():  # two splits may name a photo
+            photo = self.photos[example.images[0], example.split]
+            if photo.labelled or splitter.own.get(photo.split) == file.stem:  # the set's own protocol scores it
+                photos[f"{photo.split}/{photo.id}" if photo.id in photos else photo.id] = photo
+                present.setdefault(splitter.original_of(photo.path), set()).update(photo.boxes)
+            else:
+                self.tally.skip(self.task, UNLABELLED, photo.path)
 
+        asked = {name: self._asked(photo, present[splitter.original_of(photo.path)]) for name, photo in photos.items()}
         share = NEGATIVES if self.args.negatives is None else self.args.negatives
-        pool, wanted = sum(map(len, absent.values())), math.ceil(share * sum(map(len, asked.values())))
-        chosen = set(random.Random(self.args.seed).sample(range(pool), min(pool, wanted)))
-        for number, (name, label) in enumerate((key, own) for key in absent for own in absent[key]):
-            if number in chosen:
-                asked[name]["all" if self.args.ask == "all" else label] = label, []
-
-        rows, empty, relative = [], [], relative_to(file.parent)
-        for name, (example, _) in photos.items():
-            for key, (label, answer) in sorted(asked[name].items()):
-                rows.append(replace(example, id=f"{name}/{key}", label=label, answer=answer))
-            if not asked[name]:
-                self.tally.skip(self.task, "photo with no box of a wanted class", example.where)
-                empty.append(relative(example.images[0]))
+        positives, pool = (sum(len(both[side]) for both in asked.values()) for side in (0, 1))
+        chosen = set(random.Random(self.args.seed).sample(range(pool), min(pool, math.ceil(share * positives))))
+        numbers, rows, empty, relative = count(), [], [], relative_to(file.parent)
+        for name, photo in photos.items():
+            answers, absent = asked[name]
+            answers |= {query: [] for query in absent if next(numbers) in chosen}
+            for query, answer in sorted(answers.items()):
+                rows.append(photo.example(self.task, f"{name}/{'all' if self.at_once else query}", query, answer))
+            if not answers:
+                self.tally.skip(self.task, "photo with no box of a wanted class", photo.where)
+                empty.append(relative(photo.path))
         entry = {"photos": len(photos), "boxes": sum(len(row.answer) for row in rows), "negatives": len(chosen)}
         if file.stem not in HELD_OUT:
             return rows, entry
-        labels = {one.photo.path: one.exact for _, one in photos.values()}
-        write_labels(file.with_suffix(".labels.json"), labels, self.classes)
+        write_labels(file.with_suffix(".labels.json"), {one.path: one.exact for one in photos.values()}, self.classes)
         return rows, entry | {"empty_photos": empty}
 
-    def _absent(self, photo: Photo, present: set[str]) -> list[str]:
-        """Only a class that has a box somewhere in the set: nobody may have labelled the others."""
+    def _asked(self, photo: Photo, present: set[str]) -> tuple[dict[str, list[Box]], list[str]]:
+        """The queries that have boxes, and those whose true answer is []. A class with no box in the set has none."""
         known = (name for name in self.class_of if photo.labelled and (photo.absent is None or name in photo.absent))
-        return [label for label in dict.fromkeys(map(self.class_of.__getitem__, known)) if label not in present]
+        absent = [label for label in dict.fromkeys(self.class_of[name] for name in known) if label not in present]
+        answers = {label: boxes for label, boxes in photo.boxes.items() if boxes}
+        if not self.at_once:
+            return answers, absent
+        unboxed = set(self.class_of.values()).difference(absent, answers)  # to ask for these would deny them
+        query = phrasings.all_objects([label for label in self.classes if label not in unboxed])
+        return ({query: photo.all_boxes()}, []) if answers else ({}, [] if unboxed else [query])
 
 
 def is_true(flag: object) -> bool:

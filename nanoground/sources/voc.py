@@ -23,7 +23,7 @@ from nanoground.sources.photo_index import PhotoIndex, files_under
 MAX_XML_BYTES = 10_000_000
 
 
-def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
+def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], list[str]]:
     """Read every annotation under `source`. Photos are looked for under `images`, or else around the annotations."""
     parser = require("defusedxml.ElementTree", "--source voc")
     if not source.exists():
@@ -32,7 +32,7 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> 
     root = source if source.is_dir() else source.parent
     files = files_under(source, [".xml"]) if source.is_dir() else [source]
     index = PhotoIndex.around(root, images)
-    splits = splits_of(files, root, tally) if keep_splits else {file: [""] for file in files}
+    splits = splits_of(files, root, tally)
 
     photos = []
     for file in files:

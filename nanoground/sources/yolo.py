@@ -20,7 +20,7 @@ from nanoground.sources.photo_index import files_under
 from nanoground.sources.yolo_config import Config, read_config
 
 
-def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> tuple[list[Photo], list[str]]:
+def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], list[str]]:
     """The photos, and the classes in the order of their numbers. `source` is a data.yaml or its folder."""
     config = read_config(source, tally)
     splits: dict[str, list[str]] = {}  # of each photo
@@ -45,7 +45,7 @@ def read(source: Path, images: Path | None, tally: Tally, keep_splits: bool) -> 
             tally.reject("yolo", "unreadable label file, with its photo", str(error))
             continue
         photo = Photo(photo_id, path, (0, 0), file or path, objects, in_pixels=False, labelled=bool(file))
-        photos += [replace(photo, split=split) for split in (splits[path] if keep_splits else [""])]
+        photos += [replace(photo, split=split) for split in splits[path]]
     _refuse_poses(polygons if config.keypoint_values is None else {})
     return photos, [name for names in config.names.values() for name in names.values()]
 

@@ -120,6 +120,12 @@ def test_frames_are_known_by_their_look_where_no_name_says_video(tmp_path):
     assert copies_and_videos(pans("stills", 1, 30)) == (0, [])
 
 
+@pytest.mark.parametrize("name", ["{}/frame_{:06d}", "{}.MOV-{}_jpg.rf.a1", "{}_frame{}_cam1", "{}/myvideo {} (left)"])
+def test_a_name_can_say_video(name):
+    splits = assign([[name.format(video, 30 * frame)] for video in "abcdefghij" for frame in range(10)])
+    assert sum(len({int(e.id) // 10 for e in examples}) for examples in splits.values()) == 10
+
+
 def test_the_frames_of_a_tracking_video_stay_together_though_no_row_shares_one():
     rows = [
         [f"got/{video}/{frame:08d}" for frame in (start, start + 10)] for video in range(30) for start in (1, 21, 41)

@@ -194,7 +194,7 @@ def test_voc_follows_its_lists_and_counts_what_is_in_none(tmp_path, lists, expec
     splits, summary = prepare(tmp_path / "out", "voc", *flags)
     found = {split: "".join(names) for split, names in photos_of(splits).items()}
     assert (found["sft"], found.get("val"), found["test"]) == expected
-    assert counts(summary) == {"photo that is in none of the data set's splits": 1}
+    assert counts(summary) == {"photo that is in none of the data set's splits; list it in one": 1}
     write(tmp_path / "ImageSets/Main/train.txt", "0\n9")
     assert "train.txt, line 2: there is no annotation 9.xml" in str(prepare(tmp_path / "again", "voc", *flags)[1])
 
