@@ -1,6 +1,5 @@
 """The one way a photo is read, so that preparation, training, rollouts and reports see the same pixels."""
 
-import hashlib
 import io
 import re
 import struct
@@ -88,12 +87,6 @@ def check_image(path: str | Path) -> None:
     with _opened(path) as image:
         image.draft(None, (1, 1))
         image.load()
-
-
-def pixel_hash(path: str | Path) -> bytes:
-    """Equal for two files that show the same pixels, whatever their names, formats and metadata."""
-    image = load_image(path)
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:12]
 
 
 def holds_image(cell: object) -> bool:

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from nanoground.data import images
-from nanoground.data.images import check_image, image_size, load_image, pixel_hash
+from nanoground.data.images import check_image, image_size, load_image
 from nanoground.errors import UserError
 from tests.data_helpers import photo
 
@@ -70,8 +70,3 @@ def test_a_pngs_exif_may_stand_after_its_pixels(tmp_path):
 def test_a_float_photo_just_over_a_usual_range_is_not_black(tmp_path, peak, white):
     Image.fromarray(np.array([[0.4 * white, peak]], np.float32)).save(tmp_path / "a.tif")
     assert load_image(tmp_path / "a.tif").getpixel((0, 0)) == (102, 102, 102)
-
-
-def test_the_pixel_hash_sees_through_the_file_format(tmp_path):
-    first, same, other = photo(tmp_path / "a.png"), photo(tmp_path / "b.bmp"), photo(tmp_path / "c.png", seed=1)
-    assert pixel_hash(first) == pixel_hash(same) != pixel_hash(other)

@@ -15,7 +15,7 @@ from PIL import Image
 import prepare_data
 from nanoground.data.chats import text_of
 from nanoground.data.examples import Tally, to_row
-from nanoground.data.images import pixel_hash
+from nanoground.data.images import load_image
 from nanoground.data.phrasings import format_hint
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
@@ -131,7 +131,7 @@ def test_a_trainer_names_the_command_that_gives_the_same_pixels_and_box(tmp_path
     prepare_data.main([*command, "--no-format_hint", *(["--boxes_in", scale] if scale else [])])
     (one,) = read_rows(f"{command[-1]}/sft.parquet")
     assert (question(one), one.solution) == ("Find cat", TARGET) and one.prompt[0]["content"][0]["type"] == "image"
-    assert [pixel_hash(path) for path in one.images] == [pixel_hash(tmp_path / "a.png")]
+    assert [load_image(path) for path in one.images] == [load_image(tmp_path / "a.png")]
 
 
 def test_a_slip_in_a_row_of_ours_names_no_converter(save):

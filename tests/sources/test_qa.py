@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from nanoground.data.images import pixel_hash
+from nanoground.data.images import load_image
 from nanoground.errors import UserError
 from tests.data_helpers import by_id, counts, go_offline, photo, prepare, question, write
 
@@ -31,7 +31,7 @@ def test_geometry3k_schema(tmp_path, datasets):
         table.to_parquet(tmp_path / "geo" / "data" / f"{split}-00000-of-00001.parquet")
     (row,) = convert(tmp_path, tmp_path / "geo", "--split", "test", out="test")
     assert (question(row), row.solution) == ("Find $x$.", "2")
-    assert pixel_hash(row.images[0]) == pixel_hash(tmp_path / "0.png")
+    assert load_image(row.images[0]) == load_image(tmp_path / "0.png")
     rows = convert(tmp_path, tmp_path / "geo", "--exclude", tmp_path / "test" / "grpo.parquet")
     assert [row.id for row in rows] == ["train/1", "train/2"]
     with pytest.raises(UserError, match="no split 'dev'; give --split one of train, test"):
