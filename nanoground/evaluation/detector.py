@@ -2,22 +2,21 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nanoground import flags
+from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.images import IMAGE_SUFFIXES, image_size
 from nanoground.data.rows import Row
 from nanoground.data.wording import SLOT, Wording
 from nanoground.errors import UserError, warn
-from nanoground.evaluation.answers import AnswerReader, Completion
+from nanoground.evaluation.answers import Completion
+from nanoground.evaluation.boxes import detections
 from nanoground.evaluation.detection import ClassNames
 from nanoground.evaluation.inference import Predictor
-from nanoground.model.loading import ModelSource
-from nanoground.model.settings import Settings
-from nanoground.rewards.text import Tags
 from nanoground.sources.photo_index import files_under
 from nanoground.utils import valid_box
 
@@ -27,8 +26,8 @@ NAMED = 20  # bad photos that are named on the terminal
 
 def add_detector_flags(parser: flags.Parser) -> None:
     add, more = parser.group("the answers")
-    add("--model", required=True, help="a hub name, or a folder such as a run's final/")
-    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens in an answer")
+    add("--model", required=True, help="a hub name, or a folder such as a run's best/")
+    add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, or 256)")
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
     more("--think_tag", help="name of the tag around the reasoning before an answer (default: think)")
     more("--answer_tag", help="name of the tag around an answer, if it has one (default: answer)")
@@ -63,9 +62,12 @@ class Counts:
     below_min_score: int = 0
     invalid_boxes: int = 0  # items that are no box, beside those that are
     unknown_labels: int = 0  # boxes of a model that answers for all classes at once, whose label is none of them
-    truncated: int = 0
+    repeated_boxes: int = 0
+    truncated: int = 0  # answers that reached the length limit
+    looped: int = 0  # answers that were ended early
     unreadable: Counter[str] = field(default_factory=Counter)
     bad_photos: dict[str, str] = field(default_factory=dict)  # with the cause
+    incomplete_photos: list[str] = field(default_factory=list)  # with a cut or unreadable answer: boxes may be missing
 
 
 @dataclass
@@ -81,17 +83,14 @@ class _Rows(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         photo, question = divmod(index, len(self.asked))
-        return self.wording.row(str(index), [self.photos[photo]], self.asked[question])
+        row = self.wording.row(str(index), [self.photos[photo]], self.asked[question])
+        return replace(row, task=DETECTION_TASKS[0])
 
 
 class Detector:
     def __init__(self, args: flags.Args):
         flags.check_flags(args)
-        self.args, self.reader = args, AnswerReader(Tags.of(args), args.lenient)
-        native = ModelSource(args.model, args.seed).family.native_prompt()
-        if args.native_prompt is None and not args.box_format and not Settings.of(args, native=native).tuned:
-            args.native_prompt = bool(native)
-        self.predictor = Predictor(args)
+        self.args, self.predictor = args, Predictor(args)
         self.settings = self.predictor.settings
         self.classes, self.names = list(self.settings.classes), ClassNames(self.settings.classes)
         self.counts = Counts()  # of the latest call
@@ -113,12 +112,12 @@ class Detector:
 
     def predict(
         self, images: str | Path | Sequence[str | Path], queries: str | Sequence[str] = (), min_score: float = 0.0
-    ) -> Iterator[Line]:
+    ) -> Generator[Line, None, None]:
         """A line for each photo and query, as the answers come. A photo that cannot be read is counted in `counts`."""
         photos, _ = find_photos([images] if isinstance(images, str | Path) else images)
         queries = self.queries(queries)
         # A model that was taught one question for all classes is asked that, and its boxes are sorted by their labels.
-        at_once = self.settings.ask == "all" and set(queries) <= set(self.classes)
+        at_once = self.settings.wording.at_once(queries, self.classes)
         if self.settings.ask == "all" and not at_once:
             warn("the model was trained with --ask all, and is now asked for each query alone")
         if self.classes and self.settings.question is None:
@@ -128,31 +127,40 @@ class Detector:
 
         answers = self.predictor.stream(_Rows(self.settings.wording, photos, asked))
         for photo, *own in zip(photos, *[answers] * len(asked), strict=True):
-            if cause := next((str(one) for one in own if isinstance(one, UserError)), None):
-                self.counts.bad_photos[photo] = cause
+            try:
+                if errors := [one for one in own if isinstance(one, UserError)]:
+                    raise errors[0]
+                size = image_size(photo)  # it may have gone since it was answered
+            except UserError as error:
+                self.counts.bad_photos[photo] = str(error)
                 if len(self.counts.bad_photos) <= NAMED:
-                    warn(f"passing over {photo}: {cause}")
+                    warn(f"passing over {photo}: {error}")
                 continue
+            found = [self._boxes(one, None if at_once else query, size, min_score) for one, query in zip(own, asked)]
             self.counts.photos += 1
-            size = image_size(photo)
-            for number, completion in enumerate(own):
-                boxes, remarks = self._boxes(completion, None if at_once else queries[number], size, min_score)
-                for query in queries if at_once else [queries[number]]:
-                    kept = [box for box in boxes if box["label"] == query]
-                    self.counts.boxes += len(kept)
-                    yield {"image": photo, "width": size[0], "height": size[1], "query": query, "boxes": kept} | remarks
+            self.counts.incomplete_photos += [photo] * any(remarks for _, remarks in found)
+            for query, (boxes, remarks) in zip(queries, found * len(queries) if at_once else found):
+                kept = [box for box in boxes if box["label"] == query]
+                self.counts.boxes += len(kept)
+                yield {"image": photo, "width": size[0], "height": size[1], "query": query, "boxes": kept} | remarks
 
     def _boxes(
         self, completion: Completion, query: str | None, size: tuple[int, int], min_score: float
     ) -> tuple[list[dict], dict[str, Any]]:
         """An answer's boxes, read as evaluate.py reads them; and what was wrong with the answer, if anything."""
-        reading, counts, boxes = self.reader.read(completion), self.counts, []
-        counts.truncated += completion.truncated
+
+        def class_of(item: dict) -> str | None:
+            return query or self.names.find(item.get("label"))
+
+        (reading, repeats), counts, boxes = detections(completion, self.predictor.reader, class_of), self.counts, []
+        counts.repeated_boxes += repeats
+        counts.truncated += completion.truncated and not completion.looped
+        counts.looped += completion.looped
         counts.invalid_boxes += reading.invalid
         for item, score in zip(reading.items or (), reading.scores or (), strict=True):
             if not (box := valid_box(item)):
                 continue
-            if not (label := query or self.names.find(item.get("label"))):
+            if not (label := class_of(item)):
                 counts.unknown_labels += 1
             elif score is not None and score < min_score:
                 counts.below_min_score += 1
@@ -160,6 +168,7 @@ class Detector:
                 pixels = [round(value * size[i % 2], 4) for i, value in enumerate(box)]
                 boxes.append({"label": label, "bbox": pixels, "score": score})
         remarks: dict[str, Any] = {"truncated": True} if completion.truncated else {}
+        remarks |= {"looped": True} if completion.looped else {}
         if reading.unreadable:
             counts.unreadable[reading.unreadable] += 1
             remarks |= {"unreadable": reading.unreadable, "completion": str(completion)}

@@ -2,18 +2,21 @@
 
 import json
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from nanoground.data.wording import SLOT, Wording
-from nanoground.errors import UserError
+from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Reading
 from nanoground.evaluation.detector import Line
 from nanoground.evaluation.report import build_report
 from nanoground.evaluation.scores import Graded
 from nanoground.files import replacing
+
+CUT = "the answer did not end, so boxes may be missing"
 
 
 def common_folder(places: Sequence[str | Path]) -> str:
@@ -27,8 +30,13 @@ def _photos(detections: Path) -> Iterator[Line]:
     with open(detections, encoding="utf-8") as file:
         for _, group in groupby(map(json.loads, file), key=lambda line: line["image"]):
             lines = list(group)
-            unreadable = {line["query"]: line for line in lines if "unreadable" in line}
-            yield lines[0] | {"boxes": [box for line in lines for box in line["boxes"]], "unreadable": unreadable}
+            faulty = [line for line in lines if "truncated" in line or "unreadable" in line]
+            yield lines[0] | {"boxes": [box for line in lines for box in line["boxes"]], "faulty": faulty}
+
+
+def _labelled(detections: Path) -> Iterator[Line]:
+    """Less those whose cut or unreadable answers left no box: every tool would take them for empty photos."""
+    return (photo for photo in _photos(detections) if photo["boxes"] or not photo["faulty"])
 
 
 def _in_unit(box: dict, photo: Line) -> list[float]:
@@ -41,7 +49,7 @@ def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) 
     categories = [{"id": number, "name": name, "supercategory": ""} for name, number in ids.items()]
     images: list[dict] = []
     annotations: list[dict] = []
-    for image, photo in enumerate(_photos(detections), 1):
+    for image, photo in enumerate(_labelled(detections), 1):
         name = Path(os.path.relpath(photo["image"], root)).as_posix()
         images.append({"id": image, "file_name": name, "width": photo["width"], "height": photo["height"]})
         for box in photo["boxes"]:
@@ -55,30 +63,39 @@ def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) 
         json.dump(about | {"categories": categories, "images": images, "annotations": annotations}, file)
 
 
-def _label_name(photo: str, root: str) -> Path:
-    return Path(os.path.relpath(photo, root)).with_suffix(".txt")
+def _yolo_name(photo: str, root: str) -> Path:
+    """YOLO finds a label by turning the last folder called images into labels, so there may be only one of either."""
+    parts = Path(os.path.relpath(photo, root)).parts
+    return Path(*(f"{part}_" if part in ("images", "labels") else part for part in parts))
 
 
 def check_yolo_names(photos: Sequence[str], root: str) -> None:
-    for name, count in Counter(str(_label_name(photo, root)) for photo in photos).most_common(1):
+    for name, count in Counter(str(_yolo_name(photo, root).with_suffix(".txt")) for photo in photos).most_common(1):
         if count > 1:
             raise UserError(f"--yolo: {count} photos would share the label file {name}; rename them")
 
 
 def write_yolo(detections: Path, folder: Path, root: str, classes: Sequence[str]) -> None:
-    """labels/ mirrors the photos' folders. A photo with no box has an empty file."""
-    for photo in _photos(detections):
+    """images/ and labels/ mirror the photos' folders. No links: Ultralytics rewrites some JPEGs in place."""
+    for photo in _labelled(detections):
+        if not os.path.exists(photo["image"]):
+            warn(f"--yolo: {photo['image']} has gone, and is left out")
+            continue
         lines = []
         for box in photo["boxes"]:
             x1, y1, x2, y2 = _in_unit(box, photo)
             numbers = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
             lines.append(f"{classes.index(box['label'])} " + " ".join(f"{value:.6f}" for value in numbers) + "\n")
-        path = folder / "labels" / _label_name(photo["image"], root)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(lines))
+        name = _yolo_name(photo["image"], root)
+        # The label first: after a full disk, a photo without its whole label file would pass for an empty one.
+        with replacing(folder / "labels" / name.with_suffix(".txt")) as partial:
+            partial.write_text("".join(lines))
+        with replacing(folder / "images" / name) as partial:
+            shutil.copyfile(photo["image"], partial)
     (folder / "classes.txt").write_text("".join(f"{name}\n" for name in classes), encoding="utf-8")
     names = json.dumps(list(classes), ensure_ascii=False)  # JSON is YAML
-    (folder / "data.yaml").write_text(f"nc: {len(classes)}\nnames: {names}\n", encoding="utf-8")
+    config = f"train: images\nval: images\nnc: {len(classes)}\nnames: {names}\n"  # Ultralytics requires both splits
+    (folder / "data.yaml").write_text(config, encoding="utf-8")
 
 
 def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: range) -> str:
@@ -86,13 +103,13 @@ def build_page(detections: Path, title: str, note: str, queries: Sequence[str], 
     graded = []
     for photo in (photo for number, photo in enumerate(_photos(detections)) if number in shown):
         row = Wording(False, question=SLOT).row(photo["image"], [photo["image"]], ", ".join(queries), answer="")
-        items, text = [], []
+        items: list[dict] = []
+        text = [f"{line['query']}: {line.get('completion', CUT)}" for line in photo["faulty"]]
         for box in photo["boxes"]:
             label = f"{box['label']} {box['score']:.2f}"
             items.append({"label": label, "bbox": [min(1.0, value) for value in _in_unit(box, photo)]})
             text.append(f"{label} {[round(value) for value in box['bbox']]}")
-        text += [f"{query}: {line['completion']}" for query, line in photo["unreadable"].items()]
-        cause = next((line["unreadable"] for line in photo["unreadable"].values()), None)
-        figures = {"lowest score": min(box["score"] for box in photo["boxes"])} if items else {}
-        graded.append(Graded(row, "\n".join(text) or "nothing found", None, Reading(items, cause), figures))
+        cause = next((line["unreadable"] for line in photo["faulty"] if "unreadable" in line), None)
+        metrics = {"lowest score": min(box["score"] for box in photo["boxes"])} if items else {}
+        graded.append(Graded(row, "\n".join(text) or "nothing found", None, Reading(items, cause), metrics))
     return build_report(title, {"": graded}, {}, len(graded), note)

@@ -2,23 +2,34 @@
 
 import gc
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import groupby, islice, product
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from tqdm import tqdm
 
+from nanoground.data.classes import is_tiled
+from nanoground.data.images import image_size, load_image
 from nanoground.data.prefetch import prefetch
-from nanoground.data.rows import Row
+from nanoground.data.rows import Row, batched
 from nanoground.errors import UserError, warn
-from nanoground.evaluation.answers import Completion
+from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
+from nanoground.evaluation.tiles import Window, cover, join
 from nanoground.flags import Args
 from nanoground.model.distributed import World
+from nanoground.model.loading import ModelSource
 from nanoground.model.policy import Policy, load_policy
 from nanoground.model.prompts import PromptEncoder
-from nanoground.model.samples import Prompt, Sample, Sampling
+from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
+from nanoground.model.settings import Settings
+from nanoground.rewards.text import Tags
 from nanoground.rollout.agreement import check_engine
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.start import start_engine
@@ -26,31 +37,71 @@ from nanoground.rollout.start import start_engine
 CHECKED_ROWS, CHECKED_TOKENS = 8, 64  # on which the engine is compared with the model: enough to reach the digits
 
 
+class Ask(NamedTuple):
+    """One prompt of a row. A row that is not tiled has no other."""
+
+    number: int
+    tile: Window | None = None
+    last: bool = True
+
+
+def _asks(rows: Sequence[Row], numbers: Iterable[int], tile_size: int) -> Iterator[Ask]:
+    """Neighbouring rows on one photo go through its tiles together, so that they share the decoding and the pixels."""
+    for photos, same in groupby(numbers, lambda i: tile_size and is_tiled(row := rows[i]) and row.images):
+        tiles = []
+        with suppress(UserError):  # reading the whole photo will say why
+            tiles = cover(image_size(photos[0]), tile_size) if photos else []
+        if len(tiles) > 1:
+            yield from (Ask(i, tile, tile == tiles[-1]) for tile, i in product(tiles, same))
+        else:
+            yield from map(Ask, same)
+
+
 @dataclass
 class _Chunks:
     rows: Sequence[Row]
     encoder: PromptEncoder
+    keep_pil: bool
+    photo: dict[str, Image.Image | str] = field(default_factory=dict)  # the latest one tiled, or what is wrong with it
 
-    def __getitem__(self, numbers: Sequence[int]) -> dict[int, Prompt | UserError]:
-        """By row number: the prompt, or why the row cannot be run."""
-        image = cache(self.encoder.encode_image)
-        results: dict[int, Prompt | UserError] = {}
-        for i in numbers:
+    def __getitem__(self, asks: Sequence[Ask]) -> dict[Ask, Prompt | UserError]:
+        """Each prompt, or why it cannot be run."""
+        image = cache(self._image)
+        results: dict[Ask, Prompt | UserError] = {}
+        for ask in asks:
             try:
-                results[i] = self.encoder.encode(row := self.rows[i], list(map(image, row.images)))
+                row = self.rows[ask.number]
+                results[ask] = self.encoder.encode(row, [image(path, ask.tile) for path in row.images])
             except UserError as error:
-                results[i] = error
+                results[ask] = UserError(str(error))  # its traceback would hold the photo
         return results
 
+    def _image(self, path: str, tile: Window | None) -> EncodedImage:
+        image = self.encoder.encode_image(path, lambda _: self._decoded(path).crop(tile) if tile else load_image(path))
+        image.path += f"#{tile}" if tile else ""  # the tree takes images of one path for the same pixels
+        return image if self.keep_pil or not self.encoder.family.on_tree else replace(image, pil=None)
 
-def _encoded(policy: Policy, rows: Sequence[Row], numbers: range) -> Iterator[dict[int, Prompt | UserError]]:
-    size = min(policy.args.rollout_batch_size, 128)
-    chunks = [numbers[i : i + size] for i in range(0, len(numbers), size)]
-    quiet = not policy.world.is_main or len(chunks) < 2
-    with tqdm(desc="answers", total=len(numbers), leave=False, disable=quiet) as bar:
-        for chunk in prefetch(_Chunks(rows, policy.encoder), chunks, policy.loader_workers):
+    def _decoded(self, path: str) -> Image.Image:
+        """Once for all of a photo's tiles, which may fill several chunks."""
+        if path not in self.photo:
+            self.photo.clear()
+            try:
+                self.photo[path] = load_image(path)
+            except UserError as error:
+                self.photo[path] = str(error)
+        if isinstance(photo := self.photo[path], str):
+            raise UserError(photo)
+        return photo
+
+
+def _encoded(
+    policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int = 0, keep_pil: bool = False
+) -> Iterator[dict[Ask, Prompt | UserError]]:
+    chunks = batched(_asks(rows, numbers, tile_size), min(policy.args.rollout_batch_size, 128))
+    with tqdm(desc="answers", total=len(numbers), leave=False, delay=2, disable=not policy.world.is_main) as bar:
+        for chunk in prefetch(_Chunks(rows, policy.encoder, keep_pil), chunks, policy.loader_workers):
             yield chunk
-            bar.update(len(chunk))
+            bar.update(sum(ask.last for ask in chunk))
 
 
 def _count_as_wrong(rows: Sequence[Row], results: Mapping[int, object]) -> int:
@@ -60,7 +111,7 @@ def _count_as_wrong(rows: Sequence[Row], results: Mapping[int, object]) -> int:
     return len(dropped)
 
 
-def _completion(encoder: PromptEncoder, sample: Sample) -> Completion:
+def _completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -> Completion:
     text, scales = encoder.decode(sample), encoder.boxes.scales([image.size for image in sample.prompt.images])
     scores = None
     if sample.prompt.images and not math.isnan(sum(sample.logprobs)):
@@ -68,24 +119,41 @@ def _completion(encoder: PromptEncoder, sample: Sample) -> Completion:
         scores = box_scores(pieces, sample.logprobs)
         if len(scores) != (boxes := len(FOUR_NUMBERS.findall(text))):  # as when an object has its key twice
             scores = [min(scores, default=LOWEST)] * boxes
-    return Completion(text, sample.truncated, scales, scores)
+    return Completion(text, sample.truncated, scales, scores, looped=sampling.loops(sample.ids))
 
 
-def _answers(engine: Engine, rows: Sequence[Row], numbers: range, limit: int) -> Iterator[Completion | UserError]:
+def _answers(
+    engine: Engine, rows: Sequence[Row], numbers: range, limit: int, reader: AnswerReader
+) -> Iterator[Completion | UserError]:
     """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
-    for chunk in _encoded(engine.policy, rows, numbers):
-        samples = iter(engine.generate([one for one in chunk.values() if isinstance(one, Prompt)], Sampling(limit)))
-        for one in chunk.values():
-            yield _completion(engine.policy.encoder, next(samples)) if isinstance(one, Prompt) else one
+    policy = engine.policy
+    pending: dict[int, dict] = defaultdict(dict)  # by row and tile
+    for chunk in _encoded(policy, rows, numbers, policy.settings.tile_size, engine.needs_pil):
+        results: dict[Ask, Any] = dict(chunk)
+        for of_boxes in (True, False):  # only boxes are ended where they loop: a table of zeros may be right
+            prompts = {ask: one for ask, one in chunk.items() if isinstance(one, Prompt) and _of_boxes(one) == of_boxes}
+            sampling = Sampling(limit, end_loops=of_boxes)
+            for ask, sample in zip(prompts, engine.generate(list(prompts.values()), sampling) if prompts else ()):
+                results[ask] = _completion(policy.encoder, sample, sampling)
+        for ask, result in results.items():
+            pending[ask.number][ask.tile] = result
+            if ask.last:
+                own = pending.pop(ask.number)
+                errors = [one for one in own.values() if isinstance(one, UserError)]
+                yield errors[0] if errors else join(own, reader) if ask.tile else result
+
+
+def _of_boxes(prompt: Prompt) -> bool:
+    return '"bbox"' in prompt.row.solution or "[]" in prompt.row.solution
 
 
 def generate_answers(engine: Engine, rows: Sequence[Row], args: Args) -> tuple[list[str], int]:
     """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
     world, limit = engine.policy.world, args.max_completion_length
     numbers = range(world.rank, len(rows), world.size)
-    own = dict(zip(numbers, _answers(engine, rows, numbers, limit), strict=True))
+    own = dict(zip(numbers, _answers(engine, rows, numbers, limit, AnswerReader(Tags.of(args), False)), strict=True))
     by_row = dict(world.gather([(i, one) for i, one in own.items() if isinstance(one, Completion)]))
-    if (cut := sum(text.truncated for text in by_row.values())) and world.is_main:
+    if (cut := sum(text.truncated and not text.looped for text in by_row.values())) and world.is_main:
         warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {limit}")
     return [by_row.get(i, "") for i in range(len(rows))], sum(world.gather([_count_as_wrong(rows, own)]))
 
@@ -94,7 +162,11 @@ class Predictor:
     """A model, loaded for evaluation."""
 
     def __init__(self, args: Args):
-        self.policy, self.args = load_policy(args, World()), args
+        self.reader, self.args = AnswerReader(Tags.of(args), args.lenient), args
+        native = ModelSource(args.model, args.seed).family.native_prompt()
+        if args.native_prompt is None and not args.box_format and not Settings.of(args, native=native).tuned:
+            args.native_prompt = bool(native)
+        self.policy = load_policy(args, World())
         self.settings = self.policy.settings
         self.engine: Engine | None = None
         self.dropped = 0
@@ -117,7 +189,7 @@ class Predictor:
     def _started(self, rows: Sequence[Row]) -> Engine:
         if self.engine is None:
             self.engine = start_engine(self.policy, self.args)
-            self._check(self.engine, [rows[i] for i in range(min(len(rows), CHECKED_ROWS))])
+            self._check(self.engine, rows)
         return self.engine
 
     def answer(self, rows: Sequence[Row]) -> list[str]:
@@ -126,10 +198,12 @@ class Predictor:
         return texts
 
     def stream(self, rows: Sequence[Row]) -> Iterator[Completion | UserError]:
-        return _answers(self._started(rows), rows, range(len(rows)), self.args.max_completion_length)
+        return _answers(self._started(rows), rows, range(len(rows)), self.args.max_completion_length, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
-        prompts = [prompt for prompt in self.policy.encoder.encode_all(rows) if isinstance(prompt, Prompt)]
+        asks = list(islice(_asks(rows, range(len(rows)), self.settings.tile_size), CHECKED_ROWS))
+        chunk = _Chunks(rows, self.policy.encoder, engine.needs_pil)[asks]
+        prompts = [one for one in chunk.values() if isinstance(one, Prompt)]
         samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.args.max_completion_length)))
         check_engine(self.policy, samples, self.args.max_logprob_gap)
 
@@ -139,8 +213,8 @@ class Predictor:
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
         for chunk in _encoded(policy, rows, range(len(rows))):
-            self.dropped += _count_as_wrong(rows, chunk)
-            prompts = {i: one for i, one in chunk.items() if isinstance(one, Prompt)}
+            self.dropped += _count_as_wrong(rows, {ask.number: one for ask, one in chunk.items()})
+            prompts = {ask.number: one for ask, one in chunk.items() if isinstance(one, Prompt)}
             places = [(i, j) for i in prompts for j in range(len(options[i]))]
             samples = [Sample(prompts[i], self._as_answer(prompts[i], options[i][j])) for i, j in places]
             for batch in policy.micro_batches(samples):

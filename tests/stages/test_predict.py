@@ -4,7 +4,10 @@ import contextlib
 import io
 import json
 import re
+import resource
+import shutil
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +15,19 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from scipy import ndimage
 
 import evaluate
 import predict
 import prepare_data
 from nanoground import load_detector
 from nanoground.data.chats import text_of
+from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.evaluation import inference
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.training.checkpoints import find_damage
-from tests.train_helpers import LFM2, QWEN, encode, make_policy, photo, row, rows_file, train
+from tests.train_helpers import LFM2, QWEN, encode, make_engine, make_policy, photo, row, rows_file, train
 
 CLASSES = ["dog", "cat"]
 RUN = ["--rollout", "transformers", "--dataloader_num_workers", "0"]
@@ -108,6 +113,26 @@ def scripted(export, monkeypatch, tmp_path):
     monkeypatch.setattr(inference.Predictor, "_check", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     return prompts_seen
+
+
+@pytest.fixture
+def answering(monkeypatch, tmp_path):
+    """Gives the engine a function from a prompt to its answer's text."""
+
+    def use(answer):
+        def generate(self, prompts, sampling):
+            samples, encoder = [], self.policy.encoder
+            for prompt in prompts:
+                ids = encoder.tokenizer.encode(answer(prompt), add_special_tokens=False) + encoder.stop_ids[:1]
+                ids = ids[: next((n for n in range(len(ids)) if sampling.loops(ids[:n])), None)][: sampling.max_tokens]
+                samples.append(self.sample(prompt, ids, [-0.01] * len(ids)))
+            return samples
+
+        monkeypatch.setattr(TransformersEngine, "generate", generate)
+
+    monkeypatch.setattr(inference.Predictor, "_check", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    return use
 
 
 def label(model, *flags, out="out"):
@@ -216,6 +241,96 @@ def test_a_stopped_run_keeps_and_exports_what_it_has(export, scripted, monkeypat
     )
 
 
+def test_a_full_disk_keeps_the_finished_photos(export, scripted):
+    whole = label(LFM2, "--images", export / "test", "--query", "cat", out="whole")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("whole/detections.jsonl").stat().st_size // 2, limits[1]))
+    try:
+        with pytest.raises(UserError, match="too large.* of 24 photos are kept in out/detections.jsonl") as error:
+            label(LFM2, "--images", export / "test", "--query", "cat")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    kept = lines_of("out/detections.jsonl")
+    assert len(kept) > 5 and kept == whole[: len(kept)] and f"boxes of {len(kept)} of" in str(error.value)
+
+
+def test_a_photo_that_goes_in_mid_run_is_counted_and_passed_over(answering, tmp_path):
+    photos = [photo(tmp_path, name) for name in "abc"]
+    answering(lambda _: Path(photos[1]).unlink(missing_ok=True) or "[]")
+    assert [line["image"] for line in label(LFM2, "--images", *photos, "--query", "cat")] == photos[::2]
+    summary = read("out/summary.json")
+    assert summary["photos"] == 2 and summary["complete"] and "is missing" in summary["bad_photos"][photos[1]]
+
+
+def test_cut_and_looped_answers_keep_their_boxes_and_the_yolo_folder_reads_back(answering):
+    crowd = [{"label": "cat", "bbox": [i / 50, 0.25, (i + 1) / 50, 0.75]} for i in range(50)]
+    answers = {"crowd": crowd, "loop": crowd[:2] + crowd[2:3] * 40, "none": [], "late": [{"label": "cat " * 4000}]}
+    Path("set/images").mkdir(parents=True)
+    for name in answers:
+        photo(Path("set/images"), name, (100, 100))
+    answering(lambda prompt: json.dumps(answers[Path(prompt.paths[0]).stem]))
+    flags = "--images", "set", "--query", "cat", "--yolo", "--max_completion_length", 400
+    cut, late, loop, none = label(LFM2, *flags)
+    assert cut["truncated"] and "looped" not in cut and 5 < len(cut["boxes"]) < 50
+    assert [box["bbox"] for box in cut["boxes"]] == [[2 * i, 25, 2 * i + 2, 75] for i in range(len(cut["boxes"]))]
+    assert loop["looped"] and [box["bbox"][0] for box in loop["boxes"]] == [0, 2, 4] and late["unreadable"]
+    summary = read("out/summary.json")
+    assert (summary["truncated"], summary["looped"]) == (1, 2) and summary["repeated_boxes"] >= 2
+    assert summary["incomplete_photos"] == [line["image"] for line in (cut, late, loop)] and "truncated" not in none
+
+    # The photo whose answer never came to a box is in neither export.
+    wanted = {"crowd": len(cut["boxes"]), "loop": 3, "none": 0}
+    assert [Path(image["file_name"]).stem for image in read("out/coco.json")["images"]] == list(wanted)
+    assert Path("out/data.yaml").read_text().startswith("train: images\nval: images\n")
+    copies = {path.stem: "/labels/".join(str(path).rsplit("/images/", 1)) for path in Path("out").rglob("*.png")}
+    assert {name: Path(path).with_suffix(".txt").read_text().count("\n") for name, path in copies.items()} == wanted
+    assert len(list(Path("set").rglob("*"))) == 5
+    shutil.rmtree("set")
+    prepare_data.main(["--source=yolo", "--input=out", "--shares", "100", "0", "0", "--negatives=1", "--output=data"])
+    assert {Path(one.images[0]).stem: len(json.loads(one.solution)) for one in read_rows("data/sft.parquet")} == wanted
+
+
+def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch):
+    """The engine boxes what is white in the pixels that it is sent."""
+    boxes = [[8, 8, 40, 24], [80, 72, 120, 112], [124, 72, 164, 112], [40, 140, 280, 180]]
+    for name, size, own in (("large", (300, 200), boxes), ("small", (64, 64), boxes[:1])):
+        image = Image.new("RGB", size)
+        for box in own:
+            image.paste("white", box)
+        image.save(f"{name}.png")
+
+    def white(prompt):
+        mask = np.asarray(prompt.images[0].pil.convert("L")) > 127
+        found = [[x.start, y.start, x.stop, y.stop] for y, x in ndimage.find_objects(ndimage.label(mask)[0])]
+        return json.dumps([{"label": "cat", "bbox": (box / np.tile(mask.shape[::-1], 2)).tolist()} for box in found])
+
+    def same(found, wanted):
+        return np.array(sorted(found)) == pytest.approx(np.array(sorted(wanted)), abs=1.1)
+
+    answering(white)
+    monkeypatch.setattr(TransformersEngine, "needs_pil", True)
+    decoded, load = [], inference.load_image
+    monkeypatch.setattr(inference, "load_image", lambda path: decoded.append(path) or load(path))
+    flags = "--tile_size", 128, "--max_completion_length", 999, "--rollout_batch_size", 5
+    lines = label(LFM2, "--images", "large.png", "small.png", "--query", "cat", "dog", *flags)
+    for line, wanted in zip(lines, [boxes, boxes, boxes[:1], boxes[:1]], strict=True):
+        assert same([box["bbox"] for box in line["boxes"]], wanted)
+    assert decoded == ["large.png", "small.png"]
+
+    target = json.dumps([{"label": "cat", "bbox": (box / np.array([300, 200] * 2)).tolist()} for box in boxes])
+    rows = [replace(row("0", str(Path("large.png").resolve()), "Find cat", answer=target), task="coco")]
+    data = rows_file(Path.cwd(), rows)
+    evaluate.main([f"--model={LFM2}", *RUN, f"--data={data}", "--output_dir=eval", *map(str, flags)])
+    assert [read("eval/scores.json")["rows"][name] for name in ("precision", "recall", "map@0.5")] == [1, 1, 1]
+
+    policy = make_policy(LFM2, *flags, rows=rows)
+    other = row("1", rows[0].images[0], "What is this?", answer="A flag")
+    answering(lambda prompt: white(prompt) if prompt.row.task else prompt.paths[0])
+    (tiled, whole), _ = inference.generate_answers(make_engine(policy), [*rows, other], policy.args)
+    assert same([list(np.array([300, 200] * 2) * item["bbox"]) for item in json.loads(tiled)], boxes)
+    assert whole == other.images[0]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -236,13 +351,16 @@ def test_bad_input_is_refused_before_the_engine_starts(tmp_path, monkeypatch, fl
 
 
 def test_keywords_are_checked_as_flags_are():
-    for bad in ({"precision": "bfloat16"}, {"rollout": "hf"}, {"max_completion_length": 0}, {"answer_tag": "think"}):
-        with pytest.raises(UserError, match=f"--{min(bad)}"):
-            load_detector(LFM2, **bad)
+    bad = {"precision": "bfloat16", "rollout": "hf", "max_completion_length": 0, "answer_tag": "think", "lenient": "no"}
+    for name, value in [*bad.items(), ("tile_size", False)]:
+        with pytest.raises(UserError, match=name):
+            load_detector(LFM2, **{name: value})
     with pytest.raises(TypeError, match="no option 'colour'"):
         load_detector(LFM2, colour=1)
-    detector = load_detector(LFM2, answer_tag="<box>", native_prompt=False, precision="bf16")
-    assert detector.reader.read('<box>[{"bbox": [0, 0, 1, 1]}]</box>').items and not detector.settings.native_prompt
+    options = {"native_prompt": False, "lenient": False, "tile_size": None, "system_prompt": "--see http://a.b/?c"}
+    detector = load_detector(LFM2, answer_tag="<box>", precision="bf16", **options)
+    assert detector.predictor.reader.read('<box>[{"bbox": [0, 0, 1, 1]}]</box>').items
+    assert not detector.settings.native_prompt and detector.settings.system_prompt == options["system_prompt"]
 
 
 @pytest.mark.parametrize(
@@ -290,7 +408,7 @@ def test_the_model_cards_snippet_gives_our_answer_in_stock_transformers(trained,
         words in card for words in (LFM2, "sft.parquet", "sft.py", "--max_steps=1", "`test/iou_f1`", "`dog`, `cat`")
     )
     snippet = {}
-    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], snippet)
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("tokens=256", "tokens=6"), snippet)
 
     samples, generate = [], TransformersEngine.generate
     monkeypatch.setattr(TransformersEngine, "generate", lambda *given: samples.extend(made := generate(*given)) or made)

@@ -1,0 +1,65 @@
+import json
+
+import numpy as np
+import pytest
+
+from nanoground.evaluation.answers import AnswerReader, Completion
+from nanoground.evaluation.tiles import OVERLAP, cover, join
+from nanoground.rewards.text import Tags
+
+READER = AnswerReader(Tags(), False)
+SIZE, SIDE = (1000, 700), 300
+
+
+def area(box):
+    return max(0, box[2] - box[0]) * max(0, box[3] - box[1])
+
+
+def seen(objects, tile, noise=lambda: 0):
+    """What a model would answer that has learnt its training tiles."""
+    items = []
+    for label, box in objects:
+        inside = [*np.maximum(box[:2], tile[:2]), *np.minimum(box[2:], tile[2:])]
+        if area(inside) >= min(area(box), area(tile)) / 4:
+            moved = (np.array(inside) + noise() - tile[:2] * 2) / SIDE
+            items.append({"label": label, "bbox": moved.clip(0, 1).round(4).tolist()})
+    return Completion(json.dumps(items), scores=[0.5] * len(items))
+
+
+def in_pixels(answer):
+    return [(item["label"], np.multiply(item["bbox"], SIZE * 2)) for item in json.loads(answer)]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (300, 300), (301, 120), (540, 541), (8660, 5773)])
+def test_tiles_overlap_and_reach_every_edge(size):
+    tiles = np.array(cover(size, SIDE))
+    assert (tiles[:, 2:] - tiles[:, :2] == np.minimum(size, SIDE)).all() and len(np.unique(tiles, axis=0)) == len(tiles)
+    assert not tiles[0, :2].any() and tuple(tiles[-1, 2:]) == size
+    assert all((np.diff(np.unique(tiles[:, axis])) <= SIDE * (1 - OVERLAP)).all() for axis in (0, 1))
+
+
+SCENES = {
+    "touching": [("a", (x, y, x + 70, y + 70)) for x in range(0, 900, 70) for y in range(0, 600, 70)],
+    "overlapping": [("a", (x, 190, x + 100, 290)) for x in range(10, 900, 40)],
+    "larger than the overlap": [("a", (x, 130, x + 220, 350)) for x in range(30, 750, 220)],
+    "larger than a tile": [("a", (50, 40, 900, 650)), ("a", (230, 210, 290, 280))],
+    "two classes in one place": [("K", (200, 100, 400, 200)), ("k", (200, 100, 400, 200))],
+}
+
+
+@pytest.mark.parametrize("name", SCENES)
+def test_each_object_comes_out_once_and_whole(name):
+    rng = np.random.default_rng(0)
+    answers = {tile: seen(SCENES[name], tile, lambda: rng.uniform(-2, 2, 4)) for tile in cover(SIZE, SIDE)}
+    found = in_pixels(join(answers, READER))
+    assert len(found) == len(SCENES[name])
+    assert all(any(a == b and abs(box - true).max() < 3 for a, box in found) for b, true in SCENES[name])
+
+
+def test_what_is_wrong_in_a_tile_shows_in_the_photos_answer():
+    tiles, box = cover(SIZE, SIDE), '{"label": "a", "bbox": [0.1, 0.1, 0.2, 0.2]}'
+    empty = dict.fromkeys(tiles, Completion("[]", scores=[]))
+    assert join(empty, READER) == "[]"
+    assert READER.read(join(empty | {tiles[1]: Completion("Hm", scores=[])}, READER)).unreadable
+    joined = join(empty | {tiles[0]: Completion(f"[{box}, {box}, {{", True, None, [0.2, 0.4], looped=True)}, READER)
+    assert (joined.truncated, joined.looped, joined.repeats, READER.read(joined).scores) == (True, True, 1, [0.4])
