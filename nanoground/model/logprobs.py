@@ -169,20 +169,26 @@ def after_layers(family: Family, keys: np.ndarray, vision_output: list[Tensor] |
     return [partial(add, features) for features in each]
 
 
+def run_decoder(model: Any, family: Family, tree: Tree, vision_output: list[Tensor] | None) -> Tensor:
+    """[N, H] each node's hidden state, before the final norm."""
+    hidden = embed(model, family, tree.keys, tree.images, vision_output)[None]  # [1, N, H]
+    decoder = model.get_submodule(family.decoder)
+    rotations = family.rotations(decoder, hidden, tree.positions.unsqueeze(-2))
+    additions = after_layers(family, tree.keys, vision_output)
+    for number, layer in enumerate(decoder.layers):
+        hidden = layer(hidden, attention_mask=tree, position_embeddings=rotations[number])
+        if number < len(additions):
+            hidden = additions[number](hidden)
+    return hidden.squeeze(0)
+
+
 def tree_scores(model: Any, family: Family, tree: Tree, frozen_tower: bool, temperature: float) -> Scores:
     vision_output = tree.vision_output
     if vision_output is None and tree.images:
         vision_output = family.encode_images(model, tree.images)
         tree.vision_output = vision_output if frozen_tower else None
-    hidden = embed(model, family, tree.keys, tree.images, vision_output)[None]  # [1, N, H]
-    decoder = model.get_submodule(family.decoder)
-    rotation = decoder.rotary_emb(hidden, tree.positions.unsqueeze(-2))
-    additions = after_layers(family, tree.keys, vision_output)
-    for number, layer in enumerate(decoder.layers):
-        hidden = layer(hidden, attention_mask=tree, position_embeddings=rotation)
-        if number < len(additions):
-            hidden = additions[number](hidden)
-    hidden = decoder.get_submodule(family.final_norm)(hidden.squeeze(0).index_select(0, tree.scored_nodes))  # [E, H]
+    hidden = run_decoder(model, family, tree, vision_output).index_select(0, tree.scored_nodes)  # [E, H]
+    hidden = model.get_submodule(f"{family.decoder}.{family.final_norm}")(hidden)
     by_edge = chunked_head(model.get_output_embeddings(), hidden, tree.targets, temperature)
     return Scores(*(values.index_select(0, tree.edge_of.flatten()).view_as(tree.edge_of) for values in by_edge))
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -60,6 +61,7 @@ class Tree:
         # In sorted order, a sequence shares its longest prefix with the one just before it.
         tokens: list[int] = []
         parents: list[int] = []
+        depths: list[int] = []
         places = []
         end = np.zeros(sum(map(len, paths)), dtype=np.int64)
         edges: dict[tuple[int, int], int] = {}  # (node, the token that it must predict) → its number
@@ -72,6 +74,7 @@ class Tree:
             nodes = nodes[:shared] + list(range(len(tokens), len(tokens) + len(path) - shared))
             tokens += path[shared:]
             parents += [-1, *nodes][shared:-1]
+            depths += range(shared, len(path))
             places.append(positions(sample.prompt, len(path))[..., shared:])
             end[nodes] = len(tokens)
             ids = sample.prompt.ids + sample.ids
@@ -81,13 +84,26 @@ class Tree:
 
         self.keys = np.array(tokens)  # [N] token ids; negative where an image feature stands
         self.parents = np.array(parents)  # [N] -1 for a root
+        self.depth = np.array(depths)  # [N]
         self.end = end[: len(tokens)]  # [N]
         self.positions = upload(np.concatenate(places, axis=-1), device)  # [N], or [3, N] with three-axis positions
         self.scored_nodes, self.targets = upload(np.array(list(edges)), device).T  # [E], [E]
         self.edge_of = upload(edge_of, device)  # [B, T] which edge each sample's t-th scored token is
         self.vision_output: list[Tensor] | None = None  # a frozen vision tower's output, left here for the next model
-        self.buckets = Buckets(self.attention_blocks(), device, self.end)
+        self._buckets: dict[int | None, Buckets] = {}
         self._ancestors: dict[int, Tensor] = {}
+
+    @torch.compiler.disable
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """[N, heads, D] → [N, heads, D]. In a `window`, a token sees itself and its `window - 1` nearest ancestors."""
+        return self.buckets(window).attend(query, key, value, scale)
+
+    def earlier(self, module: nn.Module, x: Tensor, steps: int) -> list[Tensor]:
+        """[N, H] → `steps` times [N, H]: x at each node's parent, its grandparent and so on; zeros above a root."""
+        x = F.pad(x, (0, 0, 0, 1))
+        return [x.index_select(0, self.ancestors(step + 1)) for step in range(steps)]
 
     @torch.compiler.disable
     def ancestors(self, steps: int) -> Tensor:
@@ -100,12 +116,28 @@ class Tree:
             self._ancestors[steps] = upload(nodes % len(parents), self.device)
         return self._ancestors[steps]
 
-    def attention_blocks(self) -> list[Block]:
+    def buckets(self, window: int | None = None) -> Buckets:
+        def sees(query: np.ndarray, key: np.ndarray) -> Tensor:
+            at, first, end = (upload(x, self.device) for x in (query, key, self.end[key]))
+            visible = (first <= at) & (at < end)
+            if window:
+                visible &= upload(self.depth[query] - window, self.device) < upload(self.depth[key], self.device)
+            return visible
+
+        if window not in self._buckets:
+            self._buckets[window] = Buckets(self.attention_blocks(window), self.device, sees)
+        return self._buckets[window]
+
+    def attention_blocks(self, window: int | None = None) -> list[Block]:
         """Outside itself a block of queries sees only its first node's ancestors: attention costs N × depth, not N²."""
         size, blocks = BLOCK.get(self.device.type, BLOCK["cuda"]), []
         for first in range(0, len(self.end), size):
             last = min(first + size, len(self.end))
-            blocks.append((np.arange(first, last), np.flatnonzero(self.end[:last] > first)))
+            keys = np.flatnonzero(self.end[:last] > first)
+            if window:  # an ancestor counts if the highest of its descendants in the block is near enough
+                highest = np.minimum.accumulate(self.depth[first:last])[np.minimum(self.end[keys], last) - 1 - first]
+                keys = keys[highest - self.depth[keys] < window]
+            blocks.append((np.arange(first, last), keys))
         return blocks
 
 
@@ -116,7 +148,7 @@ def tree_attention(
     if not isinstance(tree, Tree):
         return sdpa_attention_forward(module, query, key, value, tree, **kwargs)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return tree.buckets.attend(query, key, value, kwargs.get("scaling"))[None], None
+    return tree.attend(module, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))[None], None
 
 
 def patch_for_trees(model: nn.Module, decoder: Any, forwards: dict[str, Callable]) -> None:

@@ -67,7 +67,7 @@ def test_padded_buckets_give_the_plain_paths_values(tmp_path, model, as_on_a_gpu
     samples = one_each(policy, tmp_path, SHAPES)
     samples += [Sample(one.prompt, list(range(20, 120 + 9 * i))) for i, one in enumerate(samples)]
     (batch,) = policy.micro_batches(samples)
-    assert len(batch.tree.buckets.shapes) < len(batch.tree.attention_blocks())
+    assert len(batch.tree.buckets().shapes) < len(batch.tree.attention_blocks())
     results = []
     for policy.on_tree in (True, False):
         results += [logprobs(policy, samples, backward=True), gradient(policy.model)]

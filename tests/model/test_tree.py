@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen3Config
 
 from nanoground.data.images import load_image
 from nanoground.model import logprobs as head
 from nanoground.model.logprobs import split, stock_batch
+from nanoground.model.random_models import config_and_processor
+from nanoground.model.random_parts import text_shape
 from nanoground.model.samples import Sample
 from nanoground.model.saving import save_model
 from tests.train_helpers import (
@@ -174,7 +176,7 @@ def test_attention_grows_in_step_with_the_tokens():
 
     def pairs(count):
         (batch,) = policy.micro_batches([Sample(prompt, rng.integers(10, 300, 200).tolist()) for _ in range(count)])
-        return sum(mask.numel() for mask in batch.tree.buckets.masks)
+        return sum(mask.numel() for mask in batch.tree.buckets().masks)
 
     assert pairs(100) < 11 * pairs(10)
 
@@ -190,6 +192,37 @@ def test_long_branches_that_span_attention_blocks(tmp_path):
     tree, tree_grads, plain, plain_grads = both_paths(policy, samples)
     assert gap(tree, plain) < 1e-4
     assert relative_error(tree_grads, plain_grads) < 1e-4
+
+
+@pytest.mark.parametrize("window", [2, 40, 200])
+def test_a_sliding_window_holds_a_tokens_nearest_ancestors(tmp_path, window):
+    tokenizer = config_and_processor(TEXT)[1]
+    sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1, "initializer_range": 0.1}
+    AutoModelForCausalLM.from_config(Qwen3Config(**text_shape(tokenizer), **sliding)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    policy, rng = make_policy(tmp_path), np.random.default_rng(0)
+    assert policy.on_tree
+    stem = rng.integers(10, 300, 300).tolist()
+    prompts = encode(policy, [row("0", "Find it"), row("1", "How many?")])
+    samples = [Sample(p, stem[:n] + rng.integers(10, 300, 90).tolist()) for p in prompts for n in (0, 70, 290, 300)]
+    tree, tree_grads, plain, plain_grads = both_paths(policy, samples)
+    assert gap(tree, plain) < 1e-4 and relative_error(tree_grads, plain_grads) < 1e-4
+    (batch,) = policy.micro_batches(samples[3:4])
+    assert max(len(keys) for _, keys in batch.tree.attention_blocks(window)) == 128 + window - 1
+
+
+def test_what_the_backward_pass_keeps_grows_in_step_with_a_rows_length():
+    policy = make_policy(TEXT)
+    (prompt,) = encode(policy, [row("0", "Find it")])
+
+    def kept(length):
+        (batch,) = policy.micro_batches([Sample(prompt, [40] * length)])
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            policy(batch)
+        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values())
+
+    assert kept(1536) - kept(1024) == pytest.approx(kept(1024) - kept(512), rel=0.01)
 
 
 def test_the_head_never_holds_all_logits(monkeypatch):

@@ -117,6 +117,10 @@ class Family:
         """[..., length] the rotary positions of the prompt and of what follows it."""
         return np.arange(length)
 
+    def rotations(self, decoder: Any, hidden: Tensor, positions: Tensor) -> list[Any]:
+        """Each of the decoder's layers' `position_embeddings`."""
+        return [decoder.rotary_emb(hidden, positions)] * len(decoder.layers)
+
     def encode_images(self, model: Any, images: list[EncodedImage]) -> list[Tensor]:
         """Run `tower` once, on all the images together."""
         raise NotImplementedError

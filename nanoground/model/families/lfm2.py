@@ -46,9 +46,8 @@ def short_conv(layer: Any, hidden_states: Tensor, attention_mask: Tree, **_: Any
     x = in_gate * x
     taps = layer.conv.weight.squeeze(1).to(x.dtype).unbind(1)[::-1]  # taps[k]: [H], for the token k steps back
     y = x * taps[0] if layer.conv.bias is None else x * taps[0] + layer.conv.bias
-    x = F.pad(x, (0, 0, 0, 1))  # row N: the zeros before a root
-    for steps in range(1, len(taps)):
-        y = torch.addcmul(y, x.index_select(0, attention_mask.ancestors(steps)), taps[steps])
+    for earlier, tap in zip(attention_mask.earlier(layer, x, len(taps) - 1), taps[1:]):
+        y = torch.addcmul(y, earlier, tap)
     return layer.out_proj(out_gate * y)[None]
 
 

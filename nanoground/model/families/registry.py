@@ -29,5 +29,4 @@ SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and 
 
 
 def family_of(config: Any, processor: Any) -> Family:
-    sliding = "sliding_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
-    return (Family if sliding else FAMILIES.get(config.model_type, Family))(config, processor)
+    return FAMILIES.get(config.model_type, Family)(config, processor)

@@ -1,4 +1,4 @@
-"""Text models with rotary positions and full attention: Llama, Qwen2 and Qwen3."""
+"""Text models with rotary positions and attention in every layer: Llama, Qwen2 and Qwen3."""
 
 from typing import Any
 
