@@ -28,6 +28,12 @@ def packed_attention(layer: Any, hidden: Tensor, cu_seqlens: Buckets, position_e
     return layer.proj(cu_seqlens.attend(query, key, value, layer.scaling).flatten(1))
 
 
+def tower_rotation(tower: Any, hidden: Tensor, places: Tensor) -> Any:
+    """[patches, 2] rows and columns, on the host → the tower's `position_embeddings`."""
+    (rotary,) = (module for name, module in tower.named_children() if "rotary" in name)  # its name differs by version
+    return rotary(hidden, upload(places.numpy(), hidden.device))
+
+
 class Qwen25Vl(Family):
     on_tree = True
     decoder, tower = "model.language_model", "model.visual"  # this tower ends in the projector
@@ -94,7 +100,7 @@ class Qwen25Vl(Family):
         windows, whole = (Buckets.of_segments(sizes.tolist(), device) for sizes in (edges.diff(), grids.prod(1)))
 
         hidden = tower.patch_embed(self._pixels(images, device).index_select(0, upload(order.numpy(), device)))
-        rotation = tower.rotary_pos_emb(hidden, upload(get_vision_position_ids(grids, merge)[order].numpy(), device))
+        rotation = tower_rotation(tower, hidden, get_vision_position_ids(grids, merge)[order])
         for number, block in enumerate(tower.blocks):
             seen = whole if number in tower.fullatt_block_indexes else windows
             hidden = block(hidden, cu_seqlens=seen, position_embeddings=rotation)

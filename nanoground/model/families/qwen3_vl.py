@@ -11,7 +11,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from nanoground.data.wording import NativePrompt
 from nanoground.model.attention import Buckets
 from nanoground.model.devices import upload
-from nanoground.model.families.qwen2_5_vl import TEMPLATE, Qwen25Vl, packed_attention, random_tokenizer
+from nanoground.model.families.qwen2_5_vl import TEMPLATE, Qwen25Vl, packed_attention, random_tokenizer, tower_rotation
 from nanoground.model.random_parts import text_shape
 from nanoground.model.samples import EncodedImage
 
@@ -40,7 +40,7 @@ class Qwen3Vl(Qwen25Vl):
         where = (tower.pos_embed(upload(corners.numpy(), device)) * upload(shares.numpy()[:, :, None], device)).sum(1)
         hidden = tower.patch_embed(self._pixels(images, device))
         hidden = hidden + where.to(hidden.dtype)
-        rotation = tower.rotary_pos_emb(hidden, upload(get_vision_position_ids(grids, merge).numpy(), device))
+        rotation = tower_rotation(tower, hidden, get_vision_position_ids(grids, merge))
         whole = Buckets.of_segments(grids.prod(1).tolist(), device)
 
         mergers, deep = dict(zip(tower.deepstack_visual_indexes, tower.deepstack_merger_list)), []
