@@ -77,8 +77,9 @@ def test_the_commands_from_labels_to_scores_run_as_written(tmp_path, monkeypatch
 
     short = ["--max_completion_length", "8", "--rollout", "transformers"]
     training = [*short, "--max_steps", "1", "--dataloader_num_workers", "0"]
+    cut = ["--no-mask_truncated_completions"]  # random weights never end an answer
     for stage, flags in commands("docs/training.md"):
-        stage.main(["--model", LFM2, *flags, *training])
+        stage.main(["--model", LFM2, *flags, *training, *cut * (stage is grpo)])
     assert len(metrics("runs/sft")) == len(metrics("runs/grpo")) == 1
 
     photo(tmp_path / "street.jpg")
@@ -94,5 +95,5 @@ def test_the_commands_from_labels_to_scores_run_as_written(tmp_path, monkeypatch
     Path("data/grpo.parquet").unlink()
     write_rows(Path("data/grpo.parquet"), rows)
     (flags,) = (flags for _, flags in commands("docs/rewards.md") if "my_rewards.py" in " ".join(flags))
-    grpo.main(["--model", LFM2, *flags, *training])
+    grpo.main(["--model", LFM2, *flags, *training, *cut])
     assert "reward/brevity" in metrics("runs/more")[0]
