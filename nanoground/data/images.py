@@ -38,9 +38,10 @@ def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
         raise UserError(f"the image {path} is corrupt or unreadable ({error})") from None
 
 
-def load_image(path: str | Path) -> Image.Image:
+def load_image(path: str | Path, at_least: tuple[int, int] | None = None) -> Image.Image:
     """The photo as a viewer shows it: upright, in 8-bit RGB, with white behind what is transparent."""
     with _opened(path) as image:
+        image.draft(None, at_least)  # for a thumbnail, a JPEG is decoded at down to an eighth of its size
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
             image = _to_8_bits(image)

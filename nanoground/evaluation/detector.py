@@ -67,7 +67,7 @@ class Counts:
     looped: int = 0  # answers that were ended early
     unreadable: Counter[str] = field(default_factory=Counter)
     bad_photos: dict[str, str] = field(default_factory=dict)  # with the cause
-    incomplete_photos: list[str] = field(default_factory=list)  # with a cut or unreadable answer: boxes may be missing
+    incomplete_photos: list[str] = field(default_factory=list)  # a fault in an answer may have cost them boxes
 
 
 @dataclass
@@ -169,6 +169,7 @@ class Detector:
                 boxes.append({"label": label, "bbox": pixels, "score": score})
         remarks: dict[str, Any] = {"truncated": True} if completion.truncated else {}
         remarks |= {"looped": True} if completion.looped else {}
+        remarks |= {"invalid_boxes": reading.invalid} if reading.invalid else {}
         if reading.unreadable:
             counts.unreadable[reading.unreadable] += 1
             remarks |= {"unreadable": reading.unreadable, "completion": str(completion)}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import groupby, islice, product
+from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from nanoground.data.classes import is_tiled
-from nanoground.data.images import image_size, load_image
+from nanoground.data.images import image_size, load_image, stored_size
 from nanoground.data.prefetch import prefetch
-from nanoground.data.rows import Row, batched
+from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
@@ -34,6 +34,7 @@ from nanoground.rollout.agreement import check_engine
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.start import start_engine
 
+CHUNK_PROMPTS, CHUNK_PIXELS = 128, 40_000_000  # a pixel is held in up to 10 bytes, and a worker is two chunks ahead
 CHECKED_ROWS, CHECKED_TOKENS = 8, 64  # on which the engine is compared with the model: enough to reach the digits
 
 
@@ -43,6 +44,9 @@ class Ask(NamedTuple):
     number: int
     tile: Window | None = None
     last: bool = True
+
+
+Encoded = dict[Ask, Prompt | UserError]  # each prompt, or why it cannot be run
 
 
 def _asks(rows: Sequence[Row], numbers: Iterable[int], tile_size: int) -> Iterator[Ask]:
@@ -57,17 +61,32 @@ def _asks(rows: Sequence[Row], numbers: Iterable[int], tile_size: int) -> Iterat
             yield from map(Ask, same)
 
 
+def _chunks(policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int) -> Iterator[list[Ask]]:
+    """Prompts that are prepared and answered together: fewer where the model sees large images."""
+    chunk: list[Ask] = []
+    pixels: dict[tuple, int] = {}
+    for ask in _asks(rows, numbers, tile_size):
+        chunk.append(ask)
+        for path in rows[ask.number].images:
+            with suppress(UserError, ValueError):  # the encoder will say why
+                size = (tile_size, tile_size) if ask.tile else stored_size(path)
+                pixels[path, ask.tile] = math.prod(policy.family.target_size(size) or size)
+        if len(chunk) == min(policy.args.rollout_batch_size, CHUNK_PROMPTS) or sum(pixels.values()) > CHUNK_PIXELS:
+            yield chunk
+            chunk, pixels = [], {}
+    if chunk:
+        yield chunk
+
+
 @dataclass
-class _Chunks:
+class _Prompts:
     rows: Sequence[Row]
     encoder: PromptEncoder
-    keep_pil: bool
     photo: dict[str, Image.Image | str] = field(default_factory=dict)  # the latest one tiled, or what is wrong with it
 
-    def __getitem__(self, asks: Sequence[Ask]) -> dict[Ask, Prompt | UserError]:
-        """Each prompt, or why it cannot be run."""
+    def __getitem__(self, asks: Sequence[Ask]) -> Encoded:
         image = cache(self._image)
-        results: dict[Ask, Prompt | UserError] = {}
+        results: Encoded = {}
         for ask in asks:
             try:
                 row = self.rows[ask.number]
@@ -79,7 +98,7 @@ class _Chunks:
     def _image(self, path: str, tile: Window | None) -> EncodedImage:
         image = self.encoder.encode_image(path, lambda _: self._decoded(path).crop(tile) if tile else load_image(path))
         image.path += f"#{tile}" if tile else ""  # the tree takes images of one path for the same pixels
-        return image if self.keep_pil or not self.encoder.family.on_tree else replace(image, pil=None)
+        return image
 
     def _decoded(self, path: str) -> Image.Image:
         """Once for all of a photo's tiles, which may fill several chunks."""
@@ -94,12 +113,10 @@ class _Chunks:
         return photo
 
 
-def _encoded(
-    policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int = 0, keep_pil: bool = False
-) -> Iterator[dict[Ask, Prompt | UserError]]:
-    chunks = batched(_asks(rows, numbers, tile_size), min(policy.args.rollout_batch_size, 128))
+def _encoded(policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int = 0) -> Iterator[Encoded]:
+    chunks = _chunks(policy, rows, numbers, tile_size)
     with tqdm(desc="answers", total=len(numbers), leave=False, delay=2, disable=not policy.world.is_main) as bar:
-        for chunk in prefetch(_Chunks(rows, policy.encoder, keep_pil), chunks, policy.loader_workers):
+        for chunk in prefetch(_Prompts(rows, policy.encoder), chunks, policy.loader_workers):
             yield chunk
             bar.update(sum(ask.last for ask in chunk))
 
@@ -128,7 +145,7 @@ def _answers(
     """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
     policy = engine.policy
     pending: dict[int, dict] = defaultdict(dict)  # by row and tile
-    for chunk in _encoded(policy, rows, numbers, policy.settings.tile_size, engine.needs_pil):
+    for chunk in _encoded(policy, rows, numbers, policy.settings.tile_size):
         results: dict[Ask, Any] = dict(chunk)
         for of_boxes in (True, False):  # only boxes are ended where they loop: a table of zeros may be right
             prompts = {ask: one for ask, one in chunk.items() if isinstance(one, Prompt) and _of_boxes(one) == of_boxes}
@@ -201,8 +218,8 @@ class Predictor:
         return _answers(self._started(rows), rows, range(len(rows)), self.args.max_completion_length, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
-        asks = list(islice(_asks(rows, range(len(rows)), self.settings.tile_size), CHECKED_ROWS))
-        chunk = _Chunks(rows, self.policy.encoder, engine.needs_pil)[asks]
+        asks = next(_chunks(self.policy, rows, range(len(rows))[:CHECKED_ROWS], self.settings.tile_size), [])
+        chunk = _Prompts(rows, self.policy.encoder)[asks[:CHECKED_ROWS]]
         prompts = [one for one in chunk.values() if isinstance(one, Prompt)]
         samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.args.max_completion_length)))
         check_engine(self.policy, samples, self.args.max_logprob_gap)

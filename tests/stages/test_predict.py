@@ -27,7 +27,7 @@ from nanoground.errors import UserError
 from nanoground.evaluation import inference
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.training.checkpoints import find_damage
-from tests.train_helpers import LFM2, QWEN, encode, make_engine, make_policy, photo, row, rows_file, train
+from tests.train_helpers import LFM2, QWEN, QWEN3, encode, make_engine, make_policy, photo, row, rows_file, train
 
 CLASSES = ["dog", "cat"]
 RUN = ["--rollout", "transformers", "--dataloader_num_workers", "0"]
@@ -290,6 +290,18 @@ def test_cut_and_looped_answers_keep_their_boxes_and_the_yolo_folder_reads_back(
     assert {Path(one.images[0]).stem: len(json.loads(one.solution)) for one in read_rows("data/sft.parquet")} == wanted
 
 
+def test_large_photos_are_scaled_to_fit_and_come_in_smaller_chunks(answering, monkeypatch, tmp_path):
+    photos = [photo(tmp_path, name, (640, 640)) for name in "abc"] + [photo(tmp_path, name) for name in "defg"]
+    answering(lambda _: "[]")
+    chunks, generate = [], TransformersEngine.generate
+    monkeypatch.setattr(TransformersEngine, "generate", lambda *given: chunks.append(given[1]) or generate(*given))
+    monkeypatch.setattr(inference, "CHUNK_PIXELS", 600_000)
+    flags = "--query", "cat", "dog", "--max_image_tokens", 400, "--max_prompt_length", 300
+    assert len(label(QWEN3, "--images", *photos, *flags)) == 14
+    assert [len({prompt.paths[0] for prompt in chunk}) for chunk in chunks] == [2, 2, 5]
+    assert 200 < max(len(prompt.ids) for chunk in chunks for prompt in chunk) <= 300
+
+
 def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch):
     """The engine boxes what is white in the pixels that it is sent."""
     boxes = [[8, 8, 40, 24], [80, 72, 120, 112], [124, 72, 164, 112], [40, 140, 280, 180]]
@@ -308,7 +320,6 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
         return np.array(sorted(found)) == pytest.approx(np.array(sorted(wanted)), abs=1.1)
 
     answering(white)
-    monkeypatch.setattr(TransformersEngine, "needs_pil", True)
     decoded, load = [], inference.load_image
     monkeypatch.setattr(inference, "load_image", lambda path: decoded.append(path) or load(path))
     flags = "--tile_size", 128, "--max_completion_length", 999, "--rollout_batch_size", 5
