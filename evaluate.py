@@ -4,34 +4,37 @@
     python evaluate.py --predictions answers.jsonl --data data/test.parquet --output_dir eval/theirs
     python evaluate.py --model runs/grpo/final --image street.jpg --query "the red car"
 
-Writes scores.json, predictions.jsonl and report.html. A row with no prediction, or with one that cannot be read,
-counts as wrong, and is counted by cause. torch is imported only to run a model.
+Writes scores.json, predictions.jsonl and report.html. A model is asked as predict.py would ask it, and not about the
+photos that it trained on. A row with no prediction, or an unreadable one, counts as wrong.
 """
 
 import itertools
 import json
 import math
 import os
-import secrets
 from argparse import BooleanOptionalAction
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanoground import flags
 from nanoground.data.images import check_image
+from nanoground.data.trained_photos import TrainedPhotos
+from nanoground.data.wording import labels_of
 from nanoground.errors import UserError, run_main, warn
+from nanoground.evaluation import predictions
 from nanoground.evaluation.answers import AnswerReader, Completion, count_causes, count_readings, explain
+from nanoground.evaluation.asking import Asking
 from nanoground.evaluation.blind import blind_scores
 from nanoground.evaluation.data_file import DataFile
-from nanoground.evaluation.detection import detection_scores
+from nanoground.evaluation.detection import Detections, add_metrics
 from nanoground.evaluation.grading import grade, read_choices
-from nanoground.evaluation.predictions import BOXES_IN, format_predictions, line_of, read_baseline, read_predictions
+from nanoground.evaluation.mistakes import likely_mistakes
 from nanoground.evaluation.report import build_report, draw_answer
-from nanoground.evaluation.scores import FORMAT_VERSION, MAP, Graded, difference, format_scores, summarize
+from nanoground.evaluation.scores import FORMAT_VERSION, Graded, difference, format_scores, summarize, warnings_on
 from nanoground.files import fresh_output, write_json
-from nanoground.rewards.text import Tags
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from nanoground.training.eval_jobs import worker_requests
 
@@ -49,15 +52,18 @@ def build_parser() -> flags.Parser:
     add("--data", type=Path, nargs="+", action="extend", metavar="FILE", help="files of rows to score")
     add("--image", type=Path, nargs="+", metavar="PHOTO", help="in place of --data: photos to ask about")
     add("--query", help="with --image: what to find")
-    add("--max_completion_length", type=flags.COUNT, default=256, help="tokens in an answer")
+    add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: room for the targets)")
     more("--multiple_choice", choices=("logprob", "generate"), default="logprob",
          help="for rows with a `choices` column: take the likeliest option, or let the model write")
     more("--ask_absent", action=BooleanOptionalAction, default=True,
          help="of a detection data set, also ask each photo for the classes that it lacks, as mAP needs")
+    add("--include_trained", action="store_true", help="score photos that it trained on, and list label mistakes")
+    more("--reword", action=BooleanOptionalAction, default=True,
+         help="put our questions as the model was taught them, as predict.py does")
     parser.refuse(lambda a: bool(a.model) + bool(a.predictions) + a.worker != 1, "give either --model or --predictions")
 
     add, more = parser.group("reading and output")
-    add("--boxes_in", choices=BOXES_IN, metavar="SCALE",
+    add("--boxes_in", choices=predictions.BOXES_IN, metavar="SCALE",
         help="of the boxes in --predictions: unit, thousandths, or pixels of the upright photo")
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
     add("--output_dir", type=Path, metavar="DIR", help="a new or empty folder (default with --image: ./answer-N)")
@@ -79,7 +85,7 @@ def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = N
     # 1. Everything that can be wrong with the input, before the model loads.
     rewards = Rewards(args)
     rewards.progress.restore(args.model)  # of the run that staged these weights, if one did
-    AnswerReader(rewards.tags, args.lenient)  # fails without json-repair
+    reader = AnswerReader(rewards.tags, args.lenient)  # fails without json-repair
     if len({path.stem for path in args.data}) < len(args.data):
         raise UserError("two --data files have the same name, and scores go by that name; rename one")
     files = [DataFile(path, check_images=bool(args.model)) for path in args.data]
@@ -90,36 +96,66 @@ def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = N
                 f"{row.where}: the answer {row.solution!r:.80} is none of the choices {row.columns['choices']!r:.99}.\n"
                 'In a multiple-choice row "choices" is a list and the answer is the text of one; else rename "choices".'
             )
+    if args.predictions:
+        predictions.read_predictions(args.predictions, files, args)
+    elif not args.include_trained:
+        leave_out_trained(files, args.model)
     if args.baseline:
-        read_baseline(args.baseline, files)
+        predictions.read_baseline(args.baseline, files)
 
+    answers = folder / "predictions.jsonl"
     try:
-        # 2. The answers, with boxes in 0-1.
-        if args.predictions:
-            read_predictions(args.predictions, files, args)
-        else:
+        # 2. The model's answers.
+        if args.model:
             model = model or load_model(args)
+            if "max_completion_length" not in args.typed:  # a token holds at least one character
+                longest = max(len(row.solution) for file in files for row in file.rows)
+                args.max_completion_length = max(args.max_completion_length, longest)
             for file in files:
-                ask(model, file, args, rewards.tags)
+                for row_id, answer in ask(model, file, args, reader):
+                    predictions.add_answer(answers, file, row_id, answer)
 
         # 3. The scores.
-        graded, scores = {}, {}
+        graded, scores, mistakes = {}, {}, []
         for file in files:
-            graded[file.name], scores[file.name] = score_file(file, args, rewards)
-            warn_of_reading(file, graded[file.name], scores[file.name])
+            graded[file.name], summary = score_file(file, args, rewards)
+            if "iou_f1" in summary:
+                found = score_as_detector(file, summary, reader, args.seed)
+                mistakes += likely_mistakes(found) if args.include_trained else []
+            scores[file.name] = summary
+            for text in warnings_on(summary):
+                warn(f"{file.name}: {text}")
+        mistakes.sort(key=lambda one: -one["suspicion"])
 
         # 4. The files; scores.json last, so that whoever waits for it finds the others.
         title = f"{args.model or args.predictions}" + (f", against {args.baseline}" if args.baseline else "")
-        (folder / "report.html").write_text(build_report(title, graded, scores, args.report_rows), encoding="utf-8")
-        (folder / "predictions.jsonl").write_text(format_predictions(files), encoding="utf-8")
+        page = build_report(title, graded, scores, args.report_rows, mistakes=mistakes)
+        (folder / "report.html").write_text(page, encoding="utf-8")
+        if args.include_trained:
+            (folder / "label_mistakes.jsonl").write_text("".join(json.dumps(one) + "\n" for one in mistakes))
+        predictions.write_predictions(answers, files)
         write_json(folder / "scores.json", scores)
     except BaseException:
-        if args.model and files[0].answers:  # they may have taken hours; the folder itself is cleared for the next try
-            kept = Path(f"{folder.resolve()}-predictions-{secrets.token_hex(4)}.jsonl")
-            kept.write_text(format_predictions(files), encoding="utf-8")
-            warn(f"the model's answers so far are kept; score them with --predictions {kept}")
+        predictions.rescue(answers)
         raise
-    print(format_scores(scores))
+
+    print(f"{format_scores(scores)}\nsee {folder / 'report.html'}")
+    if mistakes:
+        print(f"{len(mistakes):,} likely label mistakes are in {folder / 'label_mistakes.jsonl'}")
+    if best := scores[files[0].name].get("best_f1"):
+        print(f"the best F1 on {files[0].name}, {best['f1']:.3f}, is at predict.py --min_score {best['min_score']}")
+
+
+def leave_out_trained(files: Sequence[DataFile], model: str) -> None:
+    photos = TrainedPhotos.load(model)
+    for file in files:
+        rows = file.rows + file.absent
+        file.leave_out({row.id for row, seen in zip(rows, photos.seen(rows)) if seen})
+        if not file.rows:
+            raise UserError(
+                f"{model} trained on the photos of all rows of {file.name}, so their score would say nothing about "
+                "new photos. Give held-out rows, or --include_trained."
+            )
 
 
 def load_model(args: flags.Args) -> "Predictor":
@@ -128,67 +164,66 @@ def load_model(args: flags.Args) -> "Predictor":
     return Predictor(args)
 
 
-def ask(model: "Predictor", file: DataFile, args: flags.Args, tags: Tags) -> None:
-    """Greedy answers; for a row with choices, the option with the highest summed log-probability."""
-    model.settings.warn_of_mismatch(file.rows, file.name, args)
-    model.dropped = 0
-    if picked := [row for row in file.rows if args.multiple_choice == "logprob" and read_choices(row)]:
-        options = [[tags.like(row.solution, choice) for choice in read_choices(row)] for row in picked]
-        for row, logprobs in zip(picked, model.option_logprobs(picked, options), strict=True):
-            best = max(logprobs)
-            file.answers[row.id] = Completion(read_choices(row)[logprobs.index(best)] if math.isfinite(best) else "")
-    if written := [row for row in file.rows if row.id not in file.answers]:
-        file.answers |= {row.id: Completion.of(text) for row, text in zip(written, model.answer(written))}
-    file.dropped = model.dropped
-    if file.absent and args.ask_absent:
-        print(f"{file.name}: asking {len(file.absent):,} questions about absent classes (--no-ask_absent does not)")
-        file.answers |= {row.id: Completion.of(text) for row, text in zip(file.absent, model.answer(file.absent))}
+def ask(model: "Predictor", file: DataFile, args: flags.Args, reader: AnswerReader) -> Iterator[tuple[str, Completion]]:
+    """Greedy answers by id; for a row with choices, the option with the highest summed log-probability."""
+    picked = {row.id: row for row in file.rows if args.multiple_choice == "logprob" and read_choices(row)}
+    rows = [row for row in file.rows if row.id not in picked]
+    if absent := file.absent * args.ask_absent:
+        print(f"{file.name}: asking {len(absent):,} questions about absent classes (--no-ask_absent does not)")
+    # A question in the file's own words cannot be taken apart.
+    asking = Asking(rows + absent, model.settings, reader, args.reword and not file.wording.question)
+    file.asked = asking.describe() | {"max_completion_length": args.max_completion_length}
+    if as_written := [row for row, wanted in zip(rows, asking.wanted) if not wanted and labels_of(row)]:
+        model.settings.warn_of_mismatch(as_written, f"{file.name} ({len(as_written):,} rows)", args)
+
+    options = [[reader.tags.like(row.solution, choice) for choice in read_choices(row)] for row in picked.values()]
+    for row, logprobs in zip(picked.values(), model.option_logprobs([*picked.values()], options) if picked else ()):
+        ran = math.isfinite(best := max(logprobs))
+        file.dropped += not ran
+        yield row.id, Completion(read_choices(row)[logprobs.index(best)] if ran else "")
+    for number, (row, answer) in enumerate(asking.answers(model.stream)):
+        if isinstance(answer, UserError) and number < len(rows):
+            file.dropped += 1
+            if file.dropped <= 3:
+                warn(f"counted as wrong: {row.where} (id {row.id}): {answer}")
+        yield row.id, Completion("") if isinstance(answer, UserError) else answer
 
 
 def score_file(file: DataFile, args: flags.Args, rewards: Rewards) -> tuple[list[Graded], dict[str, Any]]:
     """Each row's answer with its metrics, and the file's entry in scores.json."""
     graded = grade(file.rows, [file.answers.get(row.id, "") for row in file.rows], rewards, args.lenient)
     scores = summarize(graded, args.seed)
-    if "iou_f1" in scores:
-        scores.setdefault("acc@0.5", None)  # no row has exactly one target
-        reader = AnswerReader(rewards.tags, args.lenient)
-        absent = [
-            Graded(row, text := file.answers[row.id], [], reader.read(text)) for row in file.answered(file.absent)
-        ]
-        scores |= detection_scores(file, graded + absent) | {"blind": blind_scores(graded)}
     answered = [one for one in graded if one.row.id in file.answers]
     scores |= {"missing": len(graded) - len(answered), "dropped": file.dropped}
     scores |= count_readings([one.reading for one in answered], [one.completion for one in answered], args.lenient)
-    if file.baseline is not None:
-        before = grade(file.rows, [file.baseline.get(row.id, "") for row in file.rows], rewards, args.lenient)
-        graded = [replace(new, before=old) for new, old in zip(graded, before)]
+    scores |= {"asked": file.asked, "trained": file.trained, "neighbours": file.neighbours}
+    if old := file.baseline:  # on the rows that neither model trained on
+        before = grade(old.rows, [old.answers.get(row.id, "") for row in old.rows], rewards, args.lenient)
+        by_id = {one.row.id: one for one in before}
+        graded = [replace(one, before=by_id.get(one.row.id)) for one in graded]
         scores["baseline"] = {
             "folder": str(args.baseline),
-            "difference": summarize(list(map(difference, graded, before)), args.seed),
+            "difference": summarize([difference(one, one.before) for one in graded if one.before], args.seed),
             "unreadable": count_causes([one.reading.unreadable for one in before]),
         }
+    if "iou_f1" in scores:
+        scores.setdefault("acc@0.5", None)  # no row has exactly one target
+        scores["blind"] = blind_scores(graded)
     return graded, scores | {"data_hash": file.data_hash, "format_version": FORMAT_VERSION}
 
 
-def warn_of_reading(file: DataFile, graded: list[Graded], scores: dict[str, Any]) -> None:
-    """A forgotten flag gives a score of 0, which looks like a bad model."""
-    name, reading, absent = file.name, scores["reading"], scores.get("absent")
-    if scores["missing"]:
-        warn(f"{scores['missing']} of the {scores['n']} rows of {name} have no prediction, and count as wrong")
-    for cause, count in scores["unreadable"].items():
-        first = next(one.row.id for one in graded if one.reading.unreadable == cause and one.row.id in file.answers)
-        why = explain(cause, reading["lenient"])
-        warn(f"{count} answers for {name} are unreadable and count as wrong (the first: {first!r:.80}): {why}")
-    if reading["clipped_boxes"]:
-        warn(f"{reading['clipped_boxes']} boxes for {name} reach a little past an edge of the image, and are clipped")
-    if reading["invalid_boxes"]:
-        warn(f"{reading['invalid_boxes']} items for {name} are invalid or in another box format, and count as wrong")
-    if absent and "reward" not in scores and (text := [one.row.where for one in graded if one.targets is None]):
-        warn(f"{len(text)} answers are not boxes, and only a --reward would score them (the first: {text[0]})")
-    if absent and absent["unasked"] and scores[MAP] is not None:
-        warn(f"{absent['unasked']} absent classes were not asked for, so the precision and mAP of {name} are too high")
-    if absent and absent["unreadable"]:
-        warn(f"some answers about absent classes of {name} are unreadable: {absent['unreadable']}")
+def score_as_detector(file: DataFile, summary: dict[str, Any], reader: AnswerReader, seed: int) -> Detections:
+    """Add to a file's scores those of the boxes that predict.py would give."""
+    found = Detections(file, reader)
+    summary |= found.counts() | found.curve()
+    add_metrics(summary, found.resampled(seed), first=file.exhaustive)
+    if old := file.baseline:
+        new = copy(old)  # the same photos, and so the same draws of them
+        new.answers = file.answers
+        if new.answered(old.absent) == old.answered(old.absent):  # or else one was spared false alarms
+            after, before = (Detections(one, reader).resampled(seed) for one in (new, old))
+            add_metrics(summary["baseline"]["difference"], after[: len(before)] - before[: len(after)], file.exhaustive)
+    return found
 
 
 def answer_query(args: flags.Args, folder: Path) -> None:
@@ -214,7 +249,8 @@ def answer_query(args: flags.Args, folder: Path) -> None:
         image.save(folder / ("answer.png" if len(photos) == 1 else f"answer-{number}.png"))
     graded = Graded(settings.wording.row("0", photos, query, answer=""), completion, None, reading)
     (folder / "report.html").write_text(build_report(args.model, {"query": [graded]}, {}, 1), encoding="utf-8")
-    (folder / "predictions.jsonl").write_text(json.dumps(line_of("query", "0", completion)) + "\n", encoding="utf-8")
+    (folder / "predictions.jsonl").write_text(json.dumps(predictions.line_of("query", "0", completion)) + "\n")
+    print(f"see {folder / 'report.html'}")
 
 
 def work(args: flags.Args) -> None:
@@ -242,7 +278,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("give --data FILE and --output_dir DIR, or ask one question with --image PHOTO --query TEXT")
     with fresh_output(args.output_dir) as folder:
         (answer_query if args.image else evaluate_files)(args, folder)
-    print(f"see {folder / 'report.html'}")
 
 
 if __name__ == "__main__":

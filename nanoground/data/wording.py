@@ -81,7 +81,7 @@ class NativePrompt:
         if (query := query_of(row)) is None:
             return row.messages
         answer = rewrite_objects(row.solution, lambda item, source: self._ordered(item, source, len(row.images)))
-        system = self.system or _system(row)
+        system = self.system or system_of(row)
         return _chat(system, self.question.replace(SLOT, phrasings.listed_in(query)), row.images, False, answer)
 
     def _ordered(self, item: dict, source: str, num_images: int) -> str:
@@ -101,7 +101,7 @@ def _chat(system: str, question: str, images: Sequence[str], question_first: boo
     ]
 
 
-def _system(row: Row) -> str:
+def system_of(row: Row) -> str:
     return text_of(row.messages[0]) if row.messages[0]["role"] == "system" else ""
 
 
@@ -140,7 +140,7 @@ def _frame(row: Row) -> Wording:
     """All of a row's wording but the question's own words."""
     parts = next(message for message in row.messages if message["role"] == "user")["content"]
     question_first = parts[0]["type"] == "text" and parts[-1]["type"] == "image"
-    return Wording(_question(row)[0], question_first, None, system=_system(row))
+    return Wording(_question(row)[0], question_first, None, system=system_of(row))
 
 
 def _template(row: Row) -> str | None:

@@ -31,7 +31,7 @@ class Cause(NamedTuple):
 
 CAUSES = {
     "empty": Cause("no text"),
-    "cut_off": Cause("cut off before the end", "Let the model write more: --max_completion_length.", True),
+    "cut_off": Cause("cut off before the end", "Unless it looped, raise --max_completion_length.", True),
     "no_boxes": Cause("text with no JSON box in it"),
     "single_object": Cause("an object in place of an array", repairable=True),
     "text_before": Cause("text before the JSON", repairable=True),
@@ -230,6 +230,7 @@ def count_readings(readings: Sequence[Reading], completions: Sequence[str], leni
             "lenient": lenient,
             "repaired": count_causes([one.repaired for one in readings]),
             "truncated": sum(Completion.of(text).truncated for text in completions),
+            "looped": sum(Completion.of(text).looped for text in completions),
             "clipped_boxes": sum(one.clipped for one in readings),
             "invalid_boxes": sum(one.invalid for one in readings),
         },

@@ -66,7 +66,3 @@ def to_score(value: Any) -> float | None:
     with suppress(UserError):
         return to_number(value)
     return None
-
-
-def is_score(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e30

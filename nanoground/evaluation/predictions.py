@@ -1,7 +1,11 @@
 """The predictions file: reading anybody's, writing ours, and taking an earlier evaluation's as the baseline."""
 
 import json
+import os
+import secrets
+import shutil
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +14,10 @@ from nanoground.data.images import image_size
 from nanoground.data.rows import Row, to_id
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Completion
-from nanoground.evaluation.confidence import FOUR_NUMBERS, is_score
+from nanoground.evaluation.confidence import FOUR_NUMBERS, to_score
 from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.scores import FORMAT_VERSION
-from nanoground.files import excerpt, read_table
+from nanoground.files import excerpt, read_table, replacing
 from nanoground.flags import Args
 from nanoground.rewards.sampled import Sampled
 
@@ -23,7 +27,7 @@ BOXES_IN = {"unit": "bbox", "pixels": "pixels", "thousandths": "bbox_2d"}  # eac
 def read_predictions(path: Path, files: Sequence[DataFile], args: Args) -> None:
     """Give each file its answers, with their boxes in 0-1."""
     rows = {file.name: {row.id: row for row in file.rows + file.absent} for file in files}
-    answers = {file.name: file.answers for file in files}
+    by_name = {file.name: file for file in files}
     lines = _read_lines(path)
     # One data file on both sides is taken for the same file, whatever it was called then.
     ignore_names = len(files) == 1 and len({str(line.get("data")) for _, line in lines}) == 1
@@ -42,7 +46,8 @@ def read_predictions(path: Path, files: Sequence[DataFile], args: Args) -> None:
             unused.append(row_id)
             continue
         completion = _to_unit(completion, sizes, rows[names[0]][row_id], args)
-        if answers[names[0]].setdefault(row_id, completion) != completion:
+        _read_header(line, by_name[names[0]])
+        if by_name[names[0]].answers.setdefault(row_id, completion) != completion:
             raise UserError(f"{where}: a second, different prediction for the id {row_id!r}")
     if len(unused) == len(lines):
         raise UserError(
@@ -66,6 +71,13 @@ def _read_lines(path: Path) -> list[tuple[str, dict]]:
     return lines
 
 
+def _read_header(line: dict, file: DataFile) -> None:
+    """What our own first line of a file holds, so that its answers score the same again."""
+    if isinstance(header := line.get("nanoground"), dict):
+        file.asked = header.get("asked")
+        file.leave_out(set(header.get("left_out") or ()))
+
+
 def _read_line(record: dict, where: str) -> tuple[str, Completion, Sizes | None]:
     """The id, the answer, and for boxes in pixels each image's size as the model saw it."""
     record = {str(key).strip().lower(): value for key, value in record.items()}
@@ -78,11 +90,15 @@ def _read_line(record: dict, where: str) -> tuple[str, Completion, Sizes | None]
         raise UserError(f"{where}: {error}") from None
     if not isinstance(completion, str):  # an answer stored as JSON rather than as its text, or null for none
         completion = "" if completion is None else json.dumps(completion)
-    scores, boxes = record.get("scores"), len(FOUR_NUMBERS.findall(completion))
-    if scores is not None and not (isinstance(scores, list) and len(scores) == boxes and all(map(is_score, scores))):
-        raise UserError(f'{where}: "scores" must hold a number for each of the {boxes} boxes, not {excerpt(scores)}')
+    given, boxes = record.get("scores"), len(FOUR_NUMBERS.findall(completion))
+    scores: Any = list(map(to_score, given)) if isinstance(given, list) else None
+    if given is not None and (scores is None or len(scores) != boxes or None in scores):
+        raise UserError(f'{where}: "scores" must hold a number for each of the {boxes} boxes, not {excerpt(given)}')
     completion = Sampled(completion, thinking=record.get("thinking") == 1)
-    completion = Completion(completion, record.get("truncated") == 1, _read_sizes(record, "box_scales", where), scores)
+    scales, repeats = _read_sizes(record, "box_scales", where), int(to_score(record.get("repeats")) or 0)
+    completion = Completion(
+        completion, record.get("truncated") == 1, scales, scores, record.get("looped") == 1, repeats
+    )
     return row_id, completion, _read_sizes(record, "image_sizes", where)
 
 
@@ -112,11 +128,12 @@ def _to_unit(given: Completion, sizes: Sizes | None, row: Row, args: Args) -> Co
             sizes = [qwen_size(width, height, args.min_image_tokens, args.max_image_tokens) for width, height in sizes]
     text = with_box_key(given, "bbox" if args.boxes_in == "unit" else "bbox_2d") if args.boxes_in else given
     text = Sampled(box_format.to_unit(text, sizes or []), thinking=given.thinking)
-    return Completion(text, given.truncated, box_format.scales(sizes or []) or given.box_scales, given.scores)
+    scales = box_format.scales(sizes or []) or given.box_scales
+    return Completion(text, given.truncated, scales, given.scores, given.looped, given.repeats)
 
 
-def format_predictions(files: Sequence[DataFile]) -> str:
-    """The text of predictions.jsonl: a line for each row, which names its data file, since ids repeat between files.
+def write_predictions(path: Path, files: Sequence[DataFile]) -> None:
+    """A line for each row, which names its data file, since ids repeat between files.
 
     The answers about absent classes stand inside the first line of their photo, or lacking one, of their file.
     """
@@ -124,16 +141,37 @@ def format_predictions(files: Sequence[DataFile]) -> str:
     for file in files:
         first: dict[str, dict] = {}
         for row in file.answered(file.rows):
-            lines.append(line_of(file.name, row.id, file.answers[row.id]))
+            lines.append(line_of(file.name, row.id, file.answers[row.id]) | ({} if first else _header(file)))
             first.setdefault("".join(row.images), lines[-1])
         for row in file.answered(file.absent) if first else ():
             line = first.get(row.images[0]) or next(iter(first.values()))
             line.setdefault("absent", []).append(line_of("", row.id, file.answers[row.id]))
-    return "".join(json.dumps(line) + "\n" for line in lines)
+    with replacing(path) as partial:
+        partial.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+
+
+def add_answer(path: Path, file: DataFile, row_id: str, answer: Completion) -> None:
+    """Write it down at once: a model's answers may take hours, and the disk may be full by the end."""
+    with open(path, "a", encoding="utf-8") as stream:
+        print(json.dumps(line_of(file.name, row_id, answer) | ({} if file.answers else _header(file))), file=stream)
+    file.answers[row_id] = answer
+
+
+def rescue(path: Path) -> None:
+    """Move the whole lines out of the output folder, which a failure clears for the next try."""
+    if whole := path.exists() and path.read_bytes().rfind(b"\n") + 1:
+        os.truncate(path, whole)
+        kept = shutil.move(path, f"{path.parent.resolve()}-predictions-{secrets.token_hex(4)}.jsonl")
+        warn(f"the model's answers so far are kept; score them with --predictions {kept}")
+
+
+def _header(file: DataFile) -> dict[str, Any]:
+    return {"nanoground": {"asked": file.asked, "left_out": file.left_out}} if file.asked else {}
 
 
 def line_of(data: str, row_id: str, completion: Completion) -> dict[str, Any]:
-    extras = {"data": data} | {name: vars(completion)[name] for name in ("truncated", "box_scales", "thinking")}
+    names = "truncated", "looped", "repeats", "box_scales", "thinking"
+    extras = {"data": data} | {name: vars(completion)[name] for name in names}
     scores = {} if completion.scores is None else {"scores": completion.scores}
     return {"id": row_id, "completion": completion} | {key: value for key, value in extras.items() if value} | scores
 
@@ -151,13 +189,16 @@ def read_baseline(folder: Path, files: Sequence[DataFile]) -> None:
     lines = _read_lines(folder / "predictions.jsonl")
     for file in files:
         if name := next((name for name in (file.name, *hashes) if hashes.get(name) == file.data_hash), None):
-            file.baseline = dict(_read_line(line, where)[:2] for where, line in lines if line["data"] == name)
+            before, own = copy(file), [(line, where) for where, line in lines if line["data"] == name]
+            before.answers = dict(_read_line(*one)[:2] for one in own)
+            _read_header(own[0][0] if own else {}, before)
+            file.baseline = before if before.rows else None
         elif file.name in hashes:
             raise UserError(
                 f"--baseline {folder} scored another {file.name}: the data hashes differ. Evaluate it again."
             )
     lacking = [file.name for file in files if file.baseline is None]
     if len(lacking) == len(files):
-        raise UserError(f"--baseline {folder} scored {', '.join(hashes)}, and none of these data files")
+        raise UserError(f"--baseline {folder} scored {', '.join(hashes)}, and none of these rows")
     if lacking:
         warn(f"--baseline {folder} did not score {', '.join(lacking)}, which get no comparison")

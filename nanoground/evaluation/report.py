@@ -15,23 +15,31 @@ from nanoground.data.images import load_image
 from nanoground.data.phrasings import FORMAT_HINTS, format_hint
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
-from nanoground.evaluation.answers import CAUSES, explain
-from nanoground.evaluation.scores import Graded
+from nanoground.evaluation.answers import CAUSES
+from nanoground.evaluation.scores import Graded, notes_on, warnings_on
 from nanoground.utils import valid_box
 
 THUMBNAIL = 400  # pixels on the longer side
 PHOTO_BYTES = 15_000_000  # of all thumbnails together, as text
 LONGEST_TEXT = 1500
-MOST_BOXES = 100
+MOST_BOXES, MOST_MISTAKES = 100, 60
 QUALITY = ("iou_f1", "accuracy", "reward", "lowest score")  # rows are ranked by the first of these that they have
 
 
-def build_report(title: str, graded: dict[str, list[Graded]], scores: dict, most_rows: int, note: str = "") -> str:
+def build_report(
+    title: str,
+    graded: dict[str, list[Graded]],
+    scores: dict,
+    most_rows: int,
+    note: str = "",
+    mistakes: Sequence[dict] = (),
+) -> str:
     """The page. What the data or a model wrote goes in as JSON, which the page shows as text, never as markup."""
     entries = [(stem, one) for stem, own in graded.items() for one in own]
     qualities = [_quality(one) for _, one in entries]
     changes = [_quality(one) - _quality(one.before or one) for _, one in entries]
     photos = _Photos()
+    suspects = [one | {"photos": [photos.add(one["image"])]} for one in mistakes[:MOST_MISTAKES]]
     shown = []
     for stem, new in (entries[index] for index in choose_rows(qualities, changes, most_rows)):
         row = new.row
@@ -49,12 +57,9 @@ def build_report(title: str, graded: dict[str, list[Graded]], scores: dict, most
             }
         )
     page = {"title": title, "scores": scores, "total": len(entries), "rows": shown, "photos": photos.thumbnails}
-    page["note"] = note
-    page["unreadable"] = [
-        {"data": stem, "count": count, "cause": cause, "text": explain(cause, summary["reading"]["lenient"])}
-        for stem, summary in scores.items()
-        for cause, count in summary.get("unreadable", {}).items()
-    ]
+    page |= {"note": note, "mistakes": suspects, "all_mistakes": len(mistakes)}
+    for key, remarks in (("warnings", warnings_on), ("notes", notes_on)):
+        page[key] = [f"{stem}: {text}" for stem, summary in scores.items() for text in remarks(summary)]
     template = files("nanoground.evaluation").joinpath("report.html").read_text(encoding="utf-8")
     return template.replace("{{DATA}}", json.dumps(page).replace("<", "\\u003c"))  # no `<`, so no `</script>`
 

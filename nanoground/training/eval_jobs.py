@@ -47,7 +47,7 @@ def evaluate_flags(args: Args, default_rewards: Sequence[str] = ()) -> list[str]
     own.parser, own.reward = shared, args.reward or list(default_rewards) or None
     if args.rollout.startswith("vllm"):  # the server is the trainer's, and the job's device may not run vLLM
         own.rollout = "auto"
-    words = [f"--data={os.path.abspath(path)}" for path in args.eval_data]
+    words = [f"--data={os.path.abspath(path)}" for path in args.eval_data] + ["--no-reword"]
     words += [f"--max_completion_length={args.max_completion_length}", "--multiple_choice=generate", "--no-ask_absent"]
     return words + ["--include_trained"] * args.include_trained + as_words(own, vars(own))
 

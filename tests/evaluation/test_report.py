@@ -80,8 +80,9 @@ addEventListener("load", () => {
   const [inner, photo] = [box, box.parentNode.querySelector("img")].map(e => e.getBoundingClientRect());
   document.body.dataset.seen = JSON.stringify({
     title: document.title, ids: texts(".id"), completions: texts(".completion"), labels: texts(".box span"),
-    causes: texts("#causes td"), remarks: texts(".side > small"), unreadable: filtered("outcome", "unreadable"),
-    classes: texts("#classes tbody th, #classes tbody td"), alarms: texts("#alarms"),
+    notes: texts("#notes li"), remarks: texts(".side > small"), unreadable: filtered("outcome", "unreadable"),
+    classes: texts("#classes tbody th, #classes tbody td"), mistakes: texts("#suspects b"),
+    best: texts("#curves b"), curve: all("#curves polyline").map(e => e.getAttribute("points")),
     questions: texts(".question"), table: texts("#scores th, #scores td"), widths: all("img").map(e => e.naturalWidth),
     box: [(inner.left - photo.left) / photo.width, (inner.top - photo.top) / photo.height,
           (inner.right - photo.left) / photo.width, (inner.bottom - photo.top) / photo.height],
@@ -98,7 +99,8 @@ def test_the_page_in_chromium(tmp_path):
     records = [record(name, answer(A), ["p.png"], task="plain") for name in ("right", "half")]
     records.append(record("markup", answer(A, label=MARKUP), ["p.png"], question=MARKUP, task=MARKUP))
     run(records, {"right": answer(B), "half": answer(A), "markup": "?"}, out="old")
-    run(records, {"right": answer(A), "half": answer(HALF), "markup": MARKUP}, "--baseline", "old")
+    given = {"right": [{"bbox": A, "score": 0.9}], "half": [{"bbox": HALF, "score": 0.5}], "markup": MARKUP}
+    run(records, given, "--baseline", "old")
     probed = tmp_path / "probed.html"
     probed.write_text(Path("out/report.html").read_text(encoding="utf-8").replace("</body>", PROBE), encoding="utf-8")
 
@@ -116,9 +118,11 @@ def test_the_page_in_chromium(tmp_path):
     assert seen["completions"][:2] == ["?", MARKUP] and seen["questions"][0] == MARKUP
     assert MARKUP[:60] in seen["labels"] and MARKUP in seen["table"]
     assert any(cell.startswith("0.667") for cell in seen["table"]) and any("+0.333" in cell for cell in seen["table"])
-    assert "blind: the best constant box" in seen["table"] and "not measured" in seen["alarms"][0]
-    assert seen["classes"][:7] == ["test", "", "", "1.000", "0.667", "–", "–"] and MARKUP in seen["classes"]
-    assert seen["causes"] == ["1", "no_boxes", "text with no JSON box in it."] and seen["unreadable"] == ["markup"]
+    assert "blind: the best constant box" in seen["table"] and seen["mistakes"] == []
+    assert seen["classes"][:7] == ["test", "", "", "0.500", "0.252", "1.000", "0.667"] and MARKUP in seen["classes"]
+    assert seen["notes"] == ["test: 1 answers are unreadable and count as wrong: text with no JSON box in it."]
+    assert seen["unreadable"] == ["markup"] and seen["best"] == ["--min_score 0.25"]
+    assert [float(x) for x in re.split("[ ,]", seen["curve"][0])] == pytest.approx([0, 0, 100 / 3, 0, 200 / 3, 0])
     assert seen["remarks"] == ["unreadable: text with no JSON box in it"] * 2
     assert seen["box"] == pytest.approx(A, abs=0.005)
     assert seen["filtered"] == [["half"], ["markup"], ["half", "right"], ["markup"], ["right", "half", "markup"]]

@@ -9,7 +9,6 @@ from PIL import Image
 import evaluate
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
-from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.grading import score
 from nanoground.model.settings import Settings
 from nanoground.training.validation import NOT_METRICS
@@ -258,23 +257,24 @@ def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
         run([record("a", f"<box>{answer([10, 20, 300, 400])}</box>")], given, "--answer_tag", "box", out="bad")
 
 
-def test_options_are_ranked_in_the_tag_that_the_model_was_trained_with():
+def test_options_are_ranked_in_the_tag_that_the_model_was_trained_with(monkeypatch):
     class Model:
         settings = Settings()
 
         def option_logprobs(self, rows, options):
             return [[-float(option != "<answer>B</answer>") for option in own] for own in options]
 
-    file = DataFile(Path(write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])), False)
-    evaluate.ask(Model(), file, evaluate.build_parser().parse_args(MODEL), evaluate.Tags())
-    assert file.answers == {"a": "B"}
+    monkeypatch.setattr(evaluate, "load_model", lambda args: Model())
+    write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])
+    evaluate.main([*MODEL, "--data", "test.jsonl", "--output_dir", "out"])
+    assert scores_in("out")["test"]["accuracy"] == 1
 
 
 def test_answers_that_hit_the_length_limit_are_counted(capsys):
     flags = ["--model", "random:llama-tiny", "--rollout", "transformers", "--max_completion_length", "2"]
     files = [write(f"{count}.jsonl", [record(str(i), "3", []) for i in range(count)]) for count in (2, 1)]
     evaluate.main([*flags, "--data", *files, "--output_dir", "out"])
-    assert "2 of 2 answers were cut at --max_completion_length 2" in capsys.readouterr().err
+    assert "2: 2 answers were cut at --max_completion_length" in capsys.readouterr().err
     assert [scores["reading"]["truncated"] for scores in scores_in("out").values()] == [2, 1]
 
 
@@ -283,7 +283,7 @@ def test_a_models_cut_answers_are_counted_by_cause_and_score_the_same_again(caps
     data = ["--data", write("test.jsonl", [record("a", answer(A))]), "--lenient"]
     evaluate.main([*MODEL, *data, "--box_format", "bbox_2d", "--output_dir", "out"])
     assert scores_in("out")["test"]["unreadable"] == {"cut_off": 1}
-    assert "cut off before the end. Let the model write more: --max_completion_length" in capsys.readouterr().err
+    assert "cut off before the end. Unless it looped, raise --max_completion_length" in capsys.readouterr().err
     assert json.loads(Path("out/predictions.jsonl").read_text())["box_scales"] == [[1000, 1000]]
     evaluate.main(["--predictions", "out/predictions.jsonl", *data, "--output_dir", "again"])
     assert scores_in("again") == scores_in("out")
@@ -332,7 +332,7 @@ def test_an_overshoot_is_clipped_for_the_metrics_alone_and_training_logs_the_sam
     given = {"a": answer([-0.004, 0.5, 0.5, 1.1]), "b": answer([0, 0.5, 0.5, 1.11]), "c": "?"}
     scores = run(records, given, "--reward", "iou_f1")
     assert scores["iou_f1"] == 1 / 3 and scores["reward"] == 0 and scores["reading"]["clipped_boxes"] == 1
-    assert scores["unreadable"] == {"out_of_range": 1, "no_boxes": 1} and "are clipped" in capsys.readouterr().err
+    assert scores["unreadable"] == {"out_of_range": 1, "no_boxes": 1} and "are clipped" in capsys.readouterr().out
 
     rows, rewards = read_rows("test.jsonl", check_images=False), build("--reward", "iou_f1")
     background = {name: value for name, value in scores.items() if isinstance(value, int | float)}
