@@ -96,7 +96,7 @@ class _Photos:
         if self.spent >= PHOTO_BYTES:
             return {"absent": "photo left out to keep the file small"}
         try:
-            image = load_image(path)
+            image = load_image(path, (THUMBNAIL, THUMBNAIL))
         except (UserError, OSError):
             return {"absent": "photo missing or unreadable"}
         image.thumbnail((THUMBNAIL, THUMBNAIL))

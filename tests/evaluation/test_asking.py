@@ -131,7 +131,7 @@ def test_a_baseline_with_very_many_background_answers_is_read():
     evaluate.predictions.write_predictions(Path("out/predictions.jsonl"), [file])
     Path("out/scores.json").write_text(json.dumps({"test": {"data_hash": file.data_hash, "format_version": 1}}))
     evaluate.predictions.read_baseline(Path("out"), [file])
-    assert len(file.absent) > 500 and file.baseline.answers == file.answers
+    assert len(file.absent) > 20_000 and file.baseline.answers == file.answers
 
 
 def test_a_full_disk_keeps_the_finished_answers(scores_of, capsys):

@@ -259,7 +259,7 @@ def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
 
 def test_options_are_ranked_in_the_tag_that_the_model_was_trained_with(monkeypatch):
     class Model:
-        settings = Settings()
+        settings, stream = Settings(), None
 
         def option_logprobs(self, rows, options):
             return [[-float(option != "<answer>B</answer>") for option in own] for own in options]
