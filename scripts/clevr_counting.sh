@@ -11,7 +11,7 @@ source "$(dirname "$0")/example.sh"
 
 if [[ ! -f $out/data/summary.json ]]; then
     "$python" "$root/prepare_data.py" --source qa --input "${DATA:-leonardPKU/clevr_cogen_a_train}" \
-        --limit "${ROWS:-4000}" --shares 0 95 5 --output "$out/data"
+        --limit "${ROWS:-4000}" --shares 0 95 5 --val_share 0.05 --output "$out/data"
 fi
 
 # The rollouts come from transformers: vLLM would hold a second, full-size copy of the model.
@@ -21,4 +21,4 @@ exec "$python" "$root/grpo.py" --resume \
     --reward tag_format:0.5 exact_match:1.0 --prompts_per_step 4 --num_generations 8 --learning_rate 1e-5 \
     --load_in_4bit --lora_rank 16 --gradient_checkpointing --max_image_tokens 256 --max_tokens_per_batch 2048 \
     --rollout transformers --rollout_batch_size 32 \
-    --eval_data "$out/data/test.parquet" --eval_on_start --eval_steps 100 --save_steps 100 "$@"
+    --eval_data "$out"/data/{val,test}.parquet --eval_on_start --eval_steps 100 --save_steps 100 "$@"

@@ -18,6 +18,7 @@ if [ -n "$(ls -A "$out" 2> /dev/null)" ]; then
   echo "error: $out is not empty, and nothing is overwritten; name a new folder" >&2
   exit 1
 fi
+NEEDS=imagehash
 # shellcheck source=scripts/venv.sh
 source "$(dirname "$0")/venv.sh"
 
@@ -33,39 +34,44 @@ stage() {
   if [ -n "${INSTALLED:-}" ]; then "$PYTHON" -P -m nanoground "${1%.py}" "${@:2}"; else "$PYTHON" "$ROOT/$1" "${@:2}"; fi
 }
 
-scenes=()
-[ "$source" != synthetic ] || scenes=(--num_scenes 4000 --tasks refer --colours red green blue --shapes square)
-stage prepare_data.py --source synthetic --no-format_hint --question_first ${scenes[@]+"${scenes[@]}"} \
+# The validation rows choose each stage's best step, and --min_score; the test rows are only scored.
+split=(--val_share 0.1 --shares 90 0 10)
+[ "$source" != synthetic ] || split=(--val_share 0.03 --num_scenes 4000 --tasks refer --colours red green blue --shapes square)
+stage prepare_data.py --source synthetic --no-format_hint --question_first --val_as_test "${split[@]}" \
   ${data_flags[@]+"${data_flags[@]}"} --output "$out/data"
+rows() { "$PYTHON" -c 'import json, sys; print(json.load(sys.stdin.buffer)["splits"].get(sys.argv[1], {}).get("rows", 0))' "$1" < "$out/data/summary.json"; }
+if [ "$(rows val)" = 0 ] || [ "$(rows test)" = 0 ]; then
+  echo "error: too few photos could be held out for both validation and test; add other scenes" >&2
+  exit 1
+fi
 
 common=(--seed "$seed" --precision fp32)
 if [ "$source" = synthetic ]; then
   common+=(--max_completion_length 64)
   # SFT stops early and without decay, on purpose: trained to its limit, the model would leave GRPO little to show.
-  sft=(--max_steps 700 --learning_rate 1e-3 --lr_scheduler_type constant)
-  grpo=(--max_steps 200 --prompts_per_step 8 --learning_rate 1.5e-4)
+  sft=(--max_steps 700 --eval_steps 350 --learning_rate 1e-3 --lr_scheduler_type constant)
+  grpo=(--max_steps 200 --eval_steps 100 --learning_rate 1.5e-4)
 else
-  common+=(--max_completion_length 192)
-  rows=$("$PYTHON" -c 'import json, sys; print(json.load(sys.stdin.buffer)["splits"]["sft"]["rows"])' < "$out/data/summary.json")
-  # Without fresh views and strong weight decay, the model learns a few hundred photos by heart.
-  views=(--image_transforms crop flip --image_transforms_strength 0.3)
-  sft=(--max_steps $((rows < 1400 ? 1200 + 2 * rows : 4000)) --learning_rate 2e-3 --weight_decay 1 "${views[@]}")
-  sft+=(--min_image_tokens 12)  # a view of a 4:3 photo is then scaled once, not twice
-  grpo=(--max_steps 40 --prompts_per_step 8 --learning_rate 3e-5 --beta 0 "${views[@]}")
+  # Without augmentation and strong weight decay, the model learns a few hundred photos by heart.
+  augment=(--image_transforms crop flip --image_transforms_strength 0.3)
+  sft=(--max_steps $(($(rows sft) < 1000 ? 3000 : 4000)) --eval_steps 500 --learning_rate 2e-3 --weight_decay 1 "${augment[@]}")
+  sft+=(--min_image_tokens 12)  # a crop of a 4:3 photo is then scaled once, not twice
+  grpo=(--max_steps 40 --eval_steps 40 --learning_rate 3e-5 --beta 0 "${augment[@]}")
 fi
+if [ "$(rows grpo)" = 0 ]; then grpo_rows=sft; else grpo_rows=grpo; fi
 read -ra more_sft <<< "${SFT_FLAGS:-}"
 read -ra more_grpo <<< "${GRPO_FLAGS:-}"
 
 stage sft.py "${common[@]}" --model random:lfm2-vl-tiny --data "$out/data/sft.parquet" --output_dir "$out/sft" \
-  --box_decimals 2 --batch_size 16 --adam_beta2 0.95 "${sft[@]}" ${more_sft[@]+"${more_sft[@]}"}
+  --eval_data "$out/data/val.parquet" --box_decimals 2 --batch_size 16 --adam_beta2 0.95 "${sft[@]}" ${more_sft[@]+"${more_sft[@]}"}
 
-stage grpo.py "${common[@]}" --model "$out/sft/final" --data "$out/data/grpo.parquet" --output_dir "$out/grpo" \
-  --rollout "${ROLLOUT:-transformers}" --num_generations 8 "${grpo[@]}" \
-  ${more_grpo[@]+"${more_grpo[@]}"}
+stage grpo.py "${common[@]}" --model "$out/sft/best" --data "$out/data/$grpo_rows.parquet" --output_dir "$out/grpo" \
+  --eval_data "$out/data/val.parquet" --rollout "${ROLLOUT:-transformers}" --prompts_per_step 8 --num_generations 8 \
+  "${grpo[@]}" ${more_grpo[@]+"${more_grpo[@]}"}
 
-score=("${common[@]}" --rollout transformers --data "$out/data/test.parquet")
+score=("${common[@]}" --rollout transformers --data "$out"/data/{val,test}.parquet)
 stage evaluate.py "${score[@]}" --model random:lfm2-vl-tiny --output_dir "$out/eval-start"
-stage evaluate.py "${score[@]}" --model "$out/sft/final" --output_dir "$out/eval-sft" --baseline "$out/eval-start"
-stage evaluate.py "${score[@]}" --model "$out/grpo/final" --output_dir "$out/eval-grpo" --baseline "$out/eval-sft"
+stage evaluate.py "${score[@]}" --model "$out/sft/best" --output_dir "$out/eval-sft" --baseline "$out/eval-start"
+stage evaluate.py "${score[@]}" --model "$out/grpo/best" --output_dir "$out/eval-grpo" --baseline "$out/eval-sft"
 
 "$PYTHON" "$ROOT/scripts/summary.py" "$out"

@@ -55,29 +55,23 @@ stage() {
     fi
 }
 
-# MGrounding's boxes are thousandths, so a fourth decimal would cost 4 tokens a box and always be 0. A run cannot change
-# its decimals, so only a new folder gets 3, and remembers it.
+# MGrounding's boxes are thousandths, so a fourth decimal would cost 4 tokens a box and always be 0.
 decimals=()
-if [[ " $* " != *' --box_'* ]]; then
-    if [[ -z $(ls -A -- "$out" 2> /dev/null) ]]; then
-        mkdir -p -- "$out"
-        echo 3 > "$out/box_decimals"
-    fi
-    if [[ -f $out/box_decimals ]]; then decimals=(--box_decimals "$(cat -- "$out/box_decimals")"); fi
-fi
+[[ " $* " == *' --box_'* ]] || decimals=(--box_decimals 3)
 
 rows=$out/data/mgrounding
-watch=(--eval_data "$out"/data/refcoco_first/refcoco{,+,g}_val.jsonl --eval_on_start)
+# The first file chooses best/, so it is none of those that are reported.
+watch=(--eval_data "$rows/val.parquet" "$out"/data/refcoco_first/refcoco{,+,g}_val.jsonl --eval_on_start)
 benchmarks=("$out"/data/refcoco/{refcoco{,+}_{val,testA,testB},refcocog_{val,test}}.jsonl "$rows/test.parquet")
 
 stage data "$out/data"
 stage sft ${MODEL:+--model "$MODEL"} --data "$rows/sft.parquet" --output_dir "$out/sft" "${watch[@]}" \
     ${decimals[@]+"${decimals[@]}"} "$@"
-stage grpo --model "$out/sft/final" --data "$rows/grpo.parquet" --output_dir "$out/grpo" "${watch[@]}" "$@"
+stage grpo --model "$out/sft/best" --data "$rows/grpo.parquet" --output_dir "$out/grpo" "${watch[@]}" "$@"
 if [[ ! -f $out/eval/sft/scores.json ]]; then
-    stage evaluate --model "$out/sft/final" --data "${benchmarks[@]}" --output_dir "$out/eval/sft"
+    stage evaluate --model "$out/sft/best" --data "${benchmarks[@]}" --output_dir "$out/eval/sft"
 fi
 if [[ ! -f $out/eval/grpo/scores.json ]]; then
-    stage evaluate --model "$out/grpo/final" --data "${benchmarks[@]}" --output_dir "$out/eval/grpo" \
+    stage evaluate --model "$out/grpo/best" --data "${benchmarks[@]}" --output_dir "$out/eval/grpo" \
         --baseline "$out/eval/sft"
 fi

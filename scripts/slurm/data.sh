@@ -14,7 +14,7 @@
 #
 #   DIR/refcoco/        the eight benchmark splits, with every expression
 #   DIR/refcoco_first/  the same with each object's first expression, for evaluation during training
-#   DIR/mgrounding/     sft, grpo and test rows, less those on the benchmarks' photos
+#   DIR/mgrounding/     sft, grpo, val and test rows, less those on the benchmarks' photos
 #
 # Local copies: MGROUNDING; REFCOCO, a folder with refcoco/, refcocoplus/ and refcocog/; COCO_IMAGES, for train2014.
 # Submit from the repository, or export NANOGROUND_DIR. PYTHON names the interpreter.
@@ -46,4 +46,4 @@ refcoco=(--source refcoco --input "${REFCOCO:-jxu124}"/refcoco{,plus,g} ${COCO_I
 prepare refcoco prepare_evals.py "${refcoco[@]}"
 prepare refcoco_first prepare_evals.py "${refcoco[@]}" --first_expression
 prepare mgrounding prepare_data.py --source mgrounding ${MGROUNDING:+--input "$MGROUNDING"} \
-    --exclude "$data"/refcoco/*.jsonl "$@"
+    --val_share 0.001 --exclude "$data"/refcoco/*.jsonl "$@"

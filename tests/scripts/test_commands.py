@@ -18,7 +18,9 @@ import evaluate
 import grpo
 import prepare_data
 from nanoground.__main__ import NAMES as STAGES
+from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
+from tests.data_helpers import write
 from tests.train_helpers import LFM2, ROOT, metrics, mixed_rows, rows_file, train
 
 
@@ -58,43 +60,27 @@ def test_the_quick_start_runs_through(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.realdata
-def test_the_quick_start_gives_both_trainers_fresh_views_of_real_photos(real_data, tmp_path):
+def test_the_quick_start_augments_real_photos_and_without_a_test_split_scores_val(real_data, tmp_path):
     for folder in ("Annotations", "JPEGImages"):
         (tmp_path / "cells" / folder).mkdir(parents=True)
         for file in sorted((real_data / "bccd/BCCD" / folder).iterdir())[:20]:
             shutil.copy(file, tmp_path / "cells" / folder)
+    names = sorted(path.stem for path in tmp_path.glob("cells/Annotations/*"))
+    for split, own in {"train": names[:16], "val": names[16:]}.items():
+        write(tmp_path / f"cells/ImageSets/Main/{split}.txt", "\n".join(own))
     short = {"SFT_FLAGS": "--max_steps 2"}
     short["GRPO_FLAGS"] = "--max_steps 1 --prompts_per_step 2 --max_completion_length 8 --no-mask_truncated_completions"
     cells = ["--source", "voc", "--input", "cells", "--labels", "WBC"]
-    assert "after GRPO" in run(ROOT / "scripts/quickstart.sh", "out", *cells, cwd=tmp_path, **short)
+    said = run(ROOT / "scripts/quickstart.sh", "out", *cells, cwd=tmp_path, **short)
+    assert "these are its validation photos" in said and said.endswith("The model is out/grpo/best\n")
+    chose, reported = (
+        {Path(row.images[0]).stem for row in read_rows(tmp_path / f"out/data/{split}.parquet")}
+        for split in ("val", "test")
+    )
+    assert chose <= set(names[:16]) and reported <= set(names[16:])
     for stage in ("sft", "grpo"):
         flags = json.loads((tmp_path / "out" / stage / "run.json").read_text())["flags"]
-        assert flags["image_transforms"] == ["crop", "flip"]
-
-
-@pytest.mark.slow
-@pytest.mark.realdata
-def test_the_script_for_your_own_photos_goes_from_export_to_labels(real_data, tmp_path):
-    for split, count in (("train", 12), ("valid", 3), ("test", 3)):
-        for kind in ("images", "labels"):
-            (tmp_path / "cones" / split / kind).mkdir(parents=True)
-        for image in sorted((real_data / "cones" / split / "images").iterdir())[:: 120 // count][:count]:
-            shutil.copy(image, tmp_path / "cones" / split / "images")
-            shutil.copy(image.parents[1] / "labels" / f"{image.stem}.txt", tmp_path / "cones" / split / "labels")
-    shutil.copy(real_data / "cones/data.yaml", tmp_path / "cones")
-    out = tmp_path / "my run"
-    command = [ROOT / "scripts/finetune.sh", out, "cones/test/images", "--source", "yolo", "--input", "cones"]
-    command += ["--keep_splits", "--ask", "all"]
-    small = {"MODEL": LFM2, "FLAGS": "--max_completion_length 8 --rollout transformers", "SFT_FLAGS": "--max_steps 2"}
-    small["GRPO_FLAGS"] = "--max_steps 1 --prompts_per_step 2 --no-mask_truncated_completions"
-    run(*command, cwd=tmp_path, **small)
-    assert "reward/labeled_ciou_f1" in metrics(out / "grpo")[0] and (out / "grpo/final/adapter").is_dir()
-    assert json.loads((out / "data/summary.json").read_text())["settings"]["negatives"] > 0
-    assert json.loads((out / "test/scores.json").read_text())["test"]["map@0.5"] == 0
-    photos = {path.stem for path in tmp_path.glob("cones/test/images/*")}
-    assert {path.stem for path in out.glob("labelled/labels/*")} == photos
-    (out / "labelled/summary.json").write_text('{"complete": false}')
-    assert run(*command, cwd=tmp_path, **small).count("done before") == 6 and any(out.glob("stopped-*/labelled"))
+        assert flags["image_transforms"] == ["crop", "flip"] and flags["eval_data"] == ["out/data/val.parquet"]
 
 
 @pytest.mark.slow

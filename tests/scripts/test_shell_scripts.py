@@ -79,7 +79,7 @@ def test_shellcheck():
 
 
 @pytest.mark.parametrize(
-    "script", ["recipe.sh", "vllm_serve.sh", "geometry3k.sh", "clevr_counting.sh", "slurm/data.sh"]
+    "script", ["recipe.sh", "finetune.sh", "vllm_serve.sh", "geometry3k.sh", "clevr_counting.sh", "slurm/data.sh"]
 )
 def test_without_arguments_nothing_runs(calls_of, script):
     assert calls_of(script, status=2) == calls_of(script, "--help", status=2) == []
@@ -110,9 +110,10 @@ def test_the_recipe_chains_its_stages_and_continues_where_it_was(calls_of, tmp_p
     assert every.images == Path(AWKWARD) and first.first_expression and not every.first_expression
     assert list(map(Path, data.exclude)) == [every.output / "a b.jsonl"]
     assert (tuned.model, Path(tuned.data), tuned.seed) == (AWKWARD, data.output / "sft.parquet", 3)
-    assert Path(rewarded.eval_data[1]) == first.output / "refcoco+_val.jsonl" and tuned.resume and rewarded.resume
-    assert rewarded.model == before.model == f"{tuned.output_dir}/final"
-    assert after.model == f"{rewarded.output_dir}/final" and after.baseline == before.output_dir
+    assert data.val_share and Path(tuned.eval_data[0]) == Path(rewarded.eval_data[0]) == data.output / "val.parquet"
+    assert Path(rewarded.eval_data[2]) == first.output / "refcoco+_val.jsonl" and tuned.resume and rewarded.resume
+    assert rewarded.model == before.model == f"{tuned.output_dir}/best"
+    assert after.model == f"{rewarded.output_dir}/best" and after.baseline == before.output_dir
     assert len(after.data) == 9
     assert [parsed(call)[0] for call in calls_of("recipe.sh", out)] == ["sft", "grpo"]
 
@@ -126,15 +127,13 @@ def test_under_slurm_each_stage_depends_on_the_one_before(calls_of):
     assert parsed(calls[2])[1].eval_mode == "sync"  # on the GPUs that train
 
 
-def test_only_a_new_recipe_folder_with_no_box_flag_gets_three_decimals(calls_of, tmp_path):
+def test_without_a_box_flag_the_recipe_writes_three_decimals(calls_of):
     def decimals(*words):
         return next(args.box_decimals for name, args in map(parsed, calls_of("recipe.sh", *words)) if name == "sft")
 
-    assert decimals(AWKWARD) == decimals(AWKWARD) == 3
-    assert decimals("pixels", "--box_format=pixels") is decimals("pixels") is None
+    assert decimals(AWKWARD) == 3
+    assert decimals("pixels", "--box_format=pixels") is None
     assert decimals("two", "--box_decimals", "2") == 2
-    (tmp_path / "old/data").mkdir(parents=True)  # as release 0.1 left it: its run began without the flag
-    assert decimals("old") is None
 
 
 def test_a_ready_environment_is_used_and_nothing_is_installed(tmp_path):
@@ -206,5 +205,6 @@ def test_the_examples_train_a_tiny_model(tmp_path, script, reward, flags):
     assert done.returncode == 0, done.stderr
     line = json.loads((out / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert line["step"] == 1 and {"reward/tag_format", f"reward/{reward}", f"eval/test/reward/{reward}"} <= line.keys()
-    assert flags.items() <= json.loads((out / "run/run.json").read_text())["flags"].items()
+    used = json.loads((out / "run/run.json").read_text())["flags"]
+    assert flags.items() <= used.items() and Path(used["eval_data"][0]).stem == "val"
     assert "<answer>" in json.loads((out / "run/final/nanoground.json").read_text())["system_prompt"]
