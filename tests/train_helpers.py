@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 LFM2, SMOL, QWEN, TEXT = "random:lfm2-vl-tiny", "random:smolvlm-tiny", "random:qwen2.5-vl-tiny", "random:llama-tiny"
 FAMILIES = [LFM2, SMOL, QWEN]
 QWEN3 = "random:qwen3-vl-tiny"  # it inherits much from QWEN, and runs only in the tests of what it does not
+LFM3 = "random:lfm3-vl-tiny"  # only for tests that are marked `newest`
 BOX = '[{"label": "red circle", "bbox": [0.1, 0.2, 0.5, 0.75]}]'
 # A reward with a spread even for a random model's gibberish.
 NOISY = f"{Path(__file__).with_name('toy_rewards.py')}::checksum"

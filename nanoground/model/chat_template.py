@@ -92,7 +92,8 @@ class ChatTemplate:
             return Turn(before, written)
         # The template opens a generated turn otherwise than a finished one, or leaves the reasoning out.
         if opened or reasoning:
-            text = ("" if opened else f"{THINK_START}\n") + f"{reasoning}\n{THINK_END}\n\n{text}"
+            gap = opened.removeprefix(THINK_START) if opened else "\n"  # Qwen's tags stand on lines of their own
+            text = ("" if opened else THINK_START + gap) + reasoning + gap + THINK_END + 2 * gap + text
         return Turn(before, text)
 
     def _as_history(self, asked: Messages, number: int, prompt: str) -> Turn:

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from nanoground.errors import UserError
 from nanoground.files import read_json
 from nanoground.model import random_models
 from nanoground.model.families.base import Family
-from nanoground.model.families.registry import family_of
+from nanoground.model.families.registry import check_version, family_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "base.json"  # beside an adapter whose base is a folder: the way there, and the hash of its weights
@@ -53,6 +55,8 @@ class ModelSource:
             config, processor = random_models.config_and_processor(name)
         else:
             self.base = _locate(name)
+            with _loading(name):
+                check_version(str(hf.PreTrainedConfig.get_config_dict(name)[0].get("model_type")))
             config, processor = _read(hf.AutoConfig, name), None
         if getattr(config, "is_encoder_decoder", False):
             raise UserError(f"cannot load the model {name}: it is an encoder-decoder, and only decoders train here")
@@ -90,7 +94,8 @@ class ModelSource:
         return model
 
     def _pretrained(self, auto_class: Any, name: str, **options: Any) -> Any:
-        model, report = _read(auto_class, name, output_loading_info=True, **options)
+        # Newer transformers would fetch kernels from the hub, and swap them at every turn from training to sampling.
+        model, report = _read(auto_class, name, output_loading_info=True, use_kernels=False, **options)
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise UserError(f"cannot load the model {name}: it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
         if getattr(model, "_hf_peft_config_loaded", False):  # transformers has put it in, and saving would lose it
@@ -183,7 +188,13 @@ def _locate(name: str) -> str:
 
 
 def _read(auto_class: Any, name: str | Path, **options: Any) -> Any:
-    try:
+    with _loading(name):
         return auto_class.from_pretrained(name, **options)
+
+
+@contextmanager
+def _loading(name: str | Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(f"cannot load the model {name}: {str(error).strip().splitlines()[0]}") from None

@@ -23,6 +23,17 @@ from nanoground.model.stored_adapters import load_adapter, read_config
 TRAINED, REFERENCE = "default", "reference"
 
 
+def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """To either neighbour in `dtype`, with the chances that keep the mean; by the same draws at every call.
+
+    A bf16 weight plus a small update is nearest to the weight itself, so plain rounding would take the update away.
+    """
+    near = exact.to(dtype)
+    far = near.nextafter(torch.full_like(near, torch.inf).copysign(exact - near).to(dtype))
+    draws = torch.rand(exact.shape, device=exact.device, generator=torch.Generator(exact.device).manual_seed(0))
+    return far.where(draws < (exact - near) / (far - near), near)
+
+
 class Adapters:
     """The adapters that PEFT has put into `model`, in place."""
 
@@ -79,14 +90,15 @@ class Adapters:
             for layer in self.layers.values():
                 layer._active_adapter = [TRAINED]
 
-    def merge(self, name: str, weight: Tensor) -> Tensor:
+    def merge(self, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The base tensor `name` plus its adapter, as a new tensor. Merging and unmerging in place would round the
-        base a little further at every weight update."""
+        base a little further at every weight update. `dtype` is the precision that the model runs in."""
         layer = self.layers.get(name.removesuffix(".weight"))
         if layer is None:
             return weight
         down, up = full_tensor(layer.lora_A[TRAINED].weight), full_tensor(layer.lora_B[TRAINED].weight)
-        return torch.addmm(weight.float(), up.float(), down.float(), alpha=layer.scaling[TRAINED])
+        merged = torch.addmm(weight.to(dtype).float(), up.float(), down.float(), alpha=layer.scaling[TRAINED])
+        return merged if dtype == torch.float32 else round_stochastically(merged, dtype)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for path, layer in self.layers.items():

@@ -22,6 +22,8 @@ from nanoground.model.tree import patch_for_trees
 if TYPE_CHECKING:
     from nanoground.model.lora import Adapters
 
+ROOM_TO_THINK = 2048  # tokens, for a thinking model that has no stored length
+
 
 class Policy(nn.Module):
     """`policy(batch)` gives a micro-batch's log-probs. `load_policy` makes one to answer with."""
@@ -94,7 +96,9 @@ def load_policy(args: Args, world: World) -> Policy:
     """--model, to answer with."""
     source = ModelSource(args.model, args.seed)
     policy = Policy(args, world, source, Settings.of(args, native=source.family.native_prompt()))
-    args.max_completion_length = args.max_completion_length or policy.settings.max_completion_length
+    thinks = policy.encoder.template.thinks and not policy.settings.tuned
+    room = ROOM_TO_THINK if thinks else policy.settings.max_completion_length
+    args.max_completion_length = args.max_completion_length or room
     if source.adapter:
         require("peft", "LoRA")
         from nanoground.model.lora import Adapters

@@ -28,7 +28,7 @@ def stock_weights(policy: Policy, stored_names: bool = True) -> Iterator[tuple[s
             from bitsandbytes.functional import dequantize_4bit
 
             weight = dequantize_4bit(parameter.data, parameter.quant_state)
-        weight = policy.adapters.merge(name, weight) if policy.adapters else weight
+        weight = policy.adapters.merge(name, weight, policy.dtype) if policy.adapters else weight
         yield policy.family.stored_name(name) if stored_names else name, weight
 
 

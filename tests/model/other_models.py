@@ -3,6 +3,8 @@
 import torch
 import transformers as hf
 
+from nanoground.model.families.qwen2_5_vl import random_tokenizer
+from nanoground.model.families.qwen3_vl import random_qwen3_vl
 from nanoground.model.random_parts import CHAT_TEMPLATE, IMAGE, make_tokenizer, text_shape, vision_shape
 
 LAYERS = {"head_dim": 32, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
@@ -73,7 +75,19 @@ def internvl():
     return config, hf.InternVLProcessor(images, tokenizer, hf.InternVLVideoProcessor(), 4, template())
 
 
-OTHER_MODELS = {make.__name__: make for make in (gemma3, gemma4, internvl, llava)}
+def qwen3_5():
+    """Its linear attention carries a state along the row."""
+    tokenizer, token_ids = random_tokenizer()
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+    linear = {f"linear_{role}_head_dim": 16 for role in ("key", "value")}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    layers = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 128}
+    config = hf.Qwen3_5Config(text_config=text_shape(tokenizer) | linear | layers, vision_config=vision, **token_ids)
+    return config, random_qwen3_vl()[1]
+
+
+OTHER_MODELS = {make.__name__: make for make in (gemma3, gemma4, internvl, llava, qwen3_5)}
 
 
 def save_model(folder, config, processor):

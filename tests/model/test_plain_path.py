@@ -1,5 +1,7 @@
 """Image-text models of any other family."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers as hf
@@ -8,6 +10,7 @@ from nanoground.data.images import load_image
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.model import saving
+from nanoground.model.families import registry
 from nanoground.model.samples import Sample, Sampling
 from nanoground.rollout.transformers_engine import Sampler
 from tests.model.other_models import OTHER_MODELS, gemma4, llava, save_model, template
@@ -45,7 +48,7 @@ def test_it_takes_two_steps_of_each_stage_and_then_scores_as_stock_transformers_
     assert not any(report.values())
     expected = []
     for one in rows:
-        text = processor.apply_chat_template(one.prompt, add_generation_prompt=True) + "[]<|im_end|>"
+        text = processor.apply_chat_template(one.prompt, add_generation_prompt=True) + "7<|im_end|>"
         images = [[load_image(path) for path in one.images]] if one.images else None
         inputs = processor(images=images, text=[text], return_tensors="pt")
         ids = inputs["input_ids"][0, -2:].tolist()
@@ -134,3 +137,11 @@ def test_a_model_that_is_blind_is_named_and_an_image_that_its_processor_refuses_
     policy.family.image_processor.max_soft_tokens = 3
     dropped, kept = policy.encoder.encode_all(mixed_rows(tmp_path)[2:4])
     assert "row large" in dropped and "max_soft_tokens" in dropped and kept.row.id == "none"
+
+
+def test_on_a_transformers_that_lacks_a_family_the_message_names_the_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "hf", SimpleNamespace(__version__="5.19.0"))
+    (tmp_path / "config.json").write_text('{"model_type": "lfm3_vl"}')
+    for name in (tmp_path, "random:lfm3-vl-2b"):
+        with pytest.raises(UserError, match="needs transformers 5.23 or newer, and this is 5.19.0: pip install"):
+            make_policy(name)

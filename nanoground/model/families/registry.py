@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from nanoground.model.families import lfm2, qwen2_5_vl, qwen3_vl, smolvlm, text
+import transformers as hf
+from packaging.version import Version
+
+from nanoground.errors import UserError
+from nanoground.model.families import lfm2, lfm3, qwen2_5_vl, qwen3_vl, smolvlm, text
 from nanoground.model.families.base import Family
 
 FAMILIES: dict[str, type[Family]] = {
     "lfm2_vl": lfm2.Lfm2Vl,
+    "lfm3_vl": lfm3.Lfm3Vl,
     "idefics3": smolvlm.Idefics3,
     "qwen2_5_vl": qwen2_5_vl.Qwen25Vl,
     "qwen3_vl": qwen3_vl.Qwen3Vl,
@@ -20,12 +25,24 @@ SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and 
     "lfm2-vl-tiny": lfm2.random_lfm2_vl,
     "lfm2-vl-450m": lfm2.random_lfm2_vl_450m,
     "lfm2-vl-1.6b": lfm2.random_lfm2_vl_1_6b,
+    "lfm3-vl-tiny": lfm3.random_lfm3_vl,
+    "lfm3-vl-2b": lambda: lfm3.random_lfm3_vl(tiny=False),
     "smolvlm-tiny": smolvlm.random_smolvlm,
     "qwen2.5-vl-tiny": qwen2_5_vl.random_qwen2_5_vl,
     "qwen3-vl-tiny": qwen3_vl.random_qwen3_vl,
     "qwen3-vl-2b": lambda: qwen3_vl.random_qwen3_vl(tiny=False),
     "llama-tiny": text.random_llama,
 }
+FIRST_VERSIONS = {"lfm3": "5.23"}  # of transformers, by how a `model_type` or a shape's name begins
+
+
+def check_version(name: str) -> None:
+    for prefix, first in FIRST_VERSIONS.items():
+        if name.startswith(prefix) and Version(hf.__version__) < Version(first):
+            raise UserError(
+                f"{name} needs transformers {first} or newer, and this is {hf.__version__}: "
+                f"pip install 'transformers>={first},<5.28'"
+            )
 
 
 def family_of(config: Any, processor: Any) -> Family:
