@@ -38,7 +38,7 @@ GROUNDING_TASKS = ["refer", "multi", "absent", "multi_image"]
 
 _QUESTIONS = {"labels", "negatives", "augment"}
 _DETECTION = _QUESTIONS | {"input", "box_frame", "keep_case", "keep_splits", "ask", "unlabelled_as_background"}
-_TABLE = {"input", "images", "limit", "config", "split", "image_column", "keep_columns"}
+_TABLE = {"input", "images", "keep_splits", "limit", "config", "split", "image_column", "keep_columns"}
 # Each source's reader, and the flags that not all sources read. Another source's is refused, never silently ignored.
 SOURCES: dict[str, tuple[Callable[[argparse.Namespace, Path, Tally], Iterable[Example]], set[str]]] = {
     "mgrounding": (mgrounding.read, {"input", "images", "subsets", "limit", "download_dir"}),
@@ -64,6 +64,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--images", type=Path, metavar="DIR", help="the folder of the photos, if they are not with the labels")
     add("--output", type=Path, metavar="DIR", required=True, help="a new or empty folder")
     add("--exclude", nargs="+", default=[], metavar="EVAL_FILE", help="drop rows whose photo is in these row files")
+    add("--keep_splits", action=argparse.BooleanOptionalAction, default=True,
+        help="follow the data set's own train, valid and test; without, pool them and split anew")
     add("--shares", nargs=3, type=NON_NEGATIVE, default=[72, 18, 10], metavar=("SFT", "GRPO", "TEST"),
         help="each split's share. Where the set has its own splits, the first two divide train")
     add("--val_share", type=SHARE, default=0.0, help="where there is no validation split, take this share for one")
@@ -84,8 +86,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     more("--answer_tag", metavar="NAME", help="write each answer as <NAME>answer</NAME>, so that SFT teaches the tag")
 
     add, more = parser.group("--source voc, coco and yolo")
-    add("--keep_splits", action=argparse.BooleanOptionalAction, default=True,
-        help="follow the data set's own train, valid and test; without, pool them and split anew")
     add("--unlabelled_as_background", action="store_true",
         help="a photo with no label file, or in COCO no annotation, shows nothing (default: it is not trained on)")
     add("--ask", choices=["class", "all"], default="class", help="a question for each class in a photo, or one for all")
@@ -99,7 +99,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--boxes_in", choices=chat_boxes.SCALES,
         help="chats: the scale of the file's boxes (default: 0-1). padded: 0-1 of the photo padded to a square; "
              "none: numbers in the text are not coordinates")
-    add("--split", help="the data set's split to read (default: train, or its only one)")
+    add("--split", help="read only this split of the data set")
     add("--keep_columns", nargs="+", default=[], help="further columns to keep, for your rewards (chats: all)")
     more("--config", help="the data set's configuration, if it has several")
     more("--image_column", nargs="+", default=[], help='embedded images or paths, or "none" (default: images or image)')
@@ -175,8 +175,8 @@ def notes_on(splits: dict[str, dict], args: argparse.Namespace, tally: Tally) ->
     for split, entry in splits.items():
         if count := entry.get("neighbours_in_training"):
             yield (
-                f"{count:,} of the {entry['photos']:,} {split} photos have a neighbouring frame of their video in "
-                "training, which flatters their scores. --no-keep_splits holds out whole videos"
+                f"{count:,} of the {split} photos have a neighbouring frame of their video in training, "
+                "which flatters their scores. --no-keep_splits holds out whole videos"
             )
     lacking = [name for name in ("sft", "grpo") if splits[name]["rows"] and splits[name].get("negatives") == 0]
     if lacking and args.negatives != 0:

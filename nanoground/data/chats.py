@@ -12,7 +12,8 @@ MAX_ROW_CHARS = 1_000_000
 HOW_TO_GIVE_IMAGES = 'An image is a part of a message\'s content: {"type": "image", "image": PATH}'
 IMAGE_TAG = re.compile(r"<image(?: ?(\d+))?>")
 REASONING = "reasoning_content"  # of an assistant's message, beside its content
-_ROLES = {"system": "system", "user": "user", "assistant": "assistant", "human": "user", "gpt": "assistant"}
+_ROLES = {"system": "system", "user": "user", "assistant": "assistant"}
+_ROLES |= {"developer": "system", "human": "user", "gpt": "assistant"}
 
 
 def text_part(text: str) -> dict:
@@ -29,6 +30,12 @@ def image_paths(messages: list[dict]) -> list[str]:
 
 def text_of(message: dict) -> str:
     return "".join(part["text"] for part in message["content"] if part["type"] == "text")
+
+
+def role_named(name: Any) -> str:
+    if (role := _ROLES.get(str(name).strip().lower())) is None:
+        raise UserError(f"the role {excerpt(name)} is not system, user or assistant")
+    return role
 
 
 def normalise_chat(messages: Any) -> list[dict]:
@@ -68,9 +75,7 @@ def normalise_chat(messages: Any) -> list[dict]:
 def _message(message: Any) -> dict:
     if not isinstance(message, dict) or message.get("content") is None or "role" not in message:
         raise UserError(f'a message is {{"role": …, "content": …}}, not {excerpt(message)}')
-    role, content = _ROLES.get(str(message["role"]).strip().lower()), message["content"]
-    if role is None:
-        raise UserError(f"the role {excerpt(message['role'])} is not system, user or assistant")
+    role, content = role_named(message["role"]), message["content"]
     _refuse_images_beside(message, "a message")
     parts = content if isinstance(content, list) else [content]
     if role == "assistant" and all(isinstance(part, dict) and {"bbox", "bbox_2d"} & part.keys() for part in parts):

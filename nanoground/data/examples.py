@@ -1,9 +1,11 @@
 """What a source yields, how that is worded as a row, and the count of everything left out on the way."""
 
 import re
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
-from operator import attrgetter
 
 from nanoground.data import phrasings
 from nanoground.data.chats import image_part, text_of, text_part
@@ -15,7 +17,7 @@ _HINTS = [phrasings.format_hint(*kind) for kind in phrasings.HINT_KINDS]
 _TARGET = re.compile(r'\[(?:\{"label": .*"bbox": .*\})?\]')
 
 
-@dataclass(slots=True)
+@dataclass
 class Example:
     id: str
     task: str
@@ -31,10 +33,7 @@ class Example:
     chat: list[dict] = field(default_factory=list)  # the whole chat, from a source that has chats
 
     def __reduce__(self) -> tuple:  # several times faster than the default, for a million trips to disk and back
-        return Example, _FIELDS(self)
-
-
-_FIELDS = attrgetter(*(f.name for f in fields(Example)))
+        return Example, tuple(vars(self).values())
 
 
 def to_row(
@@ -93,24 +92,27 @@ def _reworded(chat: list[dict], hint: str, question_first: bool, answer_tag: str
     return chat
 
 
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Put a place before the message of an error that the user can fix."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
 class Tally:
     """Counts what was skipped, fixed or assumed, by task and reason, with the first example, for summary.json."""
 
     def __init__(self, skip_bad: bool = False) -> None:
         self.skip_bad = skip_bad
-        self.skipped: dict[str, dict[str, dict]] = {}
-        self.fixed: dict[str, dict[str, dict]] = {}
-        self.assumed: dict[str, dict[str, dict]] = {}
+        self.counts: dict[str, dict[str, dict[str, dict]]] = {"skipped": {}, "mended": {}, "assumed": {}}
+        # What is assumed was taken in one of its possible meanings, which the user should check.
+        self.skip, self.fix, self.assume = (partial(self._count, kind) for kind in self.counts)
 
-    def skip(self, task: str, reason: str, example: str) -> None:
-        _count(self.skipped, task, reason, example)
-
-    def fix(self, task: str, reason: str, example: str) -> None:
-        _count(self.fixed, task, reason, example)
-
-    def assume(self, task: str, reason: str, example: str) -> None:
-        """Input that was taken in one of its possible meanings, which the user should check."""
-        _count(self.assumed, task, reason, example)
+    def _count(self, kind: str, task: str, reason: str, example: str) -> None:
+        reasons = self.counts[kind].setdefault(task, {})
+        reasons.setdefault(reason, {"count": 0, "example": example[:1000]})["count"] += 1
 
     def reject(self, task: str, reason: str, message: str) -> None:
         """Input that the user can fix: an error, unless they asked to go on without it."""
@@ -118,10 +120,17 @@ class Tally:
             raise UserError(f"{message}\nMend it, or pass --skip_bad to leave out and count such input.")
         self.skip(task, reason, message)
 
+    @contextmanager
+    def rejecting(self, task: str, reason: str, where: object) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.reject(task, reason, f"{where}: {error}")
+
     def lines(self) -> list[str]:
         return [
             f"{verb} {entry['count']:,} in {task}: {reason} (first: {entry['example'][:200]!r})"
-            for verb, table in (("skipped", self.skipped), ("fixed", self.fixed), ("assumed for", self.assumed))
+            for verb, table in zip(("skipped", "fixed", "assumed for"), self.counts.values())
             for task, reasons in table.items()
             for reason, entry in reasons.items()
         ]
@@ -130,8 +139,4 @@ class Tally:
         """Tell the user, and return the same for summary.json."""
         for line in self.lines():
             warn(line)
-        return {"skipped": self.skipped, "mended": self.fixed, "assumed": self.assumed}  # "mended": format version 1
-
-
-def _count(table: dict[str, dict[str, dict]], task: str, reason: str, example: str) -> None:
-    table.setdefault(task, {}).setdefault(reason, {"count": 0, "example": example[:1000]})["count"] += 1
+        return self.counts

@@ -14,16 +14,14 @@ QUESTION_COLUMNS = ("prompt", "problem", "instruction", "query", "question", "pr
 ANSWER_COLUMNS = ("completion", "output", "response", "solution", "answer", "suffix")
 IMAGE_COLUMNS = ("images", "image")
 
-_FOREIGN_CHAT = re.compile(r"""data:image/|["'](?:from|bytes|input_text|input_image|developer)["']""")
+_FOREIGN_CHAT = re.compile(r"""data:image/|["'](?:from|bytes|input_text|input_image)["']""")
 
 
 def is_another_trainers(record: dict) -> bool:
     """For a record that could not be read as a row."""
-    if any(record.get(name) for name in (*CHAT_COLUMNS[1:], *QUESTION_COLUMNS)) and not record.get("messages"):
-        return True
-    beside = any(record.get(name) for name in (*IMAGE_COLUMNS, *ANSWER_COLUMNS))
-    beside = beside or any(map(holds_image, record.values()))
-    return "messages" in record and (beside or bool(_FOREIGN_CHAT.search(str(record["messages"]))))
+    theirs = (*CHAT_COLUMNS[1:], *QUESTION_COLUMNS, *ANSWER_COLUMNS, *IMAGE_COLUMNS)
+    beside = any(map(record.get, theirs)) or any(map(holds_image, record.values()))
+    return beside or bool(_FOREIGN_CHAT.search(str(record.get("messages"))))
 
 
 def images_flag(missing: str, home: str | Path) -> list[str]:

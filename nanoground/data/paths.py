@@ -5,10 +5,8 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-
-from nanoground.errors import warn
 
 MOVED = "photo found by the end of its path"
 
@@ -50,37 +48,32 @@ def find_image(name: str, folders: Sequence[str | Path]) -> str:
 class ImageFinder:
     """`find_image` for all the paths of one file, so that a missing photo never becomes another row's."""
 
-    def __init__(self, folders: Sequence[str | Path]) -> None:
-        self.folders = folders
-        self.has_moved = False  # whether any path has been stale
-        self._alike: dict[int, dict[tuple[str, ...], list[str]]] = {}  # by a tail's length: the paths that share one
-        self._contested: dict[tuple[str, ...], set[str]] = {}  # by a tail: the photos that several of them lead to
-        self._warned = False
+    def __init__(
+        self, folders: Sequence[str | Path], all_names: Callable[[], Iterable[str]], moved: Callable[[str], None]
+    ) -> None:
+        self.folders, self.all_names, self.moved = folders, all_names, moved  # `moved` is told of each stale path
+        self._claims: dict[tuple[str, ...], Counter[str]] = {}  # by a file name: how many paths lead to each photo
 
-    def find(self, name: str, all_names: Callable[[], Iterable[str]]) -> str:
-        """A stale path is left as it is if another of `all_names` fits the same photo as well or better."""
+    @cached_property
+    def _namesakes(self) -> dict[tuple[str, ...], dict[tuple[str, ...], str]]:
+        """The distinct paths of each file name. It takes a pass over the file, but no look at the disk."""
+        names: dict = {}
+        for name in dict.fromkeys(self.all_names()):
+            parts = path_parts(_named(name, self.folders[0]))
+            names.setdefault(parts[-1:], {})[parts] = name
+        return names
+
+    def find(self, name: str) -> str:
+        """A stale path is left as it is, and so is missing, if another path leads to the same photo."""
         found = find_image(name, self.folders)
         if found == (named := _named(name, self.folders[0])) or not is_stale(name, found):
             return found
-        self.has_moved = True
-        if found not in self._contested_by(path_parts(name)[-common_tail(found, name) :], all_names):
-            return found
-        if not self._warned:
-            warn(f"the image {named} is missing. Its namesake {found} is not used, as it fits another row's path too")
-            self._warned = True
-        return named
-
-    def _contested_by(self, tail: tuple[str, ...], all_names: Callable[[], Iterable[str]]) -> set[str]:
-        if len(tail) not in self._alike:  # one pass over the file, which does not look at the disk
-            groups: dict[tuple[str, ...], list[str]] = {}
-            for name in dict.fromkeys(all_names()):
-                groups.setdefault(path_parts(_named(name, self.folders[0]))[-len(tail) :], []).append(name)
-            self._alike[len(tail)] = {key: names for key, names in groups.items() if len(names) > 1}
-        if names := self._alike[len(tail)].pop(tail, None):
-            distinct = {path_parts(_named(name, self.folders[0])): name for name in names}
-            claims = Counter(find_image(name, self.folders) for name in distinct.values())
-            self._contested[tail] = {path for path, count in claims.items() if count > 1}
-        return self._contested.get(tail, set())
+        if (key := path_parts(name)[-1:]) not in self._claims:
+            self._claims[key] = Counter(find_image(one, self.folders) for one in self._namesakes.get(key, {}).values())
+        if self._claims[key][found] > 1:
+            return named
+        self.moved(f"{name} is {found}")
+        return found
 
 
 def relative_to(folder: str | Path) -> Callable[[str], str]:

@@ -7,6 +7,7 @@ import pickle
 import random
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from typing import Any, TypeVar, overload
 from nanoground.data.chats import HOW_TO_GIVE_IMAGES, REASONING, image_part, image_paths, normalise_chat, text_of
 from nanoground.data.images import check_image, holds_image
 from nanoground.data.layouts import how_to_convert, images_flag, is_another_trainers
-from nanoground.data.paths import ImageFinder, is_stale, relative_to
+from nanoground.data.paths import ImageFinder, relative_to
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError, warn
 from nanoground.files import check_unicode, excerpt, read_json, read_table, replacing
@@ -69,7 +70,8 @@ class Rows(Sequence[Row]):
     def __init__(self, path: str | Path) -> None:
         self.path = str(path)
         self.folders, kept_columns = _from_summary(Path(path))
-        self.finder = ImageFinder(self.folders)
+        self.moved: deque[str] = deque(maxlen=1)  # a photo that was found by the end of its path
+        self.finder = ImageFinder(self.folders, self._image_names, self.moved.append)
         self.blocks: list[bytes] = []
         self.length = 0
         for block in batched(_checked_records(path, kept_columns), _BLOCK):
@@ -87,7 +89,7 @@ class Rows(Sequence[Row]):
         if isinstance(index, slice):
             return [self[i] for i in range(self.length)[index]]
         row = self.as_written(range(self.length)[index])
-        row.messages[:] = _with_paths(row.messages, lambda name: self.finder.find(name, self._image_names))
+        row.messages[:] = _with_paths(row.messages, self.finder.find)
         return row
 
     def _image_names(self) -> Iterator[str]:
@@ -160,7 +162,7 @@ def to_id(value: Any, default: int | None = None) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def read_rows(path: str | Path, check_images: bool = True) -> Sequence[Row]:
+def read_rows(path: str | Path, check_images: bool = True) -> Rows:
     """Read and check a parquet, JSON Lines or JSON file of rows. With `check_images=False` no photo is opened."""
     rows = Rows(path)
     if not rows:
@@ -169,6 +171,8 @@ def read_rows(path: str | Path, check_images: bool = True) -> Sequence[Row]:
         for check, verb in ((_check_exists, "looked for"), (check_image, "decoded")):
             if (done := _check_photos(rows, check)) < len(rows):
                 warn(f"{path}: {verb} the photos of {done:,} of {len(rows):,} rows; the rest are checked when used")
+    if rows.moved:
+        warn(f"{path}: some photos have moved, and were found by the end of their paths ({rows.moved[0]})")
     return rows
 
 
@@ -183,13 +187,10 @@ def _check_photos(rows: Rows, check: Callable[[str], None]) -> int:
     if len(rows) > 10_000:
         random.Random(0).shuffle(starts)
     deadline, done, seen = time.monotonic() + IMAGE_CHECK_SECONDS, 0, set()
-    moved: dict[str, str] = {}
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for start in starts:
             block, jobs = rows[start : start + _BLOCK], []
-            for index, row in enumerate(block, start):
-                if check is _check_exists and rows.finder.has_moved:
-                    moved |= {n: p for n, p in zip(rows.as_written(index).images, row.images) if is_stale(n, p)}
+            for row in block:
                 jobs += [(row, image, pool.submit(check, image)) for image in row.images if image not in seen]
                 seen.update(row.images)
             for row, image, job in jobs:
@@ -201,9 +202,6 @@ def _check_photos(rows: Rows, check: Callable[[str], None]) -> int:
             done += len(block)
             if time.monotonic() > deadline:
                 break
-    if moved:
-        name, path = next(iter(moved.items()))
-        warn(f"{rows.path}: found {len(moved):,} photo(s) by the end of their paths (first: {name} is {path})")
     return done
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,10 +19,18 @@ from nanoground.data.rows import batched, read_rows
 from nanoground.errors import UserError, warn
 
 OWN_SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {name: name for name in OWN_SPLITS}
+SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 HELD_OUT = ("val", "test")
 EXCLUDED = "row whose photo is in an evaluation file"
 VIDEO_TASKS = ("Object_Tracking",)  # whose photos are frames, whatever their names
 HUGE_GROUP = 10_000  # photos. Such a group is for training: by chance it could make most of the rows a test
+
+
+def split_named(path: Path) -> str:
+    """val for valid/images and for instances_val2017.json; "" for a path that names no split, or two."""
+    splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", str(path).lower()) if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else ""
 
 
 def _groups(count: int, *pairs: np.ndarray) -> np.ndarray:
@@ -87,7 +96,7 @@ class Splitter:
             yield pickle.load(self.spool)
 
     def _leave_out(self, indices: Iterable[int], reason: str) -> None:
-        indices = [index for index in indices if self.kept[index]]
+        indices = [index for index in dict.fromkeys(indices) if self.kept[index]]
         self.kept[indices] = False
         for example in self.load(indices):
             self.tally.skip(example.task, reason, f"{example.where}: {', '.join(example.images)}")
@@ -105,11 +114,11 @@ class Splitter:
         where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
         found = np.isin(self.original, list(where))
         self.excluded_photos = {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
-        self._leave_out(np.unique(self.user[found[self.used]]), EXCLUDED)
+        self._leave_out(self.user[found[self.used]], EXCLUDED)
 
     def follow_own_splits(self, val_as_test: bool) -> None:
         """Unless there is only one. Of the copies of a photo, those in the last of train, val and test stay."""
-        places, original = np.array(self.places), self.original[self.first_photo]
+        places, original = np.array(self.places)[self.user], self.original[self.used]
         photos = {split: set(original[places == split]) for split in OWN_SPLITS if split in self.places}
         own = {split: next(first for first in photos if photos[first] <= photos[split]) for split in photos}
         self.notes += [
@@ -128,9 +137,9 @@ class Splitter:
         self.own, self.places = own, [own.get(place, "") for place in self.places]
         rank = np.array([("", *OWN_SPLITS).index(place) for place in self.places])
         highest = np.zeros(len(self.photos), int)
-        np.maximum.at(highest, original, rank)
+        np.maximum.at(highest, original, rank[self.user])
         self._leave_out(np.flatnonzero(rank == 0), "photo that is in none of the data set's splits; list it in one")
-        self._leave_out(np.flatnonzero(rank < highest[original]), "photo that is held out too, or a copy of one")
+        self._leave_out(self.user[rank[self.user] < highest[original]], "photo that is held out too, or a copy of one")
 
     def assign(self, shares: dict[str, float], seed: int) -> dict[str, np.ndarray]:
         """The examples of each split, in the source's order. `shares` divide those that the set does not hold out."""

@@ -12,6 +12,7 @@ from nanoground.files import excerpt
 DECIMALS = 4
 OVERSHOOT = 0.1  # a box may reach this share of the photo beyond an edge, and is clipped
 
+_AS_ROWS_HOLD = 'Rows always hold "bbox" in 0-1, and --box_format sets what the model reads and writes.'
 _BOX_KEY = re.compile(r"""["']?\bbbox(?:_2d)?["']?\s*:|["']label["']\s*:""")
 
 
@@ -107,20 +108,11 @@ def check_target(text: str, num_images: int) -> str:
 
 def _check_item(item: Any, num_images: int) -> dict:
     if isinstance(item, dict) and "bbox" not in item and "bbox_2d" in item:
-        raise WrongScale(
-            'the target uses "bbox_2d". Rows always hold "bbox" in 0-1: rename the key, and divide by 1000, or by '
-            "the image's width and height if it is in pixels. --box_format sets what the model reads and writes."
-        )
+        raise WrongScale(f'the target uses "bbox_2d". {_AS_ROWS_HOLD}')
     if not isinstance(item, dict) or "bbox" not in item or type(item.get("label")) not in (str, int):
         raise UserError(f'a target\'s item is {{"label": text, "bbox": [x1, y1, x2, y2]}}, not {excerpt(item)}')
-    bbox = four_numbers(item["bbox"])
-    if max(bbox) >= 2:
-        raise WrongScale(
-            f"the target's bbox {excerpt(item['bbox'])} is in pixels or 0-1000, but rows hold 0-1. Divide by the "
-            "image's width and height, or by 1000. --box_format sets what the model reads and writes."
-        )
-    if is_far_outside(bbox):
-        raise UserError(f"the target's bbox {bbox} lies far outside 0-1")
+    if is_far_outside(bbox := four_numbers(item["bbox"])):
+        raise WrongScale(f"the target's bbox {bbox} lies far outside 0-1, as pixels or 0-1000 do. {_AS_ROWS_HOLD}")
     bbox = [min(1.0, max(0.0, value)) for value in bbox]
     if not has_area(bbox):
         raise UserError(f"the target's bbox {bbox} has no area: it must be [x1, y1, x2, y2] with x2 > x1 and y2 > y1")

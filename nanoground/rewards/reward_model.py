@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nanoground.data.chats import text_of
 from nanoground.errors import UserError, warn
 
 TOKENS_PER_BATCH = 8192  # padding included
@@ -74,7 +75,9 @@ class RewardModel:
         if not self.warned and any(isinstance(prompt[0]["content"], list) for prompt in prompts):
             self.warned = True
             warn(f"the reward model {self.name} reads the text alone, and sees no image")
-        texts = [self._render(chat if self.reads_parts else list(map(_as_text, chat))) for chat in chats]
+        for message in () if self.reads_parts else (m for chat in chats for m in chat if type(m["content"]) is list):
+            message["content"] = text_of(message)
+        texts = list(map(self._render, chats))
         lengths = [len(ids) for ids in self.tokenizer(texts, add_special_tokens=False)["input_ids"]]
         order = sorted(range(len(texts)), key=lambda i: -lengths[i])
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", math.inf)
@@ -107,9 +110,3 @@ class RewardModel:
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"cannot use the reward model {self.name!r}: {cause}")
-
-
-def _as_text(message: dict) -> dict:
-    if isinstance(message["content"], str):
-        return message
-    return message | {"content": "".join(part["text"] for part in message["content"] if part["type"] == "text")}

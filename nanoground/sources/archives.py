@@ -1,5 +1,6 @@
 """Unpacking that goes on where it stopped. A folder gets its name only once it is whole."""
 
+import glob
 import lzma
 import os
 import re
@@ -109,15 +110,8 @@ def _unpack_volumes(archive: Path, staging: Path) -> list[int]:
 
 def find_folder(root: Path, name: str, depth: int = 8) -> Path | None:
     """The shallowest folder called `name` under `root`."""
-    level = [root] if root.is_dir() else []
-    for _ in range(depth):
-        if found := next((folder / name for folder in level if os.path.isdir(folder / name)), None):
-            return found
-        level = sorted(
-            Path(entry.path)
-            for folder in level
-            if os.access(folder, os.R_OK | os.X_OK)
-            for entry in os.scandir(folder)
-            if entry.is_dir() and not entry.name.startswith((".", "__MACOSX"))
-        )
+    for level in range(depth):
+        found = glob.glob(f"{'*/' * level}{glob.escape(name)}/", root_dir=root)  # it passes over hidden folders
+        if first := min((one for one in found if "__MACOSX" not in one), default=None):
+            return root / first
     return None

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,7 @@ from nanoground.data.examples import Tally, has_hint
 from nanoground.data.targets import WrongScale, four_numbers, has_area, to_number
 from nanoground.errors import UserError
 from nanoground.files import excerpt
-from nanoground.sources.frames import Frame, frame_of, unstated_frame
+from nanoground.sources.frames import Frame, frame_of, stated_size
 from nanoground.sources.notations import BARE_BOX, FOUR, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
 from nanoground.sources.tables import parsed
 from nanoground.sources.turns import is_asked_for
@@ -47,7 +46,7 @@ class BoxReader:
         self.record, self.where, self.tally = record, where, tally
         self.scale, self.box_frame, self.frame_of = args.boxes_in, args.box_frame, cache(self._frame_of)
         self.images: list[str] = []  # those that the chat has shown so far
-        self.stated: tuple[float, float] | None = None  # the size that the row gives its only image
+        self.stated: tuple[float, float] = 0, 0  # the size that the row gives its only image
         self.refs: list = []  # what ms-swift's placeholders stand for
         self.boxes: list[tuple[Any, Any]] = []  # corners, and the image's number
         self.asked: set[str] = set()  # what the question since the last answer asks for
@@ -55,8 +54,7 @@ class BoxReader:
 
     def convert(self, messages: list[dict]) -> None:
         if len(image_paths(messages)) == 1:
-            with suppress(UserError):
-                self.stated = to_number(self.record.get("width")), to_number(self.record.get("height"))
+            self.stated = stated_size(self.record.get("width"), self.record.get("height"))
         if self.record.get("objects") and re.search("<ref-object>|<bbox>", "".join(map(text_of, messages))):
             self._take_objects(parsed(self.record.pop("objects")))
         self.may_be_padded = self.scale is None and bool(_AS_LLAVA.search("".join(map(text_of, messages))))
@@ -69,7 +67,7 @@ class BoxReader:
                 if caption and (one_turn or caption.casefold() in text_of(message).casefold()):
                     self.asked = {caption}
             elif message["role"] == "assistant" and self.images and not image_paths([message]):
-                if reasoning := message.get(REASONING):
+                if isinstance(reasoning := message.get(REASONING), str):
                     message[REASONING] = self._prose(self._untagged(reasoning))
                 message["content"] = [text_part(self._answer(text_of(message), messages[:index]))]
                 self.asked = set()
@@ -77,9 +75,7 @@ class BoxReader:
             raise UserError(f'"objects" has {len(self.refs)} ref and {len(self.boxes)} bbox that no placeholder takes')
 
     def _frame_of(self, path: str, in_pixels: bool) -> Frame:
-        if self.stated and in_pixels:
-            return frame_of(path, self.stated, self.box_frame, "chats", self.where, self.tally)
-        return unstated_frame(path, self.box_frame, "chats", self.where, self.tally)
+        return frame_of(path, self.stated if in_pixels else (0, 0), self.box_frame, "chats", self.where, self.tally)
 
     def _take_objects(self, objects: Any) -> None:
         """ms-swift's column, which may state the scale."""
@@ -87,9 +83,7 @@ class BoxReader:
             columns = {"ref": "caption", "bbox": "bbox", "image_id": "image", "bbox_type": "bbox_type"}
             objects = {key: [one[name] for one in objects if name in one] for key, name in columns.items()}
         if not isinstance(objects, dict) or not all(isinstance(objects.get(key) or [], list) for key in _SWIFT_LISTS):
-            raise UserError(
-                f'<bbox> and <ref-object> need "objects" with lists "bbox" and "ref", not {excerpt(objects)}'
-            )
+            raise UserError(f'the placeholders need "objects" with lists "bbox" and "ref", not {excerpt(objects)}')
         refs, boxes, places = (objects.get(key) or [] for key in _SWIFT_LISTS)
         if places and len(places) != len(boxes):
             raise UserError(f'"objects" has {len(boxes)} boxes, and an image_id for {len(places)}')
@@ -140,9 +134,9 @@ class BoxReader:
             if len(self.asked) > 1 or not labels <= self.asked:
                 raise UserError("a box has no label or ref of its own, and there are several: its label is not known")
             if not self.asked:
-                self._assume('a box without a label is called "object"')
+                self.tally.assume("chats", 'a box without a label is called "object"', self.where)
         if len(self.images) > 1 and not all("image_id" in box for box in boxes):
-            self._assume("a box that names none of several images matches in any of them")
+            self.tally.assume("chats", "a box that names none of several images matches in any of them", self.where)
         self._hint(earlier)
         boxes = [{"label": min(self.asked, default="object")} | box for box in boxes]
         return before.lstrip() + json.dumps(boxes, ensure_ascii=False) + after
@@ -194,12 +188,11 @@ class BoxReader:
         if len(frames) > 1:
             raise UserError(f"the box {corners} has no image_id, and the images differ in size or rotation")
         frame = frames.pop()
-        bbox = [value / (frame.height if i % 2 else frame.width) for i, value in enumerate(corners)]
         if scale == "padded" or (scale is None and self.may_be_padded):
-            width, height, *_ = self.frame_of(images[0], False)
+            width, height, _ = self.frame_of(images[0], False)
             if scale == "padded":  # 0-1 of the square that has the photo in its middle
-                bbox = [0.5 + (v - 0.5) * max(width, height) / (width, height)[i % 2] for i, v in enumerate(bbox)]
-            elif width != height and not targets.is_far_outside(bbox):
+                corners = [0.5 + (v - 0.5) * max(width, height) / (width, height)[i % 2] for i, v in enumerate(corners)]
+            elif width != height and not targets.is_far_outside(corners):
                 raise WrongScale(
                     "it asks as LLaVA-1.5 does, whose boxes are in 0-1 of the photo padded to a square. "
                     "Give --boxes_in padded for those, or --boxes_in unit if they are in 0-1 of the photo itself"
@@ -207,16 +200,14 @@ class BoxReader:
 
         if scale in ("pixels", "thousandths") and is_fractions(corners):
             raise WrongScale(f"the box {corners} is in 0-1, not in {scale}; see --boxes_in")
-        if targets.is_far_outside(bbox):
+        if targets.is_far_outside(frame.in_unit(corners)):
             if scale is None:
                 raise WrongScale(f"the box {corners} is outside 0-1; give --boxes_in pixels, thousandths or none")
-            size = f"{frame.width:g}×{frame.height:g}{frame.doubt}"
+            size = f"{frame.width:g}×{frame.height:g}"
             raise WrongScale(f"the box {corners} lies far outside {size}; is --boxes_in {scale} right?")
-        if not has_area(upright := targets.clip(frame.upright(bbox))):
+        if not has_area(corners) or not has_area(bbox := frame.target(corners, "chats", self.where, self.tally)):
             raise UserError(f"the box {corners} has no area: it must be [x1, y1, x2, y2] with x2 > x1 and y2 > y1")
-        if min(bbox) < 0 or max(bbox) > 1:
-            self.tally.fix("chats", "box clipped to the photo", self.where)
-        return upright
+        return bbox
 
     def _untagged(self, text: str, in_question: bool = False, in_answer: bool = False) -> str:
         """With ms-swift's placeholders, the tags of Qwen-VL and InternVL and other notations as words and JSON."""
@@ -251,6 +242,3 @@ class BoxReader:
             return " ".join(json.dumps(own | item, ensure_ascii=False) for item in items)
 
         return as_json(_TAG.sub(replace, text), in_answer)
-
-    def _assume(self, reason: str) -> None:
-        self.tally.assume("chats", reason, self.where)

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from nanoground.data.chats import text_part
+from nanoground.data.chats import REASONING, role_named, text_part
 from nanoground.data.layouts import ANSWER_COLUMNS, CHAT_COLUMNS, QUESTION_COLUMNS
 from nanoground.errors import UserError
 from nanoground.files import excerpt, parse_json
 from nanoground.sources.tables import parsed
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= {"assistant": "assistant", "gpt": "assistant"}
+_TEXT_KINDS = (None, "text", "input_text", "output_text")
 _IMAGE_KEYS = ("image", "image_url", "path", "url")
 _IMAGE_TAG = re.compile(r"\s*<image>\s*")
 _PATH_TAG = re.compile(r"\s*<img>([^<>]+)</img>\s*")  # Qwen-VL's
@@ -128,10 +127,7 @@ def _history(record: dict) -> list[dict]:
 def _message(given: dict, lost: Lost) -> dict:
     given = {key: value for key, value in given.items() if value not in (None, "")}
     _refuse_unsupported(given)
-    name = str(_take(given, "role", "from"))
-    if (role := _ROLES.get(name.strip().lower())) is None:
-        raise UserError(f"the role {excerpt(name)} is not system, user or assistant")
-    content = _take(given, "content", "value")
+    role, content = role_named(_take(given, "role", "from")), _take(given, "content", "value")
     items = [] if content is None else content if isinstance(content, list) else [content]
     if role == "assistant" and isinstance(content, list | dict) and not _are_parts(items):
         items = [json.dumps(content, ensure_ascii=False, default=str)]
@@ -139,15 +135,10 @@ def _message(given: dict, lost: Lost) -> dict:
     parts = [{"type": "image", "image": image} for image in (beside if isinstance(beside, list) else [beside])]
     message: dict = {"role": role, "content": parts + [part for item in items for part in _parts(item, role, lost)]}
 
-    if (weight := _take(given, "weight", "loss")) is not None and role == "assistant":
-        message["weight"] = weight
-    if role == "assistant" and (reasoning := _take(given, "reasoning_content", "reasoning", "thinking")) is not None:
-        if not isinstance(reasoning, str):
-            raise UserError(f"reasoning_content is text, not {excerpt(reasoning)}")
-        message["reasoning_content"] = reasoning
+    extras = {"weight": _take(given, "weight", "loss"), REASONING: _take(given, REASONING, "reasoning", "thinking")}
     for key in given:
         lost(key)
-    return message
+    return message | extras if role == "assistant" else message
 
 
 def _are_parts(items: list) -> bool:
@@ -162,15 +153,11 @@ def _are_parts(items: list) -> bool:
 
 
 def _parts(item: Any, role: str, lost: Lost) -> list[dict]:
-    given = (
-        {key: value for key, value in item.items() if value is not None} if isinstance(item, dict) else {"text": item}
-    )
+    given = {key: one for key, one in item.items() if one is not None} if isinstance(item, dict) else {"text": item}
     _refuse_unsupported(given)
     kind, text, image = given.pop("type", None), given.pop("text", ""), _take(given, *_IMAGE_KEYS)
     is_image = image is not None or kind in ("image", "image_url", "input_image")
-    if (not is_image and kind not in (None, "text", "input_text", "output_text")) or isinstance(
-        text, list | dict | bytes
-    ):
+    if not (is_image or kind in _TEXT_KINDS) or isinstance(text, list | dict | bytes):
         raise UserError(f"a part is text or an image, not {excerpt(item)}")
     index = given.pop("index", None)
     for key in given:

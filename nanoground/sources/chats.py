@@ -1,18 +1,17 @@
 """Other trainers' rows: TRL's, LLaVA's and ShareGPT's, LLaMA-Factory's, ms-swift's, VLM-R1's and OpenAI's."""
 
 import argparse
-import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nanoground.data.chats import image_paths, normalise_chat, text_of
 from nanoground.data.examples import Example, Tally
-from nanoground.data.images import holds_image
-from nanoground.data.layouts import IMAGE_COLUMNS, images_flag
+from nanoground.data.layouts import IMAGE_COLUMNS
 from nanoground.data.rows import column_type, to_id
+from nanoground.data.splits import SPLIT_NAMES
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError
 from nanoground.files import check_unicode, excerpt
@@ -24,34 +23,26 @@ _RESERVED = ("messages", "solution", "completions", "prompts")  # rows or reward
 
 
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
-    """Read a file, or one split of a folder or hub name. Embedded images are saved in `folder`."""
-    table, name = Path(args.input), args.input
-    if not table.is_file():
-        _, table, name = tables.open_split(args.input, args.config, args.split)
-    elif args.config or args.split:
-        raise UserError(f"{name} is one file, so --config and --split do not apply")
-
-    converter = _Converter(args, table, folder, tally)
+    """Embedded images are saved in `folder`."""
+    converter = _Converter(args, folder, tally)
     unseen = {*args.image_column, *args.keep_columns} - {"none"}
-    for index, (number, record) in enumerate(tables.records(table)):
-        where = f"{name}, row {number}"
+    for index, (split, _, where, record) in enumerate(converter.source.records()):
         unseen -= record.keys()
         if record.get("kto_tag") is False or record.get("label") is False:
             tally.skip("chats", "answer that is marked as undesirable", where)
             continue
         try:
-            yield converter.example(record, index, where)
+            yield replace(converter.example(record, index, where), split=SPLIT_NAMES.get(split, ""))
         except UserError as error:
             reason = "box that does not fit --boxes_in" if isinstance(error, WrongScale) else "unreadable row"
             tally.reject("chats", reason, f"{where}: {error}")
     if unseen:
-        raise UserError(f"{name} has no column {min(unseen)!r}, which --image_column or --keep_columns names")
+        raise UserError(f"{args.input} has no column {min(unseen)!r}, which --image_column or --keep_columns names")
 
 
 class _Converter:
-    def __init__(self, args: argparse.Namespace, table: tables.Table, folder: Path, tally: Tally) -> None:
-        self.args, self.table, self.tally = args, table, tally
-        self.photos = tables.Photos(args, folder, tally, self._all_images)
+    def __init__(self, args: argparse.Namespace, folder: Path, tally: Tally) -> None:
+        self.args, self.tally, self.source = args, tally, tables.Source(args, folder, tally, self._all_images)
         self.ids: set[str] = set()
         self.types: dict[str, Any] = {}  # Arrow's, of each column so far
 
@@ -63,10 +54,15 @@ class _Converter:
         task = check_unicode(str(record.pop("task", None) or "").strip()) or "chats"
         named = {name: record.get(name) for name in self.args.keep_columns}  # even if the chat is made of them
         messages = take_chat(record, lost)
-        beside = self._take_images(record, [part["image"] for part in _image_parts(messages)], where)
-        for part in _image_parts(messages):
-            part["image"] = self._path(part["image"], where)
-        place_images(messages, [self._path(image, where) for image in beside])
+        names = self._image_columns(record)
+        beside, parts = tables.images_in(record, names), _image_parts(messages)
+        for name in self.source.unshown(record, [*names, *named], beside + [part["image"] for part in parts]):
+            self.tally.skip("chats", f"column {name!r}, whose image is not shown", where)
+            del record[name]
+        record = {name: cell for name, cell in record.items() if name not in (*names, *IMAGE_COLUMNS)}
+        for part in parts:
+            part["image"] = self.source.path(part["image"])
+        place_images(messages, list(map(self.source.path, beside)))
         if self.args.boxes_in != "none":
             BoxReader(self.args, record, where, self.tally).convert(messages)
 
@@ -85,32 +81,10 @@ class _Converter:
     def _image_columns(self, record: dict) -> Sequence[str]:
         return self.args.image_column or [name for name in IMAGE_COLUMNS if tables.images_in(record, [name])][:1]
 
-    def _take_images(self, record: dict, shown: list, where: str) -> list:
-        """Those beside the chat. Any other column of images is refused, unless the user has said which to show."""
-        names = self._image_columns(record)
-        images = tables.images_in(record, names)
-        for name in list(record):
-            if name in names or not (name in IMAGE_COLUMNS or holds_image(record[name])):
-                continue
-            if name not in self.args.keep_columns and self.photos.holds_another(record, name, images + shown):
-                if not self.args.image_column:
-                    raise UserError(f"the column {name!r} {tables.ANOTHER_IMAGE}")
-                self.tally.skip("chats", f"column {name!r}, whose image is not shown", where)
-                del record[name]
-        for name in (*names, *IMAGE_COLUMNS):
-            record.pop(name, None)
-        return images
-
-    def _path(self, image: Any, where: str) -> str:
-        if not os.path.isfile(path := self.photos.path(image, where)):
-            raise UserError(f"the image {path} is missing. Give {shlex.join(images_flag(path, self.photos.home))}")
-        return path
-
-    def _all_images(self) -> Iterator:
-        for _, record in tables.records(self.table):
-            yield from tables.images_in(record, self._image_columns(record))
-            with suppress(UserError):  # such a row is reported when its turn comes
-                yield from (part["image"] for part in _image_parts(take_chat(record, lambda _: None)))
+    def _all_images(self, record: dict) -> Iterator:
+        yield from tables.images_in(record, self._image_columns(record))
+        with suppress(UserError):  # such a row is reported when its turn comes
+            yield from (part["image"] for part in _image_parts(take_chat(record, lambda _: None)))
 
     def _columns(self, record: dict, where: str) -> dict:
         columns = {}

@@ -2,21 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from nanoground.data.examples import Tally
+from nanoground.data.examples import Tally, naming
 from nanoground.data.fingerprints import coco_id
-from nanoground.data.held_out import Annotation
 from nanoground.data.paths import common_tail, is_stale
 from nanoground.data.rows import to_id
-from nanoground.data.splits import HELD_OUT, OWN_SPLITS
+from nanoground.data.splits import HELD_OUT, OWN_SPLITS, split_named
 from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
 from nanoground.files import excerpt, read_json
-from nanoground.sources.detection import NAMESAKE, Photo, is_true
+from nanoground.sources.detection import Annotation, Photo, is_true
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
-from nanoground.sources.own_splits import split_named
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 
@@ -48,33 +45,26 @@ def _read_file(
 
     names: dict[str, str] = {}
     for where, category in entries["categories"]:
-        try:
+        with naming(where):
             if not (name := str(_field(category, "name")).strip()):
                 raise UserError("its name is empty")
             if names.setdefault(to_id(_field(category, "id")), name) != name:
                 raise UserError(f"another category has the id {category['id']} too")
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
 
     photos: dict[str, Photo | None] = {}  # None for one that is left out
     for where, image in entries["images"]:
-        key = None
-        try:
-            if (key := to_id(_field(image, "id"))) in photos:
+        with tally.rejecting("coco", "unreadable image entry or missing photo", where):
+            key = to_id(_field(image, "id"))
+            repeated, photos[key] = key in photos, None
+            if repeated:
                 raise UserError(f"another image has the id {key} too")
             url = str(image.get("coco_url") or "")
             name = str(image.get("file_name") or url or _field(image, "file_name"))
             path = os.path.abspath(home / name)
             if images or not os.path.isfile(path):
                 path = (index if split_named(Path(name).parent) else own_index).find([name], home)
-        except UserError as error:
-            tally.reject("coco", "unreadable image entry or missing photo", f"{where}: {error}")
-            photos[key or where] = None
-            continue
-        if _is_from_another_folder(path, name, index.folder):
-            tally.reject("coco", NAMESAKE, f"{where}: its image seems to be missing; {path} is not {name}")
-            photos[key] = None
-        else:
+            if _is_from_another_folder(path, name, index.folder):
+                raise UserError(f"its image seems to be missing; {path} is not {name}")
             size = stated_size(image.get("width"), image.get("height"))
             photos[key] = new = Photo(key, path, size, where, [], coco_id(url), name, split=split, labelled=False)
             if isinstance(absent := image.get("neg_category_ids"), list):
@@ -82,28 +72,23 @@ def _read_file(
 
     spoilt, used = set(), set()
     for where, annotation in entries["annotations"]:
-        key = None
+        photo = None
         try:
             if (key := to_id(_field(annotation, "image_id"))) not in photos:
                 raise UserError(f"no image has the id {key}")
+            photo = photos[key]
             if (category_id := to_id(_field(annotation, "category_id"))) not in names:
                 raise UserError(f"no category has the id {category_id}")
-            corners: list[float] = []
-            if not (crowd := is_true(annotation.get("iscrowd"))):
-                corners = _corners(annotation, where, tally)
-            else:
-                with suppress(UserError):  # a crowd may come with a mask alone
-                    corners = _corners(annotation, where, tally)
-            if photo := photos[key]:
+            used.add(category_id)
+            crowd = is_true(annotation.get("iscrowd"))  # it may come with a mask alone
+            corners = [] if crowd and not annotation.get("bbox") else _corners(annotation, where, tally)
+            if photo:
                 photo.objects.append(Annotation(names[category_id], corners, crowd))
                 photo.labelled = True
-            used.add(category_id)
         except UserError as error:
             # Its photo goes with it: an answer that lacks one of the boxes would teach the model to miss it.
             tally.reject("coco", "unreadable annotation, with its photo", f"{where}: {error}")
-            if photo := photos.get(key or where):
-                spoilt.add(photo.path)  # under every id that it has
-            photos[key or where] = None
+            spoilt.add(photo and photo.path)  # under every id that it has
 
     # Roboflow lists the project's name as a category, above the classes.
     parents = {str(one.get("supercategory")) for one in data["categories"] if one.get("supercategory") != one["name"]}

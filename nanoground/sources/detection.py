@@ -9,20 +9,29 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from nanoground.data import phrasings
+from nanoground.data.box_formats import is_fractions
 from nanoground.data.examples import Example, Tally
-from nanoground.data.held_out import Annotation, write_labels
+from nanoground.data.images import image_size
 from nanoground.data.paths import MOVED, common_tail, is_stale, path_parts, relative_to
 from nanoground.data.splits import HELD_OUT, Splitter
-from nanoground.data.targets import Box, clip, has_area, is_far_outside
+from nanoground.data.targets import Box, has_area
 from nanoground.errors import UserError
+from nanoground.files import write_json
 from nanoground.sources.class_names import wanted_classes
-from nanoground.sources.frames import frame_of, unstated_frame
+from nanoground.sources.frames import frame_of
 
-NAMESAKE = "missing photo with a namesake"
 UNLABELLED = "photo that nobody labelled; --unlabelled_as_background says that such photos show nothing"
 NEGATIVES = 0.5
+
+
+class Annotation(NamedTuple):
+    name: str
+    corners: Sequence[float]  # x1, y1, x2, y2. Empty for a crowd that has only a mask
+    crowd: bool = False
+    difficult: bool = False
 
 
 @dataclass(slots=True)
@@ -70,12 +79,10 @@ class DetectionSet:
             if not one.labelled and one.split not in scored:
                 tally.skip(self.task, UNLABELLED, one.path)
                 continue
-            try:
+            with tally.rejecting(self.task, "photo that is unreadable or does not fit its boxes", one.where):
                 for photo in entries:
                     self._add_boxes(one, photo)
                 self.photos[one.path, one.split] = one
-            except UserError as error:
-                tally.reject(self.task, "photo that is unreadable or does not fit its boxes", f"{photo.where}: {error}")
 
     def __iter__(self) -> Iterator[Example]:
         return (photo.example(self.task, photo.id, "", photo.all_boxes()) for photo in self.photos.values())
@@ -83,39 +90,27 @@ class DetectionSet:
     def _add_boxes(self, one: Photo, photo: Photo) -> None:
         """To `one`, the first entry for a file, those of `photo`, an entry for the same file."""
         task, tally, box_frame = self.task, self.tally, self.args.box_frame if photo.objects else "upright"
-        if photo.in_pixels:
-            frame = frame_of(photo.path, photo.stated_size, box_frame, task, photo.where, tally)
-        else:
-            frame = unstated_frame(photo.path, box_frame, task, photo.where, tally)._replace(width=1, height=1)
-        for name, pixels, crowd, difficult in photo.objects:
+        frame = frame_of(photo.path, photo.stated_size, box_frame, task, photo.where, tally)
+        frame = frame if photo.in_pixels else frame._replace(width=1, height=1)
+        for name, corners, crowd, difficult in photo.objects:
             if (label := self.class_of.get(name)) is None:
                 continue
-            found, where = one.boxes.setdefault(label, []), f"{photo.where}: {label} {pixels or ''}".strip()
-            xs, ys = sorted(x / frame.width for x in pixels[::2]), sorted(y / frame.height for y in pixels[1::2])
-            unit = [value for corner in zip(xs, ys) for value in corner]
-            if unit and (exact := Annotation(label, frame.upright(unit), crowd, difficult)) not in one.exact:
+            found, where = one.boxes.setdefault(label, []), f"{photo.where}: {label} {corners or ''}".strip()
+            if corners and (exact := Annotation(label, frame.in_unit(corners), crowd, difficult)) not in one.exact:
                 one.exact.append(exact)
             if crowd:
                 tally.skip(task, "crowd box", where)
-                continue
-            if pixels[0] > pixels[2] or pixels[1] > pixels[3]:
-                tally.fix(task, "box with swapped corners", where)
-            if is_far_outside(unit):
-                size = f"{frame.width:g}×{frame.height:g}"
-                raise UserError(f"the {label} box {pixels} lies far outside the photo of {size} pixels{frame.doubt}")
-            if photo.in_pixels and 0 < max(pixels) <= 1 and any(value % 1 for value in pixels):
-                raise UserError(f"the {label} box {pixels} is in 0-1, but this format holds pixels")
-            if not has_area(bbox := clip(frame.upright(unit))):
+            elif photo.in_pixels and is_fractions(corners):
+                raise UserError(f"the {label} box {corners} is in 0-1, but this format holds pixels")
+            elif not has_area(bbox := frame.target(corners, task, where, tally)):
                 tally.skip(task, "box of zero area", where)
             elif Box(label, bbox) in found:
                 tally.skip(task, "box given twice", where)
             else:
-                if min(unit) < 0 or max(unit) > 1:
-                    tally.fix(task, "box clipped to the photo", where)
                 found.append(Box(label, bbox))
 
     def questions(self, examples: Iterable[Example], file: Path, splitter: Splitter) -> tuple[list[Example], dict]:
-        """The rows of the split that `file` is for, and its entry in summary.json. A held-out one gets its labels."""
+        """The rows of the split that `file` is for, and its entry in summary.json. Its labels go beside it."""
         photos: dict[str, Photo] = {}  # by id
         present: dict[int, set[str]] = {}  # in any copy of a photo
         for example in {(one.images[0], *one.answer): one for one in examples}.values():  # two splits may name a photo
@@ -140,10 +135,8 @@ class DetectionSet:
                 self.tally.skip(self.task, "photo with no box of a wanted class", photo.where)
                 empty.append(relative(photo.path))
         entry = {"photos": len(photos), "boxes": sum(len(row.answer) for row in rows), "negatives": len(chosen)}
-        if file.stem not in HELD_OUT:
-            return rows, entry
-        write_labels(file.with_suffix(".labels.json"), {one.path: one.exact for one in photos.values()}, self.classes)
-        return rows, entry | {"empty_photos": empty}
+        _write_labels(file.with_suffix(".labels.json"), {one.path: one.exact for one in photos.values()}, self.classes)
+        return rows, entry | {"empty_photos": empty} if file.stem in HELD_OUT else entry
 
     def _asked(self, photo: Photo, present: set[str]) -> tuple[dict[str, list[Box]], list[str]]:
         """The queries that have boxes, and those whose true answer is []. A class with no box in the set has none."""
@@ -157,6 +150,33 @@ class DetectionSet:
         return ({query: photo.all_boxes()}, []) if answers else ({}, [] if unboxed else [query])
 
 
+def _write_labels(file: Path, labels: dict[str, list[Annotation]], classes: Sequence[str]) -> None:
+    """For a detector's scores: every photo of a split as COCO JSON, with boxes neither rounded nor clipped."""
+    ids, relative = {name: number for number, name in enumerate(classes, 1)}, relative_to(file.parent)
+    images: list[dict] = []
+    annotations: list[dict] = []
+    for number, (path, own) in enumerate(labels.items(), 1):
+        width, height = image_size(path)
+        images.append({"id": number, "file_name": relative(path), "width": width, "height": height})
+        for name, (x1, y1, x2, y2), crowd, difficult in own:
+            bbox = [round(value, 8) for value in (x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height)]
+            place = {"id": len(annotations) + 1, "image_id": number, "category_id": ids[name], "bbox": bbox}
+            annotations.append(place | {"area": bbox[2] * bbox[3], "iscrowd": int(crowd), "difficult": int(difficult)})
+    categories = [{"id": number, "name": name} for name, number in ids.items()]
+    write_json(file, {"info": {}, "categories": categories, "images": images, "annotations": annotations})
+
+
+def photo_ids(paths: Sequence[str | Path]) -> list[str]:
+    """The files' stems; with their folders, and then their suffixes, only where those are needed."""
+    ids = [Path(path).stem for path in paths]
+    if len(set(ids)) == len(ids):
+        return ids
+    home = os.path.commonpath(paths)
+    relative = [os.path.relpath(path, home) for path in paths]
+    ids = [os.path.splitext(path)[0] for path in relative]
+    return ids if len(set(ids)) == len(ids) else relative
+
+
 def is_true(flag: object) -> bool:
     return str(flag).strip().lower() in ("1", "1.0", "true")
 
@@ -167,19 +187,16 @@ def _by_file(photos: Sequence[Photo], task: str, tally: Tally) -> Iterator[list[
     for photo in photos:
         claims.setdefault(os.path.realpath(photo.path), []).append(photo)
     for claimants in claims.values():
-        fits = [_fit(photo) for photo in claimants]
-        best = max(fits)
-        owners = [photo for photo, fit in zip(claimants, fits) if fit == best]
-        stale = not best[0]
-        tied = stale and len({path_parts(photo.name) for photo in owners}) > 1
-        for photo, fit in zip(claimants, fits):
-            if tied or fit < best:
-                rival = owners[-1] if photo is owners[0] else owners[0]
-                problem = f"{photo.where}: its image seems to be missing; {photo.path} is also that of {rival.where}"
-                tally.reject(task, NAMESAKE, problem)
-        if tied:
-            continue
-        if stale:
+        best = max(map(_fit, claimants))
+        tied = not best[0] and len({path_parts(photo.name) for photo in claimants if _fit(photo) == best}) > 1
+        owners = []
+        for photo in claimants:
+            if tied or _fit(photo) < best:
+                problem = f"{photo.where}: its image seems to be missing, since {photo.path} fits another entry as well"
+                tally.reject(task, "missing photo with a namesake", problem)
+            else:
+                owners.append(photo)
+        if owners and not best[0]:
             tally.fix(task, MOVED, f"{owners[0].where}: {owners[0].name} is {owners[0].path}")
         for split in dict.fromkeys(photo.split for photo in owners):
             entries = [photo for photo in owners if photo.split == split]

@@ -38,7 +38,7 @@ def download(
         while not path.exists():
             try:
                 _fetch_rest(url, partial, version, headers or {}, size)
-                if fault := _fault(partial, path.suffix, size, sha256):
+                if fault := _fault(partial, path.suffix, sha256):
                     partial.unlink()
                     raise UserError(f"cannot download {url} ({fault}). Run again to fetch it afresh.")
                 partial.replace(path)
@@ -56,14 +56,11 @@ def download(
     return path
 
 
-def _fault(file: Path, suffix: str, size: int | None, sha256: str | None) -> str | None:
-    if sha256:
-        with open(file, "rb") as data:
-            if hashlib.file_digest(data, "sha256").hexdigest() != sha256:
-                return "its SHA-256 is not the listed one"
-    if size is not None:
-        return None if file.stat().st_size == size else f"it has {file.stat().st_size:,} bytes, not {size:,}"
-    return "what came is not a whole zip archive" if suffix == ".zip" and not zipfile.is_zipfile(file) else None
+def _fault(file: Path, suffix: str, sha256: str | None) -> str | None:
+    if not sha256:
+        return "what came is not a whole zip archive" if suffix == ".zip" and not zipfile.is_zipfile(file) else None
+    with open(file, "rb") as data:
+        return None if hashlib.file_digest(data, "sha256").hexdigest() == sha256 else "its SHA-256 is not as listed"
 
 
 def _fetch_rest(url: str, partial: Path, version: Path, headers: dict[str, str], size: int | None) -> None:
@@ -100,7 +97,7 @@ def _fetch_rest(url: str, partial: Path, version: Path, headers: dict[str, str],
         ):
             for chunk in response.iter_content(1 << 16):
                 bar.update(file.write(chunk))
-    if total is not None and partial.stat().st_size < total:
+    if total is not None and partial.stat().st_size != total:
         raise _BadReply(f"it ended after {partial.stat().st_size:,} of {total:,} bytes")
 
 
@@ -118,9 +115,7 @@ class HubRepo:
 
         try:
             tree = HfApi(endpoint=self.endpoint).list_repo_tree(self.name, repo_type="dataset", recursive=True)
-            return {
-                one.path: (one.size, one.lfs.sha256 if one.lfs else None) for one in tree if isinstance(one, RepoFile)
-            }
+            return {one.path: (one.size, one.lfs and one.lfs.sha256) for one in tree if isinstance(one, RepoFile)}
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             raise UserError(f"{self.name}: no such path, and the hub does not list it ({brief(error)})") from None
 

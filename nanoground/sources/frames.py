@@ -6,22 +6,23 @@ from typing import NamedTuple
 
 from nanoground.data.examples import Tally
 from nanoground.data.images import image_header
-from nanoground.data.targets import to_number
+from nanoground.data.targets import clip, has_area, is_far_outside, to_number
 from nanoground.errors import UserError
 
 BOX_FRAMES = ("stated", "upright")
-_CHOOSE = "--box_frame stated reads the boxes in the stated size, and --box_frame upright in the photo's"
 
 
 class Frame(NamedTuple):
     width: float
     height: float
     orientation: int = 1  # EXIF's, if the boxes lie in the stored pixels of a photo that viewers turn
-    doubt: str = ""  # for an error message, if the labels and the photo disagree about the size
 
-    def upright(self, bbox: Sequence[float]) -> Sequence[float]:
-        """A box in 0-1 of this frame, as it lies in the upright photo."""
-        x1, y1, x2, y2 = bbox
+    def in_unit(self, corners: Sequence[float]) -> tuple[float, ...]:
+        """A box of this frame in 0-1 of the upright photo, with its corners in order."""
+        (x1, x2), (y1, y2) = (
+            sorted(x / self.width for x in corners[::2]),
+            sorted(y / self.height for y in corners[1::2]),
+        )
         if self.orientation >= 5:
             x1, y1, x2, y2 = y1, x1, y2, x2
         if self.orientation in (2, 3, 6, 7):
@@ -29,6 +30,16 @@ class Frame(NamedTuple):
         if self.orientation in (3, 4, 7, 8):
             y1, y2 = 1 - y2, 1 - y1
         return x1, y1, x2, y2
+
+    def target(self, corners: Sequence[float], task: str, where: str, tally: Tally) -> tuple[float, ...]:
+        """Likewise, and rounded and clipped. It may have no area."""
+        if is_far_outside(unit := self.in_unit(corners)):
+            raise UserError(f"the box {corners} lies far outside the photo of {self.width:g}×{self.height:g} pixels")
+        if has_area(bbox := clip(unit)) and not has_area(corners):
+            tally.fix(task, "box with swapped corners", where)
+        if has_area(bbox) and (min(unit) < -1e-4 or max(unit) > 1 + 1e-4):
+            tally.fix(task, "box clipped to the photo", where)
+        return bbox
 
 
 def stated_size(width: object, height: object) -> tuple[float, float]:
@@ -44,10 +55,14 @@ def frame_of(
 ) -> Frame:
     """The size that the labels state. Without `box_frame`, one that is not the photo's, or a multiple, is refused."""
     width, height, orientation = image_header(path)
-    if stated == (width, height):
+    if stated == (width, height) or box_frame == "upright":
         return Frame(width, height)
-    if min(stated) <= 0 or box_frame == "upright":
-        tally.fix(task, "wrong or missing size; the photo's own was used", where)
+    if min(stated) <= 0:  # they state none
+        if box_frame == "stated":
+            return Frame(*((height, width) if orientation >= 5 else (width, height)), orientation)
+        if orientation != 1:
+            reason = "boxes on a photo with EXIF rotation are in the upright one; --box_frame stated: the stored one"
+            tally.assume(task, reason, where)
         return Frame(width, height)
 
     def scales_to(across: int, down: int) -> bool:
@@ -56,30 +71,15 @@ def frame_of(
 
     sizes = f"the labels state {stated[0]:g}×{stated[1]:g}, and the upright photo is {width}×{height}"
     if not box_frame and not scales_to(width, height):
-        raise UserError(f"{sizes}, which is another shape. {_CHOOSE}")
+        choose = "--box_frame stated reads the boxes in the stated size, and --box_frame upright in the photo's"
+        raise UserError(f"{sizes}, which is another shape. {choose}")
     if (stated[0] - stated[1]) * (width - height) < 0 and not scales_to(width, height):
         if orientation >= 5:  # some labelling tools ignore EXIF
-            tally.fix(task, "boxes turned upright with their photo", where)
-            return Frame(*stated, orientation, f" ({sizes}; {_CHOOSE})")
+            return Frame(*stated, orientation)
         if scales_to(height, width):
             raise UserError(f"{sizes}, with no EXIF to say which way it was turned, so --box_frame stated cannot apply")
-    tally.fix(task, "boxes scaled from the stated size to the photo's", where)
-    return Frame(*stated, 1, f" ({sizes}; {_CHOOSE})")
-
-
-def unstated_frame(path: str, box_frame: str | None, task: str, where: str, tally: Tally) -> Frame:
-    """For labels that state no size: the upright photo, or with "stated" the photo as it is stored."""
-    width, height, orientation = image_header(path)
-    if orientation == 1 or box_frame == "upright":
-        return Frame(width, height)
-    stored = (height, width) if orientation >= 5 else (width, height)
-    if box_frame == "stated":
-        tally.fix(task, "boxes turned upright with their photo", where)
-        return Frame(*stored, orientation)
-    sizes = f"stored {stored[0]}×{stored[1]}, upright {width}×{height}"
-    reason = "boxes on a photo with EXIF rotation are in the upright photo; --box_frame stated reads them as stored"
-    tally.assume(task, reason, f"{sizes}: {where}")
-    return Frame(width, height, 1, f" ({sizes}; see --box_frame)")
+    tally.fix(task, "boxes scaled from the stated size to the photo's; see --box_frame", f"{sizes}: {where}")
+    return Frame(*stated)
 
 
 def around_rotated(corners: list[float], rotation: object, task: str, where: str, tally: Tally) -> list[float]:

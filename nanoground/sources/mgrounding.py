@@ -68,11 +68,8 @@ class Store:
         return files
 
     def _existing(self, subset: str) -> Path | None:
-        for root in self.roots:
-            usual = (folder for folder in (root / subset, root / "MGrounding-630k" / subset) if folder.is_dir())
-            if found := next(usual, None) or (root if root.name == subset else find_folder(root, subset, depth=6)):
-                return found
-        return None
+        found = (root if root.name == subset else find_folder(root, subset, depth=6) for root in self.roots)
+        return next(filter(None, found), None)
 
     def _provide(self, subset: str) -> Path:
         archives = [self.hub.fetch(file) for file in self.volumes(subset)] if self.hub else []
@@ -105,7 +102,7 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
 
 def heavy_losses(kept: Mapping[str, int], tally: Tally) -> Iterator[str]:
     """A note for each subset that lost much, given its number of rows. What `--exclude` took is no loss."""
-    for subset, reasons in tally.skipped.items():
+    for subset, reasons in tally.counts["skipped"].items():
         counts = {reason: entry["count"] for reason, entry in reasons.items()}
         total = sum(counts.values()) + kept.get(subset, 0)
         counts.pop(EXCLUDED, None)
@@ -172,9 +169,7 @@ def _conversation(
 
 
 def _pairs(messages: object, num_images: int) -> list[tuple[str, str]]:
-    if not isinstance(messages, list) or not all(
-        isinstance(m, dict) and isinstance(m.get("value"), str) for m in messages
-    ):
+    if not isinstance(messages, list) or any(type(m) is not dict or type(m.get("value")) is not str for m in messages):
         raise Unreadable("conversation that is malformed")
     if not messages or any(str(m.get("from")).strip().lower() != _ROLES[i % 2] for i, m in enumerate(messages)):
         raise Unreadable("conversation in which human and gpt do not take turns")

@@ -3,19 +3,22 @@
 import argparse
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from nanoground.data.examples import Example, Tally
-from nanoground.data.paths import MOVED, ImageFinder, is_stale
-from nanoground.data.targets import Box, clip, four_numbers, has_area
+from nanoground.data.examples import Example, Tally, naming
+from nanoground.data.paths import MOVED, ImageFinder
+from nanoground.data.targets import OVERSHOOT, Box, four_numbers, has_area
 from nanoground.errors import UserError
 from nanoground.files import data_name, excerpt, read_records
 from nanoground.sources import turns
 from nanoground.sources.archives import unpack
 from nanoground.sources.download import HubRepo, is_hub_name
+from nanoground.sources.frames import Frame
 from nanoground.sources.photo_index import files_under
 
 HUB_NAME = "Michael4933/MIG-Bench"
+_COLUMNS = {"benchmark": "migbench"}
 
 
 def read(args: argparse.Namespace, tally: Tally) -> Iterator[tuple[str, str, Iterator[Example]]]:
@@ -50,45 +53,27 @@ def _image_names(record: dict) -> list[str]:
 
 def _examples(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
     """The targets carry no image_id, because the official score does not ask which image a box is in."""
-    finder = ImageFinder([os.path.abspath(images or file.parent)])
 
     def all_names() -> Iterator[str]:
         return (image for _, record in read_records(file) for image in _image_names(record))
 
+    finder = ImageFinder([os.path.abspath(images or file.parent)], all_names, partial(tally.fix, name, MOVED))
     for index, (number, record) in enumerate(read_records(file)):
-        where = f"{file}, row {number}"
-        try:
+        with naming(where := f"{file}, row {number}"):
             if missing := [key for key in ("task", "images", "question", "answer") if not record.get(key)]:
                 raise UserError(f'"{missing[0]}" is missing or empty in {excerpt(record)}')
-            names = _image_names(record)
-            task, text = str(record["task"]).strip(), str(record["question"])
-            question, answer = turns.plain_text(text, len(names)), four_numbers(record["answer"])
-            if max(answer) >= 2:
+            if max(answer := four_numbers(record["answer"])) >= 2:
                 raise UserError(f"the answer {answer} is in pixels or 0-1000, but MIG-Bench holds 0-1")
+            corners = [min(value, 1 + OVERSHOOT) for value in answer]  # a benchmark's own slip must not stop it
+            bbox = Frame(1, 1).target(corners, name, f"{where}: {answer}", tally)
+        paths, text = list(map(finder.find, _image_names(record))), str(record["question"])
+        try:
+            question = turns.plain_text(text, len(paths))
         except turns.Unreadable as reason:
             tally.skip(name, f"question: {reason}", f"{where}: {text}")
             continue
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-
-        (x1, x2), (y1, y2) = sorted(answer[::2]), sorted(answer[1::2])
-        if not has_area(bbox := clip((x1, y1, x2, y2))):
+        if not has_area(bbox):
             tally.skip(name, "box of zero area", f"{where}: {answer}")
             continue
-        if not has_area(answer):
-            tally.fix(name, "box with swapped corners", f"{where}: {answer}")
-        if min(answer) < 0 or max(answer) > 1:
-            tally.fix(name, "box clipped to the photo", f"{where}: {answer}")
-        paths = [finder.find(image, all_names) for image in names]
-        for image, path in zip(names, paths):
-            if is_stale(image, path):
-                tally.fix(name, MOVED, f"{where}: {image} is {path}")
-        yield Example(
-            id=f"{name}/{index}",
-            task=task,
-            images=paths,
-            answer=[Box((turns.labels_in(text) or ["object"])[0], bbox)],
-            question=question,
-            columns={"benchmark": "migbench"},
-            where=where,
-        )
+        task, boxes = str(record["task"]).strip(), [Box((turns.labels_in(text) or ["object"])[0], bbox)]
+        yield Example(f"{name}/{index}", task, paths, boxes, question=question, columns=_COLUMNS, where=where)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from nanoground.data.images import IMAGE_SUFFIXES
 from nanoground.data.paths import path_parts
+from nanoground.data.splits import split_named
 from nanoground.errors import UserError
-from nanoground.sources.own_splits import split_named
 
 _LABEL_FOLDER = re.compile(r"(?:ann|annotation|label|xml|json)s?", re.IGNORECASE)  # one for labels alone
 

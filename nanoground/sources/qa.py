@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nanoground.data.chats import IMAGE_TAG
 from nanoground.data.examples import Example, Tally
+from nanoground.data.splits import SPLIT_NAMES
 from nanoground.data.targets import check_target
 from nanoground.errors import UserError
 from nanoground.files import check_unicode, excerpt
@@ -44,25 +45,16 @@ class Columns(NamedTuple):
 
 
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
-    """Read one split. Embedded images are saved in `folder`."""
-    split, table, place_of_rows = tables.open_split(args.input, args.config, args.split)
-    columns = _columns(args, table)
-    kind = args.answer_is or (_answer_kind(table, columns, args) if columns.choices else "text")
+    """Embedded images are saved in `folder`."""
+    source = tables.Source(args, folder, tally, lambda record: tables.images_in(record, columns.images))
+    columns = _columns(args, next(iter(source.tables.values())))
+    kind = args.answer_is or (_answer_kind(source, columns, args) if columns.choices else "text")
     used = {columns.question, columns.answer, *columns.images, *columns.choices, *columns.keep}
-
-    def all_images() -> Iterator:
-        for _, record in tables.records(table, columns.images):
-            yield from tables.images_in(record, columns.images)
-
-    photos = tables.Photos(args, folder, tally, all_images)
-    for index, (number, record) in enumerate(tables.records(table)):
-        where = f"{place_of_rows}, row {number}"
-        shown = tables.images_in(record, columns.images)
-        for name in () if args.image_column else record:
-            if name not in used and photos.holds_another(record, name, shown):
-                raise UserError(f"{where}: the column {name!r} {tables.ANOTHER_IMAGE}.")
-        try:
-            paths = [photos.path(image, where) for image in shown]
+    for split, index, where, record in source.records():
+        with tally.rejecting("qa", "unreadable row", where):
+            shown = tables.images_in(record, columns.images)
+            source.unshown(record, used, shown)
+            paths = list(map(source.path, shown))
             question = _question(_text(record, columns.question), len(paths), blind=args.image_column == ["none"])
             answer = check_target(_answer(record, columns.answer, args.answer_pattern), len(paths))
             extra = {name: record.get(name) for name in columns.keep}
@@ -72,12 +64,10 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
                 answer, extra["choices"] = choices[position], choices
                 if not all(re.search(rf"(?<!\w){re.escape(choice)}(?!\w)", question) for choice in choices):
                     question += "\nOptions:" + "".join(f"\n- {choice}" for choice in choices)
-        except UserError as error:
-            tally.reject("qa", "unreadable row", f"{where}: {error}")
-            continue
-        if columns.images and not paths:
-            tally.assume("qa", "a row whose image cell is empty needs no image, and is kept as text", where)
-        yield Example(f"{split}/{index}", "qa", paths, answer, question=question, columns=extra, where=where)
+            if columns.images and not paths:
+                tally.assume("qa", "a row whose image cell is empty needs no image, and is kept as text", where)
+            origin: dict = {"where": where, "split": SPLIT_NAMES.get(split, "")}
+            yield Example(f"{split}/{index}", "qa", paths, answer, question=question, columns=extra, **origin)
 
 
 def _columns(args: argparse.Namespace, table: tables.Table) -> Columns:
@@ -162,9 +152,7 @@ def _choices(record: dict, columns: Columns) -> list[str]:
         if isinstance(choices, dict):  # {"text": […], "label": […]}, or {"A": …, "B": …}
             choices = choices.get("text") or [choices[key] for key in sorted(choices)]
     if not isinstance(choices, list):
-        raise UserError(
-            f'the options in {columns.choices[0]!r} must be a list such as ["a", "b"], not {excerpt(choices)}'
-        )
+        raise UserError(f'the options in {columns.choices[0]!r} must be a list like ["a", "b"], not {excerpt(choices)}')
     while choices and choices[-1] in (None, ""):
         choices = choices[:-1]
     return [_text({"options": choice}, "options") for choice in choices]
@@ -178,10 +166,10 @@ def _position(answer: str, choices: list[str], kind: str) -> int | None:
     return position if 0 <= position < len(choices) else None
 
 
-def _answer_kind(table: tables.Table, columns: Columns, args: argparse.Namespace) -> str:
+def _answer_kind(source: tables.Source, columns: Columns, args: argparse.Namespace) -> str:
     """How the answers point at their options, judged over the whole table: "2" alone could be three things."""
     readings: dict[str, list[int | None]] = {kind: [] for kind in ANSWER_KINDS}
-    for _, record in tables.records(table, [columns.answer, *columns.choices]):
+    for *_, record in source.records([columns.answer, *columns.choices]):
         with suppress(UserError):  # such a row is reported when its turn comes
             answer, choices = _answer(record, columns.answer, args.answer_pattern), _choices(record, columns)
             for kind, positions in readings.items():

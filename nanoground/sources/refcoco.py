@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanoground.data.examples import Example, Tally
+from nanoground.data.examples import Example, Tally, naming
 from nanoground.data.fingerprints import coco_id
 from nanoground.data.images import image_size
-from nanoground.data.targets import Box, clip, four_numbers, has_area, is_far_outside
+from nanoground.data.targets import Box, four_numbers, has_area
 from nanoground.errors import UserError, warn
 from nanoground.files import data_name, excerpt, parse_json
 from nanoground.sources import tables
 from nanoground.sources.archives import unpack
 from nanoground.sources.download import download
-from nanoground.sources.frames import stated_size
+from nanoground.sources.frames import Frame, stated_size
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 HUB_NAMES = ["jxu124/refcoco", "jxu124/refcocoplus", "jxu124/refcocog"]
@@ -115,15 +115,14 @@ def _examples(
             warn(f"{place}: lmms-lab's val splits hold more rows than the standard ones, so scores do not compare")
         if "image" not in record or isinstance(record["image"], str):
             photos.prepare()
-        try:
+        with naming(where):
             referent = _referent(record, raw=args.expressions == "raw")
             if referent.embedded:
                 path = tables.save_image(referent.embedded, args.output / "images", Path(referent.photo).stem or None)
             else:
                 path = photos.find(referent.photo)
-            bbox = _in_unit(referent, path, name, where, tally)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
+            frame = Frame(*(referent.size if min(referent.size) > 0 else image_size(path)))
+            bbox = frame.target(referent.corners, name, where, tally)
         for expression in referent.expressions:
             position += 1
             label = " ".join(str("" if expression is None else expression).split())
@@ -176,13 +175,3 @@ def _photo(name: Any) -> str:
     name = str(name).strip().replace("\\", "/").rpartition("/")[2]
     match = re.fullmatch(r"(.*\d{12})(?:_\d+)?(?:\.jpg)?", name, re.IGNORECASE)
     return f"{match[1]}.jpg" if match else name if "." in name or not name else re.sub(r"_\d+$", "", name) + ".jpg"
-
-
-def _in_unit(referent: Referent, path: str, name: str, where: str, tally: Tally) -> tuple[float, ...]:
-    size = referent.size if min(referent.size) > 0 else image_size(path)
-    bbox = [value / size[i % 2] for i, value in enumerate(referent.corners)]
-    if is_far_outside(bbox):
-        raise UserError(f"the box {referent.corners} lies far outside the photo of {size[0]:g}×{size[1]:g} pixels")
-    if min(bbox) < -1e-4 or max(bbox) > 1 + 1e-4:
-        tally.fix(name, "box clipped to the photo", where)
-    return clip(bbox)

@@ -9,8 +9,10 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -20,19 +22,22 @@ from PIL import Image
 from nanoground.data.chats import MAX_ROW_CHARS
 from nanoground.data.examples import Tally
 from nanoground.data.images import holds_image
-from nanoground.data.paths import MOVED, ImageFinder, find_image, is_stale
+from nanoground.data.layouts import images_flag
+from nanoground.data.paths import MOVED, ImageFinder, find_image
+from nanoground.data.splits import SPLIT_NAMES
 from nanoground.errors import UserError, require
 from nanoground.files import check_column_names, check_unicode, excerpt, is_parquet, open_text, read_table
 from nanoground.sources.download import brief, is_hub_name
 
 Table = Any  # a `datasets.Dataset`, or the path of a file
-ANOTHER_IMAGE = 'holds an image, which would be lost. Give --image_column every column of images to show, or "none"'
 _LONGEST_PATH = 4096
 
 
-def open_splits(source: str, config: str | None = None) -> dict[str, Table]:
-    """The source's splits by name. A single file is the one split "train", as `datasets` calls it."""
-    if os.path.isfile(source) and not is_parquet(source):
+def open_splits(source: str, config: str | None = None, class_labels: bool = True) -> dict[str, Table]:
+    """By name. A single file is the split "train", as in `datasets`, which a parquet file's `class_labels` need."""
+    if os.path.isfile(source) and config:
+        raise UserError(f"{source} is one file, so --config does not apply")
+    if os.path.isfile(source) and not (class_labels and is_parquet(source)):
         return {"train": Path(source)}
     if not os.path.exists(source) and not is_hub_name(source):
         raise UserError(f"{source}: no such file or folder")
@@ -47,15 +52,6 @@ def open_splits(source: str, config: str | None = None) -> dict[str, Table]:
     except Exception as error:  # it raises dozens of kinds, and each is about the source or the network
         raise UserError(f"{source}: `datasets` cannot load it ({brief(error.__cause__ or error)})") from None
     return {str(name): split for name, split in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
-
-
-def open_split(source: str, config: str | None, split: str | None) -> tuple[str, Table, str]:
-    """The split that is asked for, or else train or the only one: its name, its table, and what messages call it."""
-    splits = open_splits(source, config)
-    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if split not in splits:
-        raise UserError(f"{source} has no split {split!r}; give --split one of {', '.join(splits)}")
-    return split, splits[split], source if len(splits) == 1 else f"{source} ({split})"
 
 
 def splits_by_file_name(files: list[Path]) -> dict[str, Table]:
@@ -152,16 +148,36 @@ def _unwrapped(image: Any) -> Any:
     return image.get("bytes") or image.get("path") or image.get("url") or image if isinstance(image, dict) else image
 
 
-class Photos:
-    """From a table's images to files. Embedded ones are saved in `folder`; paths start at --images or the table."""
+class Source:
+    """The splits to read, and their images as files. Embedded ones are saved in `folder`."""
 
-    def __init__(self, args: argparse.Namespace, folder: Path, tally: Tally, all_images: Callable[[], Iterable]):
-        source = args.input
+    def __init__(self, args: argparse.Namespace, folder: Path, tally: Tally, images_of: Callable[[dict], Iterable]):
+        self.args, self.folder, source = args, folder, args.input
+        splits = open_splits(source, args.config, class_labels=args.source == "qa")
+        if (first := args.split or (min(splits) if len(splits) == 1 else "train")) not in splits:
+            raise UserError(f"{source} has no split {first!r}; give --split one of {', '.join(splits)}")
+        self.tables, self.several = {first: splits.pop(first)}, bool(splits)
+        for name in () if args.split else splits:
+            if name in SPLIT_NAMES:
+                self.tables[name] = splits[name]
+            else:
+                tally.skip(args.source, "split that is not called train, val or test; --split reads one", name)
+
+        def all_paths() -> Iterator[str]:
+            images = (_unwrapped(image) for *_, record in self.records() for image in images_of(record))
+            return filter(_is_path, images)
+
         self.home = os.path.abspath(args.images or (source if os.path.isdir(source) else os.path.dirname(source)))
-        self.task, self.folder, self.tally, self.all_images = args.source, folder, tally, all_images
-        self.finder = ImageFinder([self.home])
+        self.finder = ImageFinder([self.home], all_paths, partial(tally.fix, args.source, MOVED))
 
-    def path(self, image: Any, where: str) -> str:
+    def records(self, columns: list[str] | None = None) -> Iterator[tuple[str, int, str, dict]]:
+        """Each with its split, its position in that, and its place for messages."""
+        for split, table in self.tables.items():
+            name = f"{self.args.input} ({split})" if self.several else self.args.input
+            for index, (number, record) in enumerate(records(table, columns)):
+                yield split, index, f"{name}, row {number}", record
+
+    def path(self, image: Any) -> str:
         stem, image = _own_stem(image), _unwrapped(image)
         if isinstance(image, str) and image.startswith("data:"):
             try:
@@ -172,20 +188,28 @@ class Photos:
             return save_image(image, self.folder, stem)
         if not _is_path(image):
             raise UserError(f"{excerpt(image)} is no local path, data URL or embedded image. Nothing is downloaded")
-        path = self.finder.find(check_unicode(image), lambda: filter(_is_path, map(_unwrapped, self.all_images())))
-        if is_stale(image, path) and os.path.exists(path):
-            self.tally.fix(self.task, MOVED, f"{where}: {image} is {path}")
+        if not os.path.isfile(path := self.finder.find(check_unicode(image))) and not self.args.skip_image_check:
+            raise UserError(f"the image {path} is missing. Give {shlex.join(images_flag(path, self.home))}")
         return path
 
-    def holds_another(self, record: dict, name: str, shown: list) -> bool:
-        """Beside the images that are shown, a column may well repeat their names, or say where they came from."""
-        if not holds_image(record[name]):
-            return False
-        own, others = (
-            [find_image(one, [self.home]) if _is_path(one) else one for one in map(_unwrapped, images)]
-            for images in (shown, images_in(record, [name]))
-        )
-        return not shown or any(one not in own and (not isinstance(one, str) or os.path.exists(one)) for one in others)
+    def unshown(self, record: dict, used: Collection[str], shown: list) -> list[str]:
+        """The other columns that hold an image. They are refused, unless --image_column has said which to show.
+
+        Beside the images that are shown, a column may well repeat their names, or say where they came from.
+        """
+
+        def is_new(name: str) -> bool:
+            own, others = (
+                [find_image(one, [self.home]) if _is_path(one) else one for one in map(_unwrapped, images)]
+                for images in (shown, images_in(record, [name]))
+            )
+            return not own or any(one not in own and (type(one) is not str or os.path.exists(one)) for one in others)
+
+        names = [name for name in record if name not in used and holds_image(record[name]) and is_new(name)]
+        if names and not self.args.image_column:
+            what = 'Give --image_column every column of images to show, or "none"'
+            raise UserError(f"the column {names[0]!r} holds an image, which would be lost. {what}")
+        return names
 
 
 def _own_stem(image: Any) -> str | None:

@@ -8,19 +8,19 @@ from pathlib import Path
 from types import ModuleType
 from xml.etree.ElementTree import Element, ParseError
 
-from nanoground.data.examples import Tally
-from nanoground.data.held_out import Annotation
+from nanoground.data.examples import Tally, naming
 from nanoground.data.images import IMAGE_SUFFIXES
 from nanoground.data.paths import path_parts
+from nanoground.data.splits import OWN_SPLITS, SPLIT_NAMES, split_named
 from nanoground.data.targets import to_number
 from nanoground.errors import UserError, require
 from nanoground.files import read_lines
-from nanoground.sources.detection import Photo, is_true
+from nanoground.sources.detection import Annotation, Photo, is_true, photo_ids
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
-from nanoground.sources.image_sets import splits_of
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
 MAX_XML_BYTES = 10_000_000
+_LISTS = SPLIT_NAMES | {"trainval": "trainval"}  # not cat_train.txt, which lists every photo for one class
 
 
 def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], list[str]]:
@@ -32,36 +32,66 @@ def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], 
     root = source if source.is_dir() else source.parent
     files = files_under(source, [".xml"]) if source.is_dir() else [source]
     index = PhotoIndex.around(root, images)
-    splits = splits_of(files, root, tally)
+    splits = _splits_of(files, root, tally)
 
     photos = []
-    for file in files:
-        try:
+    for file, name in zip(files, photo_ids(files)):
+        with tally.rejecting("voc", "unreadable annotation or missing photo", file):
             tree = _parse(file, parser)
             if tree.tag != "annotation":
                 tally.skip("voc", "XML file that is not a VOC annotation", str(file))
                 continue
-            path = _photo(file, tree, index, tally)
-            nodes = enumerate(tree.findall("object"), 1)
-            objects = [_object(node, number, str(file), tally) for number, node in nodes]
-        except UserError as error:
-            tally.reject("voc", "unreadable annotation or missing photo", f"{file}: {error}")
-            continue
-        name = file.relative_to(root).as_posix()[:-4]
-        size = stated_size(tree.findtext("size/width"), tree.findtext("size/height"))
-        photo = Photo(name, path, size, str(file), objects, name=name, label_file=str(file))
-        photos += [replace(photo, split=split) for split in splits[file]]
+            size = stated_size(tree.findtext("size/width"), tree.findtext("size/height"))
+            photo = Photo(name, _photo(file, tree, index, tally), size, str(file), label_file=str(file))
+            for number, node in enumerate(tree.findall("object"), 1):
+                with naming(f"object {number}"):
+                    photo.objects.append(_object(node, str(file), tally))
+            photos += [replace(photo, split=split) for split in splits[file]]
     if not photos:
         raise UserError("\n".join([f"{source}: found no usable Pascal VOC annotation (.xml)", *tally.lines()]))
 
-    stems = [photo.id.rpartition("/")[2] for photo in photos]
-    if len(set(stems)) == len({photo.label_file for photo in photos}):  # ids carry their folders only where they must
-        for photo, stem in zip(photos, stems):
-            photo.id = stem
     lists = [file for name in ("labelmap.txt", "classes.txt") if (file := root / name).is_file()]  # CVAT's, LabelImg's
     declared = [line.partition(":")[0] for file in lists for _, line in read_lines(file)]
     used = {one.name for photo in photos for one in photo.objects}
     return photos, sorted(used.intersection(declared))
+
+
+def _splits_of(files: list[Path], root: Path, tally: Tally) -> dict[Path, list[str]]:
+    """By the lists in ImageSets, or else by the folders' names. What is in trainval and not in val is train."""
+    lists = _lists(root)
+    if not lists and root.name.lower() == "annotations":
+        lists = {path: home for path, home in _lists(root.parent).items() if home == root.parent}
+    found = {file: set() if lists else {split_named(file.parent.relative_to(root))} for file in files}
+    for path, home in lists.items():
+        by_tail: dict[tuple[str, ...], list[Path]] = {}  # by every end of a path, less its suffix
+        for file in (file for file in files if file.is_relative_to(home)):
+            for tail in _tails(str(file.with_suffix(""))):
+                by_tail.setdefault(tail, []).append(file)
+        for number, line in read_lines(path):
+            tails = [*_tails(line), *_tails(re.sub(r"\.[a-zA-Z]{3,4}$", "", line))]  # some lists keep the suffix
+            if len(fits := next((by_tail[tail] for tail in tails if tail in by_tail), [])) == 1:
+                found[fits[0]].add(_LISTS[path.stem.lower()])
+            else:
+                tally.skip("voc", "listed name that fits no annotation, or several", f"{path}, line {number}: {line}")
+    for splits in found.values():
+        if "trainval" in splits and "val" not in splits:
+            splits.add("train")
+    return {file: [split for split in OWN_SPLITS if split in splits] or [""] for file, splits in found.items()}
+
+
+def _tails(path: str) -> list[tuple[str, ...]]:
+    parts = path_parts(path)
+    return [parts[start:] for start in range(len(parts))]
+
+
+def _lists(root: Path) -> dict[Path, Path]:
+    """Each list, with the folder of the data set that it divides: VOCdevkit holds one for each year."""
+    lists = {}
+    for path in files_under(root, [".txt"]):
+        folder = path.parents[1] if path.parent.name.lower() == "main" else path.parent
+        if folder.name.lower() == "imagesets" and path.stem.lower() in _LISTS:
+            lists[path] = folder.parent
+    return lists
 
 
 def _photo(file: Path, tree: Element, index: PhotoIndex, tally: Tally) -> str:
@@ -113,20 +143,15 @@ def _decode(data: bytes) -> str:
     raise UserError("not Unicode text, and no encoding that fits is declared. Save it as UTF-8.")
 
 
-def _object(node: Element, number: int, where: str, tally: Tally) -> Annotation:
+def _object(node: Element, where: str, tally: Tally) -> Annotation:
     if not (name := node.findtext("name", "").strip()):
-        raise UserError(f"object {number} has no <name>")
+        raise UserError("it has no <name>")
     corners = []
     for corner in ("xmin", "ymin", "xmax", "ymax"):
-        try:
+        with naming(f"<{corner}>"):
             corners.append(to_number(node.findtext(f"bndbox/{corner}", "")))
-        except UserError as error:
-            raise UserError(f"object {number}, <{corner}>: {error}") from None
+    for tag in ("rotation", "bndbox/rotation", "bndbox/angle", "robndbox/angle"):
+        refuse_rotation(f"<{tag}>", node.findtext(tag, "").strip())
     attributes = {one.findtext("name", "").strip(): one.findtext("value") for one in node.iter("attribute")}
-    try:
-        for tag in ("rotation", "bndbox/rotation", "bndbox/angle", "robndbox/angle"):
-            refuse_rotation(f"<{tag}>", node.findtext(tag, "").strip())
-        corners = around_rotated(corners, attributes.get("rotation"), "voc", where, tally)
-        return Annotation(name, corners, difficult=is_true(node.findtext("difficult")))
-    except UserError as error:
-        raise UserError(f"object {number}: {error}") from None
+    corners = around_rotated(corners, attributes.get("rotation"), "voc", where, tally)
+    return Annotation(name, corners, difficult=is_true(node.findtext("difficult")))

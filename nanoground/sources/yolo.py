@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
-from nanoground.data.examples import Tally
-from nanoground.data.held_out import Annotation
+from nanoground.data.examples import Tally, naming
 from nanoground.data.images import IMAGE_SUFFIXES, stored_size
-from nanoground.data.paths import MOVED, ImageFinder, ignoring_case, is_stale
+from nanoground.data.paths import MOVED, ImageFinder, ignoring_case
+from nanoground.data.splits import split_named
 from nanoground.data.targets import is_far_outside, to_number
 from nanoground.errors import UserError
 from nanoground.files import excerpt, read_lines
-from nanoground.sources.detection import Photo
-from nanoground.sources.own_splits import split_named
+from nanoground.sources.detection import Annotation, Photo, photo_ids
 from nanoground.sources.photo_index import files_under
 from nanoground.sources.yolo_config import Config, read_config
 
@@ -30,22 +30,21 @@ def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], 
             splits[path] = list(dict.fromkeys([*splits.get(path, []), own]))
 
     label_files = {path: ignoring_case(_label_path(path)) for path in splits}
-    claims = Counter(label_files.values())
+    claims, class_list = Counter(label_files.values()), cache(config.class_list)
     photos: list[Photo] = []
     polygons: dict[str, list[float]] = {}  # by their line
-    for (path, file), photo_id in zip(label_files.items(), _ids(list(splits))):
+    for (path, file), name in zip(label_files.items(), photo_ids(list(splits))):
+        photo = Photo(name, path, (0, 0), file or path, in_pixels=False, labelled=bool(file))
         try:
             if file and claims[file] > 1:
                 raise UserError(f"{file}: it could be the labels of {path} or of another photo of that stem")
-            objects = []
             for number, line in read_lines(file) if file else ():
-                classes = config.class_list(Path(file or "").parent, Path(path).parent)
-                objects.append(_object(line, f"{file}, line {number}", classes, config, polygons, tally))
+                classes = class_list(Path(photo.where).parent, Path(path).parent)
+                with naming(where := f"{file}, line {number}"):
+                    photo.objects.append(_object(line, where, classes, config, polygons, tally))
+            photos += [replace(photo, split=split) for split in splits[path]]
         except UserError as error:
             tally.reject("yolo", "unreadable label file, with its photo", str(error))
-            continue
-        photo = Photo(photo_id, path, (0, 0), file or path, objects, in_pixels=False, labelled=bool(file))
-        photos += [replace(photo, split=split) for split in splits[path]]
     _refuse_poses(polygons if config.keypoint_values is None else {})
     return photos, [name for names in config.names.values() for name in names.values()]
 
@@ -84,53 +83,36 @@ def _in_folder(folder: Path, tally: Tally) -> list[str]:
 
 def _in_list(file: Path, root: Path, tally: Tally) -> Iterator[str]:
     lines = read_lines(file)
-    finder = ImageFinder([file.parent, root])
+    finder = ImageFinder([file.parent, root], lambda: (line for _, line in lines), partial(tally.fix, "yolo", MOVED))
     for number, name in lines:
-        path = finder.find(name, lambda: (line for _, line in lines))
-        if not os.path.isfile(path):
+        if os.path.isfile(path := finder.find(name)):
+            yield path
+        else:
             tally.reject("yolo", "missing photo", f"{file}, line {number}: the image {path} is missing")
-            continue
-        if is_stale(name, path):
-            tally.fix("yolo", MOVED, f"{file}, line {number}: {name} is {path}")
-        yield path
-
-
-def _ids(paths: list[str]) -> list[str]:
-    """The photos' stems; with their folders, and then their suffixes, only where those are needed."""
-    ids = [Path(path).stem for path in paths]
-    if len(set(ids)) == len(ids):
-        return ids
-    home = os.path.commonpath(paths)
-    relative = [os.path.relpath(path, home) for path in paths]
-    ids = [os.path.splitext(path)[0] for path in relative]
-    return ids if len(set(ids)) == len(ids) else relative
 
 
 def _object(line: str, where: str, classes: Path, config: Config, polygons: dict, tally: Tally) -> Annotation:
-    try:
-        number, *values = map(to_number, line.split())
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+    number, *values = map(to_number, line.split())
     if number not in config.names[classes]:
-        raise UserError(f"{where}: {classes} names no class {number:g}")
+        raise UserError(f"{classes} names no class {number:g}")
 
     if len(values) in (4, 4 + (config.keypoint_values or 0)):
         x, y, width, height = values[:4]
         corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
     elif config.keypoint_values:
-        raise UserError(f"{where}: {len(values)} numbers, but a box and kpt_shape make {4 + config.keypoint_values}")
+        raise UserError(f"{len(values)} numbers, but a box and kpt_shape make {4 + config.keypoint_values}")
     elif len(values) >= 6 and len(values) % 2 == 0:
         corners = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
         polygons[where] = values
         tally.fix("yolo", "polygon or four corners replaced by the upright box around them", where)
     else:
         raise UserError(
-            f"{where}: {len(values)} numbers follow the class, which are neither a box of 4 nor a polygon's pairs. "
+            f"{len(values)} numbers follow the class, which are neither a box of 4 nor a polygon's pairs. "
             "Keypoints need kpt_shape in the YAML file, and a detector's confidence must be removed"
         )
     if is_far_outside(corners):
         doubt = "; keypoints need kpt_shape in the YAML file" if len(values) > 4 and not config.keypoint_values else ""
-        raise UserError(f"{where}: {excerpt(line)} lies far outside the photo. YOLO labels are in 0-1{doubt}")
+        raise UserError(f"{excerpt(line)} lies far outside the photo. YOLO labels are in 0-1{doubt}")
     return Annotation(config.names[classes][int(number)], corners)
 
 

@@ -1,16 +1,15 @@
 """A YOLO data set's classes and the places of its photos, from its data.yaml, or from a plain list of classes."""
 
-import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nanoground.data.examples import Tally
+from nanoground.data.splits import OWN_SPLITS, SPLIT_NAMES, split_named
 from nanoground.errors import UserError, require
 from nanoground.files import check_unicode, excerpt, open_text, read_lines
-from nanoground.sources.own_splits import SPLIT_NAMES, split_named
 from nanoground.sources.photo_index import files_under
 
 _YAML = (".yaml", ".yml")
@@ -27,7 +26,6 @@ class Config:
     names: dict[Path, dict[int, str]]  # of those that were read
     tally: Tally
     keypoint_values: int | None = None  # how many numbers follow a box, if kpt_shape says
-    _nearest: dict[tuple[Path, Path], Path] = field(default_factory=dict)
 
     def class_list(self, labels: Path, photos: Path) -> Path:
         """The nearest to a folder of labels: in or above it, or with its photos; or else on the nearest branch."""
@@ -37,16 +35,14 @@ class Config:
             above = labels.is_relative_to(home) or home in (photos, self.root)
             return above, len(os.path.commonprefix([home.parts, labels.parts])), -len(home.parts)
 
-        if (labels, photos) not in self._nearest:
-            best = max(map(nearness, self.lists))
-            first, *others = nearest = [file for file in self.lists if nearness(file) == best]
-            for file in nearest:
-                if file not in self.names:
-                    self.names[file] = _checked({n - 1: name for n, name in read_lines(file)}, file, self.tally)
-            if rival := next((file for file in others if self.names[file] != self.names[first]), None):
-                raise UserError(f"both {first} and {rival} could name the classes in {labels}; give --input one")
-            self._nearest[labels, photos] = first
-        return self._nearest[labels, photos]
+        best = max(map(nearness, self.lists))
+        first, *others = nearest = [file for file in self.lists if nearness(file) == best]
+        for file in nearest:
+            if file not in self.names:
+                self.names[file] = _checked({n - 1: name for n, name in read_lines(file)}, file, self.tally)
+        if rival := next((file for file in others if self.names[file] != self.names[first]), None):
+            raise UserError(f"both {first} and {rival} could name the classes in {labels}; give --input one")
+        return first
 
 
 def read_config(source: Path, tally: Tally) -> Config:
@@ -68,9 +64,9 @@ def read_config(source: Path, tally: Tally) -> Config:
 def _from_yaml(file: Path, tally: Tally) -> Config:
     data = _read_yaml(file)
     names = _checked(_names(data, file), file, tally)
-    root = _root(data.get("path") or "", file, tally)
+    root = _root(data.get("path") or "", file)
     places = []
-    for split, key in ((split, key) for n, split in SPLIT_NAMES.items() for key in data if key.lower() == n):
+    for split, key in ((split, key) for split in OWN_SPLITS for key in data if SPLIT_NAMES.get(key.lower()) == split):
         entries = data[key] or []
         for entry in entries if isinstance(entries, list) else [entries]:
             if not isinstance(entry, str):
@@ -145,10 +141,7 @@ def _checked(names: dict[int, Any], file: Path, tally: Tally) -> dict[int, str]:
     for number, name in names.items():
         if not isinstance(name, str) or not name.strip():
             raise UserError(f"{file}: the name of class {number} must be text, not {excerpt(name)}")
-        try:
-            check_unicode(name)
-        except UserError as error:
-            raise UserError(f"{file}, class {number}: {error}") from None
+        check_unicode(name, f"{file}, class {number}: ")
     if list(names) != list(range(len(set(names.values())))):
         reason = "classes with gaps in their numbers, or with one name twice, are numbered anew from 0"
         tally.assume("yolo", reason, str(file))
@@ -160,36 +153,26 @@ def _keypoint_values(shape: Any, file: Path) -> int | None:
         return 0 if shape == [] else None
     if not isinstance(shape, list) or len(shape) != 2 or not all(str(one).isdecimal() for one in shape):
         raise UserError(f"{file}: kpt_shape is [keypoints, values for each], not {excerpt(shape)}")
-    return math.prod(map(int, shape))
+    return int(shape[0]) * int(shape[1])
 
 
 def _joined(folder: Path, entry: str) -> Path:
     return Path(os.path.abspath(folder / os.path.expanduser(entry.strip().replace("\\", "/"))))
 
 
-def _root(entry: Any, file: Path, tally: Tally) -> Path:
+def _root(entry: Any, file: Path) -> Path:
     """`path` is often that of another machine, or relative to Ultralytics' own folder of data sets."""
     if not isinstance(entry, str):
         raise UserError(f"{file}: path is a folder, not {excerpt(entry)}")
-    if entry.strip() in _NOTHING:
-        return file.parent
-    if os.path.isdir(root := _joined(file.parent, entry)):
-        return root
-    found = beside if os.path.isdir(beside := file.parent / root.name) else file.parent
-    tally.fix("yolo", "path that does not exist; the data set was looked for at the YAML file", f"{entry} is {found}")
-    return found
+    root = _joined(file.parent, entry)
+    return next(filter(os.path.isdir, (root, file.parent / root.name, file.parent)))
 
 
 def _place(entry: str, root: Path, where: str, tally: Tally) -> Path | None:
     parts = [part for part in entry.strip().replace("\\", "/").split("/") if part not in ("", ".")]
-    literal, inside = _joined(root, entry), root.joinpath(*parts[1:])
-    has_inside = parts[:1] == [".."] and len(parts) > 1 and os.path.exists(inside)  # Roboflow writes ../train/images
-    if os.path.exists(literal):
-        if has_inside and not literal.samefile(inside):
-            tally.assume("yolo", "../x is outside the data set's folder, which has an x too", f"{where}: {literal}")
-        return literal
-    if has_inside:
-        return Path(os.path.abspath(inside))
+    inside = ["/".join(parts[1:])] if parts[:1] == [".."] and len(parts) > 1 else []  # Roboflow writes ../train/images
+    if place := next(filter(os.path.exists, (_joined(root, one) for one in (*inside, entry))), None):
+        return place
     for start in range(1, len(parts)):  # the end of a stale path, as long as it still says which split it is
         tail = Path(*parts[start:])
         if os.path.exists(root / tail) and split_named(tail):

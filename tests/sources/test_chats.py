@@ -210,7 +210,7 @@ def test_a_whole_conversation_is_carried_over(tmp_path, save):
         {"label": "dog", "bbox": [0.1, 0.2, 0.5, 0.8], "image_id": 0},
     ]
     assert one.messages[-1]["reasoning_content"] == "It moved."
-    assert list(tally.skipped["chats"]) == ["key 'name' of a message or its part"]
+    assert list(tally.counts["skipped"]["chats"]) == ["key 'name' of a message or its part"]
 
 
 def test_the_wording_flags_apply_and_a_hint_is_never_doubled(convert):
@@ -327,7 +327,7 @@ def test_any_record_is_converted_or_counted(tmp_path, save, value):
     tally = Tally(skip_bad=True)
     examples = read(save(*records), tally)
     refused = [
-        tally.skipped.get("chats", {}).get(why) for why in ("unreadable row", "box that does not fit --boxes_in")
+        tally.counts["skipped"].get("chats", {}).get(why) for why in ("unreadable row", "box that does not fit --boxes_in")
     ]
     assert len(examples) + sum(entry["count"] for entry in refused if entry) == len(records)
 
