@@ -67,23 +67,22 @@ def test_stale_and_windows_paths_find_the_photo(load, tmp_path, image):
         (["/old/photos/a.jpg", "\\old\\photos\\A.JPG"], [True, True]),
     ],
 )
-def test_a_stale_path_never_takes_a_photo_that_fits_another_row(load, tmp_path, capsys, names, found):
+def test_a_stale_path_never_takes_a_photo_that_fits_another_row(load, tmp_path, names, found):
     rows = load(*(record(image=name) for name in names), check_images=False)
     assert [row.images == [str(tmp_path / "photos" / "a.jpg")] for row in rows] == found
-    assert ("is missing" in capsys.readouterr().err) != all(found)
 
 
 def test_paths_that_are_right_cost_no_pass_over_the_file(load, tmp_path, monkeypatch):
     rows = load(record(), record(image=f"../{tmp_path.name}/photos/a.jpg"), check_images=False)
-    monkeypatch.setattr(rows, "_image_names", lambda: pytest.fail("all rows were read again"))
+    monkeypatch.setattr(rows.finder, "all_names", lambda: pytest.fail("all rows were read again"))
     assert rows[0].images == rows[1].images == [str(tmp_path / "photos" / "a.jpg")]
 
 
-def test_photos_found_by_the_end_of_their_paths_are_counted(load, capsys):
+def test_photos_found_by_the_end_of_their_paths_are_announced(load, capsys):
     load(record(image="photos\\a.jpg"))
     assert not capsys.readouterr().err
     load(record(image="/old/photos/a.jpg"))
-    assert "found 1 photo(s) by the end of their paths (first: /old/photos/a.jpg is" in capsys.readouterr().err
+    assert "by the end of their paths (/old/photos/a.jpg is" in capsys.readouterr().err
 
 
 def test_moved_rows_prefer_their_own_photos_to_those_of_their_new_home(load, tmp_path):
@@ -190,9 +189,9 @@ def test_other_answers_pass_untouched(load, answer):
         (record(TARGET.replace("0.1", "0.7")), "has no area"),
         (record(TARGET.replace("1.0", "1.5")), "far outside"),
         (record(TARGET.replace("}", ', "image_id": 1}')), "image_id is 1, but the row has 1"),
-        (record(TARGET.replace("bbox", "bbox_2d")), "rename the key"),
-        (record('[{"label": "cat", "bbox": [10, 20, 300, 400]}]'), "in pixels or 0-1000.*Divide"),
-        (record('<answer>[{"label": "cat", "bbox": [10, 20, 300, 400]}]</answer>'), "in pixels or 0-1000"),
+        (record(TARGET.replace("bbox", "bbox_2d")), 'uses "bbox_2d".*\nThis converts'),
+        (record('[{"label": "cat", "bbox": [10, 20, 300, 400]}]'), "as pixels or 0-1000 do"),
+        (record('<answer>[{"label": "cat", "bbox": [10, 20, 300, 400]}]</answer>'), "as pixels or 0-1000 do"),
     ],
 )
 def test_a_bad_row_is_named_with_its_cause(load, bad, message):

@@ -327,7 +327,8 @@ def test_any_record_is_converted_or_counted(tmp_path, save, value):
     tally = Tally(skip_bad=True)
     examples = read(save(*records), tally)
     refused = [
-        tally.counts["skipped"].get("chats", {}).get(why) for why in ("unreadable row", "box that does not fit --boxes_in")
+        tally.counts["skipped"].get("chats", {}).get(why)
+        for why in ("unreadable row", "box that does not fit --boxes_in")
     ]
     assert len(examples) + sum(entry["count"] for entry in refused if entry) == len(records)
 

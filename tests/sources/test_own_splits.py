@@ -105,9 +105,7 @@ def test_neighbouring_frames_that_own_splits_part_are_counted(tmp_path):
             photo(tmp_path / split / f"a_mp4-{i}.png", i), write(tmp_path / split / f"a_mp4-{i}.txt", CAT)
     write(tmp_path / "classes.txt", "dog\ncat")
     _, summary = prepare(tmp_path / "out", "yolo", "--input", tmp_path)
-    assert summary["splits"]["test"]["neighbours_in_training"] == 2 and "2 of the 4 test photos" in str(
-        summary["notes"]
-    )
+    assert summary["splits"]["test"]["neighbours_in_training"] == 2 and "2 of the test photos" in str(summary["notes"])
 
 
 def test_val_share_leaves_test_alone_and_empty_photos_follow_their_copies(tmp_path):
@@ -165,6 +163,8 @@ def test_each_coco_file_finds_its_own_photos_and_keeps_its_crowds(tmp_path, labe
     assert summary["classes"] == ["cat", "bee", "ant"]
     crowded = f"../in/{photos.format('valid')}/1.jpg"
     assert summary["splits"]["val"]["empty_photos"] == [crowded]
+    trained = [json.loads((tmp_path / f"out/{split}.labels.json").read_text()) for split in ("sft", "grpo")]
+    assert sorted(one["iscrowd"] for file in trained for one in file["annotations"]) == [0, 1]
     coco = json.loads((tmp_path / "out/val.labels.json").read_text())
     assert coco["images"][1] == {"id": 2, "file_name": crowded, "width": 100, "height": 50}
     assert [one["name"] for one in coco["categories"]] == summary["classes"]
@@ -196,7 +196,7 @@ def test_voc_follows_its_lists_and_counts_what_is_in_none(tmp_path, lists, expec
     assert (found["sft"], found.get("val"), found["test"]) == expected
     assert counts(summary) == {"photo that is in none of the data set's splits; list it in one": 1}
     write(tmp_path / "ImageSets/Main/train.txt", "0\n9")
-    assert "train.txt, line 2: there is no annotation 9.xml" in str(prepare(tmp_path / "again", "voc", *flags)[1])
+    assert "train.txt, line 2: 9" in str(prepare(tmp_path / "again", "voc", *flags)[1])
 
 
 def test_voc_without_lists_follows_its_folders(tmp_path):

@@ -38,6 +38,28 @@ def test_geometry3k_schema(tmp_path, datasets):
         convert(tmp_path, tmp_path / "geo", "--split", "dev", out="dev")
 
 
+@pytest.mark.parametrize("source", ["qa", "chats"])
+def test_a_tables_own_splits_are_followed(tmp_path, datasets, source):
+    own = {"test": [[0, 1]], "train": [[2, 3], [4, 1], [5, 6]], "validation": [[7, 8]], "extra": [[9, 10]]}
+    tables = {
+        split: datasets.Dataset.from_list(
+            [{"images": [embedded(tmp_path, i) for i in pair], "problem": "Same?", "answer": split} for pair in pairs]
+        )
+        for split, pairs in own.items()
+    }
+    datasets.DatasetDict(tables).save_to_disk(tmp_path / "set")
+
+    def answers(out, *flags):
+        splits, summary = prepare(tmp_path / out, source, "--input", tmp_path / "set", "--shares", 1, 0, 0, *flags)
+        return {split: [row.solution for row in rows] for split, rows in splits.items() if rows}, counts(summary)
+
+    found, skipped = answers("own")
+    assert found == {"sft": ["train"] * 2, "val": ["validation"], "test": ["test"]} and len(skipped) == 2
+    assert skipped["photo that is held out too, or a copy of one"] == 1
+    assert answers("train", "--split", "train") == ({"sft": ["train"] * 3}, {})
+    assert len(answers("pooled", "--no-keep_splits")[0]["sft"]) == 5
+
+
 def test_clevr_schema_with_a_photo_that_several_questions_share(tmp_path, datasets):
     rows = [
         {"image": embedded(tmp_path, i % 10), "problem": "How many?", "solution": f"<answer> {i} </answer>"}
@@ -165,5 +187,5 @@ def test_a_stale_path_is_counted_and_takes_no_other_rows_photo(tmp_path):
         tmp_path / "out", "qa", "--input", write(tmp_path / "qa.jsonl", "\n".join(lines)), "--skip_bad"
     )
     assert sorted(by_id(splits)) == ["train/0", "train/2"]
-    assert counts(summary) == {"missing or corrupt photo": 1}
+    assert counts(summary) == {"unreadable row": 1}
     assert counts(summary, "mended") == {"photo found by the end of its path": 1}

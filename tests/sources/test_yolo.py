@@ -61,6 +61,11 @@ def test_the_yaml_file_as_tools_write_it(tmp_path, convert, yaml):
     assert rows == {"a/cat": [BBOX]} and summary["classes"] == ["dog", "cat"]
 
 
+def test_roboflows_way_up_does_not_lead_to_another_set(tmp_path, convert):
+    photo(tmp_path / "images/train/b.jpg", 1), write(tmp_path / "labels/train/b.txt", LINE)
+    assert convert(yaml="train: ../images/train\nnames: [dog, cat]")[0] == {"a/cat": [BBOX]}
+
+
 def test_class_names_are_text_and_stay_apart(convert):
     rows, summary = convert(yaml="train: images/train\nnames: [010, no, NO, 1.10]")
     assert list(rows) == ["a/no"] and summary["classes"] == ["010", "no", "NO", "1.10"]

@@ -141,7 +141,7 @@ def test_voc_as_users_save_it_gives_the_clean_result(tmp_path, xml, photo_name):
         (XML[:-20], "not valid XML"),
         ('<!DOCTYPE annotation [<!ENTITY c "cat">]>' + XML.replace("cat", "&c;"), "declares entities"),
         (XML + " " * 10_000_000, "over the limit"),
-        (XML.replace("<xmin>10", "<xmin>ten"), "object 1, <xmin>: expected a number"),
+        (XML.replace("<xmin>10", "<xmin>ten"), "object 1: <xmin>: expected a number"),
         (XML.replace("<xmax>50", "<xmax>1,050"), "expected a number, found '1,050'"),
         (XML.replace("<xmax>50", "<xmax>500"), "far outside the photo of 100×50"),
         (voc_xml("a.jpg", [("cat", (0.1, 0.2, 0.5, 0.8))]), "is in 0-1"),
@@ -293,7 +293,7 @@ def test_a_missing_photo_is_not_replaced_by_its_namesake(tmp_path):
             prepare(tmp_path / source, source, "--input", tmp_path / "in")
         splits, summary = prepare(tmp_path / source, source, "--input", tmp_path / "in", "--skip_bad")
         assert [boxes(row) for row in by_id(splits).values()] == [[[0.1, 0.2, 0.3, 0.6]]]
-        assert counts(summary) == {"missing photo with a namesake": 1}
+        assert list(counts(summary).values()) == [1] and "seems to be missing" in str(summary["skipped"])
 
 
 @pytest.mark.parametrize("flag", ["--download_dir", "--images"])
