@@ -32,7 +32,7 @@ def group_by_shape(shapes: Sequence[tuple[int, int]], allowance: int) -> list[li
     return groups
 
 
-def _padded(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def padded(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """[rows, longest], in which a row repeats its last entry; and which entries are its own."""
     lengths = np.array([len(row) for row in rows])[:, None]
     columns = np.arange(lengths.max())
@@ -51,7 +51,7 @@ class Buckets:
         queries, keys, real = [], [], []
         allowance = PAIRS_PER_CALL.get(device.type, PAIRS_PER_CALL["cuda"])
         for group in group_by_shape([(len(query), len(key)) for query, key in blocks], allowance):
-            (query, real_query), (key, real_key) = (_padded([blocks[i][side] for i in group]) for side in (0, 1))
+            (query, real_query), (key, real_key) = (padded([blocks[i][side] for i in group]) for side in (0, 1))
             mask = None if real_key.all() else upload(real_key[:, None, None], device)
             if sees:
                 visible = sees(query[:, :, None], key[:, None])[:, None]

@@ -66,6 +66,7 @@ class Tree:
         end = np.zeros(sum(map(len, paths)), dtype=np.int64)
         edges: dict[tuple[int, int], int] = {}  # (node, the token that it must predict) → its number
         edge_of = np.zeros((len(samples), max(len(sample.scored) for sample in samples)), dtype=np.int64)
+        self.paths: list[list[int]] = [[] for _ in samples]  # each sample's nodes
         before: list[int] = []
         nodes: list[int] = []
         for i in sorted(range(len(samples)), key=paths.__getitem__):
@@ -80,7 +81,7 @@ class Tree:
             ids = sample.prompt.ids + sample.ids
             numbers = [edges.setdefault((nodes[at - 1], ids[at]), len(edges)) for at in sample.scored]
             edge_of[i, : len(numbers)] = numbers
-            before = path
+            before, self.paths[i] = path, nodes
 
         self.keys = np.array(tokens)  # [N] token ids; negative where an image feature stands
         self.parents = np.array(parents)  # [N] -1 for a root
@@ -181,7 +182,7 @@ def _either(packed: Callable, stock: Callable) -> Callable:
 
 
 def compile_layers(model: nn.Module) -> None:
-    """--compile: each layer's `forward`, for trees and packed images only, so that decoding compiles nothing.
+    """--compile: each layer's `forward`, for trees and packed images only. The engine turns it off to decode.
 
     Layers of one kind share their graphs, and the number of tokens is dynamic. Attention stays outside them, and so do
     FSDP2's hooks and gradient checkpointing.

@@ -12,7 +12,6 @@ class Engine:
     """Samples from the policy. It starts with the policy's weights, and needs `load_weights` after every change."""
 
     slow_to_start = False  # if so, it is worth keeping for the next model of the same shape
-    needs_pil = True  # whether it reads an image's `pil`, and not the tensors that were made of it
     held_bytes = 0.0  # of the device's memory, also during the training pass
 
     def __init__(self, policy: Policy):

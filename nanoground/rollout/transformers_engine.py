@@ -1,9 +1,8 @@
 """Rollouts from the transformers model itself, for where vLLM cannot run."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import groupby
+from collections.abc import Callable
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,57 +15,22 @@ from nanoground.errors import UserError
 from nanoground.flags import Args
 from nanoground.model.devices import upload
 from nanoground.model.families.base import refusing
-from nanoground.model.logprobs import after_layers, embed, sampled_as_text, stock_batch
+from nanoground.model.logprobs import LOGITS_PER_CHUNK, run_decoder, sampled_as_text, split, stock_batch
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.saving import stock_weights
-from nanoground.model.tree import number_features
+from nanoground.rollout.cache import Cache, Leaves, Trunks
+from nanoground.rollout.drafts import START, Drafter
 from nanoground.rollout.engine import Engine
+from nanoground.rollout.sampler import Sampler
 
-
-class Sampler:
-    """Picks the next tokens of a batch, and remembers them.
-
-    Each sequence's random numbers come from its prompt's seed, so it does not matter what else is in the batch.
-    """
-
-    def __init__(self, prompts: list[Prompt], sampling: Sampling, device: torch.device):
-        self.sampling, self.step = sampling, 0
-        draws = [np.random.default_rng(prompt.seed).random((sampling.n, sampling.max_tokens)) for prompt in prompts]
-        self.draws = torch.from_numpy(np.concatenate(draws)).to(device)  # [B, T]
-        self.logprobs = torch.zeros(self.draws.shape, device=device)  # [B, T]
-        self.start = max(len(prompt.ids) for prompt in prompts)
-        history = [p.ids[:1] * (self.start - len(p.ids)) + p.ids + [0] * sampling.max_tokens for p in prompts]
-        self.ids = torch.tensor(history, device=device).repeat_interleave(sampling.n, dim=0)  # [B, start + T]
-        self.warpers = hf.LogitsProcessorList()
-        if sampling.repetition_penalty != 1:
-            self.warpers.append(hf.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
-        if sampling.temperature not in (0, 1):
-            self.warpers.append(hf.TemperatureLogitsWarper(sampling.temperature))
-        if sampling.top_k:
-            self.warpers.append(hf.TopKLogitsWarper(sampling.top_k))
-        if sampling.top_p < 1:
-            self.warpers.append(hf.TopPLogitsWarper(sampling.top_p))
-
-    def sample(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """[R, V] for the R sequences `rows` → [R]."""
-        logits = logits.float()
-        warped = self.warpers(self.ids[rows, : self.start + self.step], logits) if self.warpers else logits
-        if self.sampling.temperature == 0:
-            tokens = warped.argmax(-1)
-        else:
-            cumulative = warped.softmax(-1).cumsum(-1, dtype=torch.float64)
-            draw = self.draws[rows, self.step, None] * cumulative[:, -1:]
-            tokens = torch.searchsorted(cumulative, draw, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
-        self.ids[rows, self.start + self.step] = tokens
-        self.logprobs[rows, self.step] = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)
-        self.step += 1
-        return tokens
+MAX_DRAFT, MAX_PASS = 32, 4096  # tokens: of one sequence's draft, and of all in one pass
+MIN_CHANCE = 0.7  # that a drafted token is right. Lower, and prose would pay for guesses
+PROMPT_TAIL = 256  # tokens of a prompt that the drafter reads
+CPU_PASS = 16  # tokens whose arithmetic costs a CPU as much as reading the weights for one more pass
 
 
 class TransformersEngine(Engine):
-    needs_pil = False
-
     def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
         self.args, self.device = args, policy.world.device
@@ -76,7 +40,7 @@ class TransformersEngine(Engine):
         self.load_weights(policy)
 
     def load_weights(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self.drafter = policy, Drafter(policy.encoder.tokenizer)
         if self.model is not self.policy.model:
             for name, weight in stock_weights(self.policy, stored_names=False):
                 self.model.get_parameter(name).data.copy_(weight)
@@ -85,7 +49,7 @@ class TransformersEngine(Engine):
         training = self.model.training
         self.model.eval()
         try:
-            with torch.no_grad(), self.policy.autocast():
+            with torch.no_grad(), self.policy.autocast(), torch.compiler.set_stance("force_eager"):
                 groups = self._generate(prompts, sampling)
         finally:
             self.model.train(training)
@@ -94,87 +58,76 @@ class TransformersEngine(Engine):
     def _generate(self, prompts: list[Prompt], sampling: Sampling) -> dict[Prompt, list[Sample]]:
         known = self.policy.family.on_tree
         size = max(1, self.args.rollout_batch_size // sampling.n) if known else 1
-        stop_ids = set(self.policy.encoder.stop_ids)
+        # Drafts change the rounding, so what they learn must not outlast what a checkpoint restores: a step's samples
+        # start afresh, and greedy answers with new weights.
+        drafter = Drafter(self.policy.encoder.tokenizer) if sampling.temperature else self.drafter
         groups: dict[Prompt, list[Sample]] = {prompt: [] for prompt in prompts}
         for chunk in batched(sorted(prompts, key=lambda prompt: len(prompt.ids)), size):
-            sampler = Sampler(chunk, sampling, self.device)
-            (self._decode if known else self._stock_generate)(chunk, sampler)
-            for row, (ids, logprobs) in enumerate(
-                zip(sampler.ids[:, sampler.start :].tolist(), sampler.logprobs.tolist())
-            ):
-                ends = (i + 1 for i, token in enumerate(ids) if token in stop_ids or sampling.loops(ids[: i + 1]))
-                length = next(ends, len(ids))
-                prompt = chunk[row // sampling.n]
-                groups[prompt].append(self.sample(prompt, ids[:length], logprobs[:length]))
+            sampler = Sampler(chunk, sampling, self.policy.encoder.stop_ids)
+            self._decode(sampler, drafter) if known else self._stock_generate(sampler)
+            for one in sampler.sequences:
+                groups[one.prompt].append(self.sample(one.prompt, one.ids, one.logprobs))
         return groups
 
-    def _decode(self, prompts: list[Prompt], sampler: Sampler) -> None:
-        """Prefill each prompt once, copy its cache to its group, and drop each sequence as it ends."""
-        model, family, sampling, width = self.model, self.policy.family, sampler.sampling, sampler.start
-        decoder, head = model.get_submodule(family.decoder), model.get_output_embeddings()
+    def _decode(self, sampler: Sampler, drafter: Drafter) -> None:
+        """On the token tree. A pass runs each sequence's last token and its draft, and keeps as much as was right."""
+        family, sampling, running = self.policy.family, sampler.sampling, sampler.sequences
+        norm = self.model.get_submodule(f"{family.decoder}.{family.final_norm}")
+        head = self.model.get_output_embeddings()
+        size, longest = max(1, LOGITS_PER_CHUNK // head.out_features), min(MAX_DRAFT, MAX_PASS // len(running))
+        for prompt, group in zip(sampler.prompts, batched(running, sampling.n)):
+            context = drafter.read(START, prompt.ids[-PROMPT_TAIL:])
+            if sampling.temperature:  # the row's own answer shows the form. Evaluation, which is greedy, never reads it
+                drafter.read(context, prompt.answer)
+            for one in group:
+                one.context = context
 
-        def left_padded(rows: list[Any]) -> np.ndarray:
-            pads = [[(0, 0)] * (np.ndim(row) - 1) + [(width - len(p.ids), 0)] for row, p in zip(rows, prompts)]
-            return np.stack(list(map(np.pad, rows, pads)), axis=-2)
+        cache = Cache(sampler.prompts, sampling, 1 + longest, family, self.device)
+        hidden = self._prefill(cache).repeat_interleave(sampling.n, dim=0)
+        while True:
+            places = [(one, k) for one in running for k in range(1 + len(one.draft))]
+            chunks = zip(norm(hidden).split(size), batched(places, size))
+            picks = iter(torch.cat([sampler.pick(head(x), own) for x, own in chunks]).tolist())  # the pass's one wait
+            for one in running:
+                drafter.learn(one, sampler.accept(one, list(islice(picks, 1 + len(one.draft)))))
+            if not (running := [one for one in running if not one.done]):
+                return
+            # One more drafted token for each sequence must be likely enough to save the pass that it stands for.
+            chance = max(MIN_CHANCE, len(running) / (len(running) + CPU_PASS) if self.device.type == "cpu" else 0)
+            for one in running:
+                draft = drafter.draft(one, min(longest, sampling.max_tokens - len(one.ids) - 1), chance)
+                one.draft = list(takewhile(lambda token: token not in sampler.stop_ids, draft))
+            hidden = run_decoder(self.model, family, Leaves(cache, running), None)
 
-        images, keys = number_features(prompts)
-        vision_output = family.encode_images(model, images) if images else None
-        tokens_or_features = left_padded([keys[p] for p in prompts]).ravel()
-        hidden = embed(model, family, tokens_or_features, images, vision_output).view(len(prompts), width, -1)
-        additions = after_layers(family, tokens_or_features, vision_output)
-        mask, positions = (
-            torch.from_numpy(left_padded([make(p, len(p.ids) + sampling.max_tokens) for p in prompts])).to(self.device)
-            for make in (lambda _, length: np.ones(length, dtype=bool), family.positions)
-        )  # [P, width + T], [..., P, width + T]
-        cache = hf.DynamicCache(config=decoder.config)
-        stop_ids = self.policy.encoder.stop_ids
-        rows = torch.arange(len(prompts) * sampling.n, device=self.device)  # the sequences that are still running
-        source = rows // sampling.n  # each one's row in the cache
-        written: list[list[int]] = [[] for _ in range(len(rows))]  # by each, on the host
+    def _prefill(self, cache: Cache) -> Tensor:
+        """[P, H] the state at each prompt's last token. The prompts run in micro-batches, within the token budget."""
+        batches = split([Sample(prompt, []) for prompt in cache.prompts], self.policy.token_budget, on_tree=True)
+        states = []
+        for tree in (Trunks(cache, groups) for groups in batches):
+            vision_output = cache.family.encode_images(self.model, tree.images) if tree.images else None
+            states.append(run_decoder(self.model, cache.family, tree, vision_output)[tree.tips])
+        return torch.cat(states)[upload(np.concatenate(batches).argsort(), self.device)]
 
-        for end in range(width, width + sampling.max_tokens):
-            now = positions[..., end - hidden.shape[1] : end]
-            with _on_outputs(decoder.layers, additions if end == width else []):
-                output = decoder(
-                    inputs_embeds=hidden,
-                    attention_mask=mask[:, :end],
-                    position_ids=now,
-                    past_key_values=cache,
-                    use_cache=True,
-                )
-            tokens = sampler.sample(head(output.last_hidden_state[:, -1])[source], rows)
-            for ids, token in zip(written, tokens.tolist()):
-                ids.append(token)
-            running = [i for i, ids in enumerate(written) if ids[-1] not in stop_ids and not sampling.loops(ids)]
-            if not running:
-                break
-            if end == width or len(running) < len(rows):
-                going, written = upload(np.array(running), self.device), [written[i] for i in running]
-                keep, rows, tokens = source[going], rows[going], tokens[going]
-                cache.reorder_cache(keep)
-                mask, positions, source = (
-                    mask[keep],
-                    positions[..., keep, :],
-                    torch.arange(len(keep), device=self.device),
-                )
-            hidden = model.get_input_embeddings()(tokens[:, None])
-
-    def _stock_generate(self, prompts: list[Prompt], sampler: Sampler) -> None:
+    def _stock_generate(self, sampler: Sampler) -> None:
         """One group through the model's own `generate`, which is left no choice but the sampler's."""
-        n = sampler.sampling.n
-        rows = torch.arange(n, device=self.device)
+        (prompt,), sequences = sampler.prompts, sampler.sequences
 
         def force(_: Tensor, logits: Tensor) -> Tensor:
-            return torch.full_like(logits, -math.inf).scatter(1, sampler.sample(logits, rows)[:, None], 0)
+            running = [one for one in sequences if not one.done]
+            picks = sampler.pick(logits[[one.number for one in running]], [(one, 0) for one in running])
+            for one, pick in zip(running, picks.tolist()):
+                sampler.accept(one, [pick])
+            tokens = upload(np.array([one.ids[-1:] for one in sequences]), self.device)
+            return torch.full_like(logits, -math.inf).scatter(1, tokens, 0)
 
-        def loops(ids: Tensor, _: Tensor, **__: Any) -> Tensor:
-            return ids.new_tensor([sampler.sampling.loops(own) for own in ids[:, -sampler.step :].tolist()]).bool()
+        def done(*_: Any, **__: Any) -> Tensor:
+            return upload(np.array([one.done for one in sequences]), self.device)
 
-        inputs = stock_batch(self.policy.family, prompts * n, [[]] * n, self.device)
+        inputs = stock_batch(self.policy.family, [prompt] * len(sequences), [[]] * len(sequences), self.device)
         options = {"generation_config": self._generation_config(sampler.sampling), "logits_processor": [force]}
-        refusal = f"{prompts[0].row.where}: {self.model.config.model_type} cannot generate"
-        with refusing(refusal), sampled_as_text(self.model, lambda: sampler.step > 0):
-            _without_defaults(self.model, lambda: self.model.generate(**inputs, **options, stopping_criteria=[loops]))
+        refusal = f"{prompt.row.where}: {self.model.config.model_type} cannot generate"
+        with refusing(refusal), sampled_as_text(self.model, lambda: bool(sequences[0].ids)):
+            _without_defaults(self.model, lambda: self.model.generate(**inputs, **options, stopping_criteria=[done]))
 
     def _generation_config(self, sampling: Sampling, **options: Any) -> Any:
         stop_ids = self.policy.encoder.stop_ids
@@ -185,14 +138,6 @@ class TransformersEngine(Engine):
             use_cache=True,
             **options,
         )
-
-
-@contextmanager
-def _on_outputs(layers: Any, functions: list[Callable]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for function, layer in zip(functions, layers):
-            hooks.enter_context(layer.register_forward_hook(lambda _, __, output, function=function: function(output)))
-        yield
 
 
 def _without_defaults(model: Any, generate: Callable[[], Any]) -> Any:

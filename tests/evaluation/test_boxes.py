@@ -66,4 +66,4 @@ def test_the_engine_ends_a_loop_and_changes_nothing_before_it(tmp_path, monkeypa
     for short, long in zip(ended, endless, strict=True):
         assert short.ids == long.ids[: next((n for n in range(70) if sampling.loops(long.ids[:n])), None)]
     assert any(len(one.ids) < 70 and one.truncated for one in ended)
-    assert sum(passes) == sum(len(one.ids) for one in ended)
+    assert len(passes) <= sum(len(one.ids) for one in ended) < sum(len(one.ids) for one in endless)

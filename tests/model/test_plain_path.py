@@ -12,7 +12,7 @@ from nanoground.errors import UserError
 from nanoground.model import saving
 from nanoground.model.families import registry
 from nanoground.model.samples import Sample, Sampling
-from nanoground.rollout.transformers_engine import Sampler
+from nanoground.rollout.sampler import Sampler
 from tests.model.other_models import OTHER_MODELS, gemma4, llava, save_model, template
 from tests.train_helpers import (
     encode,
@@ -61,17 +61,14 @@ def test_it_takes_two_steps_of_each_stage_and_then_scores_as_stock_transformers_
 
 
 def test_sampled_placeholders_are_the_same_to_the_engine_and_the_trainer(tmp_path, model, monkeypatch):
-    policy, sample = make_policy(model), Sampler.sample
+    policy = make_policy(model)
     special = [i for i in policy.encoder.tokenizer.added_tokens_decoder if i not in policy.encoder.stop_ids]
 
-    def steer(self, logits, rows):
-        token = special[self.step]
-        sample(self, logits, rows)
-        self.ids[:, self.start + self.step - 1] = token
-        self.logprobs[:, self.step - 1] = logits.log_softmax(-1)[:, token]
-        return torch.full_like(rows, token)
+    def steer(_, logits, places):
+        token = special[len(places[0][0].ids)]
+        return torch.tensor([[token, logits[0].log_softmax(-1)[token]]])
 
-    monkeypatch.setattr(Sampler, "sample", steer)
+    monkeypatch.setattr(Sampler, "pick", steer)
     special.append(40)
     samples = make_engine(policy).generate(encode(policy, mixed_rows(tmp_path)[:1]), Sampling(len(special)))
     assert policy.encoder.image_id in samples[0].ids and engine_gap(policy, samples) < 1e-4

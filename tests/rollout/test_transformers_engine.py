@@ -68,18 +68,6 @@ def test_samples_follow_the_tempered_top_k_distribution():
     assert gap([counts / 4000], [(top.values.detach() / 0.5).softmax(0)]) < 0.025
 
 
-def test_a_group_shares_its_prefill_and_finished_rows_leave(tmp_path):
-    policy = make_policy()
-    policy.encoder.stop_ids += range(100, 200)
-    prompts, shapes = encode(policy, mixed_rows(tmp_path)[:2]), []
-    policy.model.model.language_model.layers[0].register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape[:2]))
-    samples = make_engine(policy).generate(prompts, Sampling(10, n=8, temperature=3.0))
-    assert shapes[0] == (2, len(prompts[1].ids))
-    assert sum(rows for rows, _ in shapes[1:]) == sum(len(sample.ids) - 1 for sample in samples) < 16 * 9
-    one_by_one = make_engine(policy, "--rollout_batch_size", 1)
-    assert ids(one_by_one.generate(prompts, Sampling(10, n=8, temperature=3.0))) == ids(samples)
-
-
 def test_a_second_stop_token_is_not_truncation(tmp_path):
     policy = make_policy(TEXT)
     policy.encoder.stop_ids = list(range(10, 200))
