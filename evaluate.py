@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanoground import flags
+from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.images import check_image
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.data.wording import labels_of
@@ -108,8 +109,8 @@ def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = N
         # 2. The model's answers.
         if args.model:
             model = model or load_model(args)
-            if "max_completion_length" not in args.typed:  # a token holds at least one character
-                longest = max(len(row.solution) for file in files for row in file.rows)
+            if "max_completion_length" not in args.typed and not model.settings.tile_size:
+                longest = max(len(row.solution) for file in files for row in file.rows)  # no more tokens than this
                 args.max_completion_length = max(args.max_completion_length, longest)
             for file in files:
                 for row_id, answer in ask(model, file, args, reader):
@@ -174,7 +175,7 @@ def ask(model: "Predictor", file: DataFile, args: flags.Args, reader: AnswerRead
     asking = Asking(rows + absent, model.settings, reader, args.reword and not file.wording.question)
     file.asked = asking.describe() | {"max_completion_length": args.max_completion_length}
     if as_written := [row for row, wanted in zip(rows, asking.wanted) if not wanted and labels_of(row)]:
-        model.settings.warn_of_mismatch(as_written, f"{file.name} ({len(as_written):,} rows)", args)
+        model.settings.warn_of_mismatch(as_written, f"{file.name}, in {len(as_written):,} rows,", args)
 
     options = [[reader.tags.like(row.solution, choice) for choice in read_choices(row)] for row in picked.values()]
     for row, logprobs in zip(picked.values(), model.option_logprobs([*picked.values()], options) if picked else ()):
@@ -222,7 +223,7 @@ def score_as_detector(file: DataFile, summary: dict[str, Any], reader: AnswerRea
         new.answers = file.answers
         if new.answered(old.absent) == old.answered(old.absent):  # or else one was spared false alarms
             after, before = (Detections(one, reader).resampled(seed) for one in (new, old))
-            add_metrics(summary["baseline"]["difference"], after[: len(before)] - before[: len(after)], file.exhaustive)
+            add_metrics(summary["baseline"]["difference"], after - before, file.exhaustive)
     return found
 
 
@@ -237,8 +238,10 @@ def answer_query(args: flags.Args, folder: Path) -> None:
     if settings.ask == "all" and (settings.objects or settings.question):
         query = settings.objects
         warn("the model was taught one question for all classes, and is asked that; predict.py keeps a --query's boxes")
-    row = replace(settings.wording.row("0", photos, query), where="--query")
-    completion = Completion.of(model.answer([row])[0])
+    row = replace(settings.wording.row("0", photos, query), where="--query", task=DETECTION_TASKS[0])  # tiles apply
+    (completion,) = model.stream([row])
+    if isinstance(completion, UserError):
+        raise completion
     print(completion)
     reading = reader.read(completion)
     if reading.unreadable:

@@ -8,9 +8,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 from nanoground.data.rows import Row
-from nanoground.errors import require
 from nanoground.evaluation.answers import AnswerReader, Completion, count_causes
 from nanoground.evaluation.boxes import detections
 from nanoground.evaluation.data_file import Box, DataFile
@@ -63,14 +64,10 @@ class Detections:
         kinds = self.boxes, self.targets, self.invalid
         names = [np.array([box.name for box in kind], object) for kind in kinds]
         photos = [np.array([self.photos[box.photo] for box in kind], int) for kind in kinds]
-        self.classes = {  # what `_tally` takes
-            name: (
-                self.hit[names[0] == name],
-                self.false[names[0] == name],
-                *(p[n == name] for p, n in zip(photos, names)),
-            )
-            for name in dict.fromkeys([*(file.classes or [""]), *np.concatenate(names)])
-        }
+        self.classes = {}  # what `_tally` takes of each
+        for name in dict.fromkeys([*(file.classes or [""]), *np.concatenate(names)]):
+            own = [labels == name for labels in names]
+            self.classes[name] = self.hit[own[0]], self.false[own[0]], *map(np.compress, own, photos)
         self.tallies = {name: _tally(np.ones(len(self.photos)), *own) for name, own in self.classes.items()}
 
     def _add(self, row: Row, targets: list, reader: AnswerReader) -> str | None:
@@ -119,18 +116,14 @@ class Detections:
         scores = np.array([box.score for box in self.boxes], float)
         lower = np.append(scores[1:], 0 if scores[-1] > 0 else scores[-1] - 1)
         hits, kept = self.hit[:, 0].cumsum(), (self.hit | self.false)[:, 0].cumsum()
-        f1, cuts = 2 * hits / (kept + len(self.targets)), np.flatnonzero((scores > lower) & (kept > 0))
+        f1, recall = 2 * hits / (kept + len(self.targets)), hits / len(self.targets)
+        cuts = np.flatnonzero((scores > lower) & (kept > 0))
 
         def point(i: int) -> dict[str, float]:
             """Its threshold lies between two scores, with few digits: another engine's scores differ in the last."""
             middles = (float(f"{(scores[i] + lower[i]) / 2:.{digits}g}") for digits in range(2, 17))
             min_score = next((middle for middle in middles if lower[i] < middle < scores[i]), scores[i])
-            return {
-                "min_score": min_score,
-                "f1": f1[i],
-                "precision": hits[i] / kept[i],
-                "recall": hits[i] / len(self.targets),
-            }
+            return {"min_score": min_score, "f1": f1[i], "precision": hits[i] / kept[i], "recall": recall[i]}
 
         best = cuts[f1[cuts].argmax()]
         shown = sorted({best, cuts[-1], *cuts[:: 1 + len(cuts) // CURVE_POINTS]})
@@ -156,9 +149,7 @@ class Detections:
 def add_metrics(summary: dict[str, Any], resampled: np.ndarray, first: bool) -> None:
     """Put a detector's metrics among the rows'. The order of `intervals` is that of the terminal and the report."""
     summary |= _named(resampled[0])
-    own = {
-        name: interval(draws) for name, draws in zip(DETECTION_METRICS, resampled[1:].T) if summary[name] is not None
-    }
+    own = {name: interval(x) for name, x in zip(DETECTION_METRICS, resampled[1:].T) if summary[name] is not None}
     summary["intervals"] = own | summary["intervals"] if first else summary["intervals"] | own
 
 
@@ -171,12 +162,11 @@ def _match(labels: Sequence[Box], boxes: Sequence[Box]) -> np.ndarray:
 
     By COCO's rules, but for its limit of 100 boxes a photo, which would cap the score of a crowded one.
     """
-    coco, cocoeval = (require(f"pycocotools.{name}", "a detector's scores") for name in ("coco", "cocoeval"))
     # Each class of an image is an image to COCO, which would otherwise go through all pairs of the two.
     images = {key: i for i, key in enumerate(dict.fromkeys((box.image, box.name) for box in (*labels, *boxes)))}
 
-    def dataset(own: Sequence[Box]) -> Any:
-        api = coco.COCO()
+    def dataset(own: Sequence[Box]) -> COCO:
+        api = COCO()
         api.dataset = {"images": [{"id": i} for i in images.values()], "categories": [{"id": 0}], "annotations": []}
         for number, box in enumerate(own, 1):
             x1, y1, x2, y2 = box.bbox  # IoU does not depend on the scale of an axis, so they stay in 0-1
@@ -187,7 +177,7 @@ def _match(labels: Sequence[Box], boxes: Sequence[Box]) -> np.ndarray:
         return api
 
     with contextlib.redirect_stdout(io.StringIO()):
-        scorer = cocoeval.COCOeval(dataset(labels), dataset(boxes), "bbox")
+        scorer = COCOeval(dataset(labels), dataset(boxes), "bbox")
         scorer.params.areaRng, scorer.params.maxDets = scorer.params.areaRng[:1], [len(boxes)]
         scorer.params.iouThrs = IOUS - 1e-9  # half of a box can come out as 0.4999999999999999
         scorer.evaluate()

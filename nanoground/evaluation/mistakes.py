@@ -1,7 +1,7 @@
 """Likely label mistakes: where a model disagrees with the labels that it was trained on."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -12,7 +12,12 @@ from nanoground.utils import iou
 
 def likely_mistakes(found: Detections) -> list[dict[str, Any]]:
     """Boxes with no label, labels with no box, and pairs of the two in one place. `suspicion` ranks them."""
-    labels, boxes = _by_image(found.labels), _by_image(found.boxes)
+    if any(len(row.images) != 1 for row in found.file.rows):  # a line names one photo
+        return []
+    labels, boxes = defaultdict[Any, list[Box]](list), defaultdict[Any, list[Box]](list)  # by image
+    for groups, own in ((labels, found.labels), (boxes, found.boxes)):
+        for one in own:
+            groups[one.image].append(one)
     typical = median([box.score or 1 for box, hit in zip(found.boxes, found.hit[:, 0]) if hit] or [1])
     # How far a class's boxes, and their absence, can be trusted: its precision and recall, drawn a little to a half.
     precision = {name: (hits + 1) / (predicted + 2) for name, (_, predicted, hits, *_) in found.tallies.items()}
@@ -39,13 +44,6 @@ def likely_mistakes(found: Detections) -> list[dict[str, Any]]:
         if missed.get(id(label)) and label.photo not in found.unfinished:
             lines.append(line("not_found", missed[id(label)], None, label))
     return lines
-
-
-def _by_image(boxes: Sequence[Box]) -> dict[Hashable, list[Box]]:
-    groups = defaultdict(list)
-    for box in boxes:
-        groups[box.image].append(box)
-    return groups
 
 
 def _apart(one: Box, others: Sequence[Box]) -> float:

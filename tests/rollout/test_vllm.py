@@ -193,7 +193,11 @@ def test_two_sharded_processes_train_with_an_engine_each_and_evaluate_agrees(tmp
 
     for rollout in ("vllm", "transformers"):
         argv = ["--model", run / "final", "--data", data, "--output_dir", tmp_path / rollout, "--rollout", rollout]
-        finish(launch("evaluate.py", [*argv, "--max_completion_length", 6, "--max_prompt_length", 512]))
+        finish(
+            launch(
+                "evaluate.py", [*argv, "--include_trained", "--max_completion_length", 6, "--max_prompt_length", 512]
+            )
+        )
     assert (tmp_path / "vllm/predictions.jsonl").read_text() == (
         tmp_path / "transformers/predictions.jsonl"
     ).read_text()

@@ -198,7 +198,7 @@ def test_the_launcher_survives_a_cancelled_sidecar_a_requeue_and_its_time_limit(
     assert list(scored) == [3, 6] and scored[3] != scored[6]
     evaluate.main(
         [f"--model={out}/checkpoint-3", f"--data={test_rows}", f"--output_dir={work}/again", f"--reward={checksum}"]
-        + ["--rollout=transformers", "--max_completion_length=6", "--dataloader_num_workers=0"]
+        + ["--rollout=transformers", "--max_completion_length=6", "--dataloader_num_workers=0", "--no-reword"]
     )
     assert scored[3] == json.loads((work / "again/scores.json").read_text())["test"]["reward"]
     assert not list(out.glob("eval/staged/*"))

@@ -404,8 +404,9 @@ def test_rows_that_ask_otherwise_are_warned_of_and_stay_as_they_are(trained, tmp
     model, data = trained / "sft/final", rows_file(tmp_path, rows)
     evaluate.main(
         [f"--model={model}", *RUN, f"--data={data}", f"--output_dir={tmp_path}/out", "--max_completion_length=1"]
+        + ["--no-reword"]
     )
-    assert "rows asks otherwise than the model was trained" in capsys.readouterr().err
+    assert "asks otherwise than the model was trained" in capsys.readouterr().err
     policy = make_policy(model, rows=rows)
     assert "the question comes after the image" in capsys.readouterr().err
     assert encode(policy, rows)[0].ids == encode(make_policy(rows=rows), rows)[0].ids
