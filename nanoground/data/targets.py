@@ -30,14 +30,6 @@ class Box(NamedTuple):
         return item if self.image_id is None else item | {"image_id": self.image_id}
 
 
-class Label(NamedTuple):
-    """An object as a detection data set gives it: neither rounded nor clipped."""
-
-    name: str
-    bbox: Sequence[float]  # x1, y1, x2, y2 in 0-1 of the upright image
-    crowd: bool = False
-
-
 def format_target(boxes: Iterable[Box]) -> str:
     return json.dumps([box.as_dict() for box in boxes], ensure_ascii=False)
 
