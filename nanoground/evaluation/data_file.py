@@ -93,8 +93,7 @@ def _read_labels(file: Path, rows: Rows) -> tuple[dict[str, list[Box]], dict[str
     coco = read_json(file)
     try:
         images = {image["id"]: image for image in coco["images"]}
-        names = [image["file_name"] for image in images.values()]
-        paths = {number: rows.finder.find(image["file_name"], lambda: names) for number, image in images.items()}
+        paths = {number: rows.finder.find(image["file_name"]) for number, image in images.items()}
         classes = {category["id"]: category["name"] for category in coco["categories"]}
         labels: dict[str, list[Box]] = {path: [] for path in paths.values()}
         for one in coco["annotations"]:
@@ -106,4 +105,4 @@ def _read_labels(file: Path, rows: Rows) -> tuple[dict[str, list[Box]], dict[str
                 labels[photo].append(box)
     except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"{file}: not the COCO file that prepare_data.py wrote ({error!r})") from None
-    return labels, dict(zip(paths.values(), names))
+    return labels, {paths[number]: image["file_name"] for number, image in images.items()}
