@@ -20,6 +20,7 @@ from scipy import ndimage
 import evaluate
 import predict
 import prepare_data
+import sft
 from nanoground import load_detector
 from nanoground.data.chats import text_of
 from nanoground.data.rows import read_rows
@@ -300,6 +301,22 @@ def test_large_photos_are_scaled_to_fit_and_come_in_smaller_chunks(answering, mo
     assert len(label(QWEN3, "--images", *photos, *flags)) == 14
     assert [len({prompt.paths[0] for prompt in chunk}) for chunk in chunks] == [2, 2, 5]
     assert 200 < max(len(prompt.ids) for chunk in chunks for prompt in chunk) <= 300
+
+
+@pytest.mark.slow
+def test_a_model_that_has_learnt_40_boxes_gives_them_all_with_no_length_flag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    boxes = [[x / 10, y / 10, (x + 1) / 10, (y + 1) / 10] for x in range(8) for y in range(5)]
+    target = json.dumps([{"label": "cat", "bbox": box} for box in boxes])
+    data = rows_file(tmp_path, [replace(row("0", photo(tmp_path, "a", (100, 100)), "cat", answer=target), task="coco")])
+    flags = "--max_steps=80 --batch_size=1 --learning_rate=3e-3 --adam_beta2=0.95 --box_decimals=1 --freeze vision"
+    sft.main([f"--model={LFM2}", f"--data={data}", "--output_dir=sft", *RUN, *flags.split()])
+    assert len(encode(make_policy("sft/final"), read_rows(data))[0].answer) > 2 * 256
+
+    (line,) = label("sft/final", "--images", "a.png")
+    assert np.array([box["bbox"] for box in line["boxes"]]) == pytest.approx(100 * np.array(boxes))
+    evaluate.main(["--model=sft/final", *RUN, f"--data={data}", "--output_dir=eval", "--include_trained"])
+    assert [read("eval/scores.json")["rows"][name] for name in ("iou_f1", "precision", "recall")] == [1, 1, 1]
 
 
 def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch):
