@@ -5,7 +5,7 @@ import sys
 
 from nanoground.utils import STAGES
 
-NAMES = ("prepare_data", "prepare_evals", "sft", "grpo", "evaluate", "predict")
+NAMES = ("prepare_data", "prepare_evals", "sft", "grpo", "evaluate", "predict", "export")
 
 
 def main() -> None:

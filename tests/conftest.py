@@ -8,6 +8,7 @@ LONGEST_FIRST = [
     "test_processes",
     "test_commands",
     "test_slurm",
+    "test_llama_cpp",
     "test_training",
     "test_lora",
 ]

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import evaluate
+import export
 import grpo
 import predict
 import prepare_data
@@ -23,7 +24,7 @@ from tests.data_helpers import photo, voc_xml, write
 from tests.train_helpers import LFM2, ROOT, metrics
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-STAGES = {stage.__name__: stage for stage in (prepare_data, prepare_evals, sft, grpo, evaluate, predict)}
+STAGES = {stage.__name__: stage for stage in (prepare_data, prepare_evals, sft, grpo, evaluate, predict, export)}
 
 
 def blocks(page, language):

@@ -30,8 +30,9 @@ from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
 from nanoground.model.settings import Settings
 from nanoground.rewards.text import Tags
-from nanoground.rollout.agreement import check_engine
+from nanoground.rollout.agreement import check_engine, logprob_gap
 from nanoground.rollout.engine import Engine
+from nanoground.rollout.openai_engine import OpenAIEngine
 from nanoground.rollout.start import start_engine
 
 CHUNK_PROMPTS, CHUNK_PIXELS = 128, 40_000_000  # a pixel is held in up to 10 bytes, and a worker is two chunks ahead
@@ -205,7 +206,7 @@ class Predictor:
 
     def _started(self, rows: Sequence[Row]) -> Engine:
         if self.engine is None:
-            self.engine = start_engine(self.policy, self.args)
+            self.engine = OpenAIEngine(self.policy) if self.args.server_url else start_engine(self.policy, self.args)
             self._check(self.engine, rows)
         return self.engine
 
@@ -222,11 +223,16 @@ class Predictor:
         chunk = _Prompts(rows, self.policy.encoder)[asks[:CHECKED_ROWS]]
         prompts = [one for one in chunk.values() if isinstance(one, Prompt)]
         samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.args.max_completion_length)))
-        check_engine(self.policy, samples, self.args.max_logprob_gap)
+        if not self.args.server_url:
+            check_engine(self.policy, samples, self.args.max_logprob_gap)
+        elif (gap := logprob_gap(self.policy, samples)) > self.args.max_logprob_gap:
+            warn(f"the server's log-probs are {gap:.2f} from --model's: its weights are others, or coarsely quantized")
 
     @torch.no_grad()
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:
         """Of each option and its end of turn, as the answer to its row. A row's options are branches of one tree."""
+        if self.args.server_url:
+            raise UserError("a server gives no log-probs of options; give --multiple_choice generate")
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
         for chunk in _encoded(policy, rows, range(len(rows))):

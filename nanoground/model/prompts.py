@@ -85,7 +85,7 @@ class PromptEncoder:
             # Shrink now what the processor would shrink anyway: vLLM then has little to do, and little is held.
             size, photo_size = self.family.target_size(image.size), image.size
             if size and size != image.size and self.family.target_size(size) == size:
-                image = self._resize(image, *size)  # with the processor's own resampling
+                image = self.resize(image, *size)  # with the processor's own resampling
             elif (factor := math.isqrt(math.prod(image.size) // max(ENOUGH_PIXELS, math.prod(size or ())))) > 1:
                 image = image.reduce(factor)
                 size = self.family.target_size(image.size)
@@ -108,7 +108,7 @@ class PromptEncoder:
                 image.smaller[times].size = image.size
         return image.smaller[times]
 
-    def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
+    def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         processor = self.family.image_processor
         size = SizeDict(height=height, width=width)
         return to_pil_image(

@@ -71,6 +71,8 @@ def save_config(policy: Policy, folder: Path, dtype: torch.dtype, with_config: b
         vars(config).pop("quantization_config", None)
         for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
             part.dtype = dtype
+            if theta := (vars(part).get("rope_parameters") or {}).get("rope_theta"):
+                part.rope_theta = theta  # where llama.cpp's older converters look, and else take a default
         config.save_pretrained(folder)
         generation = deepcopy(policy.model.generation_config)
         generation.eos_token_id = policy.encoder.stop_ids

@@ -61,7 +61,9 @@ def write_card(folder: Path, policy: Policy, name: str, step: int) -> None:
         f"- Training: {record['stage'].upper()} for {step:,} of {record['total_steps']:,} steps, with nanoground\n"
         f"- Script: {_code(script)}, SHA-256 {record['script']['sha256']}"
         + (f"\n- Classes: {', '.join(map(_code, settings.classes))}" if settings.classes else ""),
-        _block("bash", re.sub(r"://[^/\s]*@", "://", shlex.join(["accelerate", "launch", *command]))),  # no password
+        code_block(
+            "bash", re.sub(r"://[^/\s]*@", "://", shlex.join(["accelerate", "launch", *command]))
+        ),  # no password
         *_scores(run / METRICS, step),
         "## Use",
         (
@@ -71,11 +73,11 @@ def write_card(folder: Path, policy: Policy, name: str, step: int) -> None:
         )
         + (f"In an answer, {SCALES[settings.box_format]}" if policy.source.is_multimodal else "")
         + (f" It was trained on tiles of {settings.tile_size} pixels: crop the photo." if settings.tile_size else ""),
-        _block("python", _snippet(policy, run.resolve() / name, settings.max_completion_length)),
+        code_block("python", _snippet(policy, run.resolve() / name, settings.max_completion_length)),
     ]
     if policy.source.is_multimodal:
         labelling = f"nanoground predict --model {shlex.quote(str(run / name))} --images photos --output_dir out"
-        parts += ["To label a folder:", _block("bash", labelling + ("" if settings.classes else " --query QUERY"))]
+        parts += ["To label a folder:", code_block("bash", labelling + ("" if settings.classes else " --query QUERY"))]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="backslashreplace")
 
 
@@ -114,5 +116,5 @@ def _code(text: str) -> str:
     return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
 
 
-def _block(language: str, text: str) -> str:
+def code_block(language: str, text: str) -> str:
     return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"

@@ -92,6 +92,10 @@ class Lfm2Vl(Family):
         processor.max_image_tokens = max_tokens or max(processor.max_image_tokens, min_tokens or 0)
         processor.min_image_tokens = min_tokens or min(processor.min_image_tokens, processor.max_image_tokens)
 
+    def adapt_model(self, model: Any) -> None:
+        text = model.config.text_config  # llama.cpp's converter reads these; transformers drops the first
+        text.block_ff_dim, text.architectures = text.intermediate_size, ["Lfm2ForCausalLM"]
+
     def native_prompt(self) -> NativePrompt:
         return NATIVE_3B if self.config.text_config.num_hidden_layers > 16 else NATIVE
 
