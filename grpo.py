@@ -62,7 +62,7 @@ def build_parser() -> flags.Parser:
     more("--repetition_penalty", type=flags.POSITIVE, default=1.0, help="on tokens of the prompt and the completion")
     more("--dynamic_sampling", type=flags.NATURAL, nargs="?", const=3, default=0, metavar="CAP",
          help="replace groups of equal rewards, at most CAP times a step (the bare flag: 3). Any still equal then stay")
-    more("--log_completions_steps", type=flags.NATURAL, default=20, help="steps between logged groups; 0 logs none")
+    more("--log_completions_steps", type=flags.NATURAL, default=20, help="how often rollouts.html grows; 0 is never")
     parser.refuse(lambda a: a.num_generations == 1, "--num_generations must be at least 2: GRPO compares completions")
 
     add, more = parser.group("objective")

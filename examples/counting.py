@@ -1,4 +1,4 @@
-"""Two rewards for a count, which tell getting it right from writing it as asked. scripts/smolvlm_counting.sh uses them."""
+"""Two rewards for a count, which tell getting it right from writing it as asked."""
 
 import re
 

@@ -54,6 +54,13 @@ def digest(*words: str | Path) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def claim(out: Path) -> None:
+    if not (out / RECORD).exists():
+        if any(out.glob("[!.]*")):
+            raise UserError(f"{out} is not empty, and has no {RECORD} of this script. Choose a new folder")
+        write_json(out / RECORD, {})
+
+
 def is_done(folder: Path, script: str) -> bool:
     return (last := folder / LAST_FILE[script]).exists() and (script != "predict.py" or read_json(last)["complete"])
 
@@ -108,10 +115,7 @@ def main(out: Path, photos: Path, flags: list[str]) -> None:
             raise UserError(f"{given} is inside {out}, which this round may write anew. Give each round its own folder")
     if out.resolve().is_relative_to(photos.resolve()):
         raise UserError(f"{out} is inside {photos}, so its pictures would be labelled too. Choose another folder")
-    if not (out / RECORD).exists():
-        if any(out.glob("[!.]*")):
-            raise UserError(f"{out} is not empty, and has no {RECORD} of this script. Choose a new folder")
-        write_json(out / RECORD, {})
+    claim(out)
 
     with locked(out / ".lock", wait=False):
         splits = convert(data, flags)

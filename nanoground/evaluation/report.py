@@ -1,28 +1,19 @@
 """report.html: scores, then photos with their boxes, in one offline file. And one answer drawn on its photos."""
 
-import base64
-import io
-import json
 import math
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from nanoground.data.chats import text_of
 from nanoground.data.images import load_image
-from nanoground.data.phrasings import FORMAT_HINTS, format_hint
-from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import CAUSES
+from nanoground.evaluation.page import THUMBNAIL, build_page, cut, drawable, question_of, thumbnail
 from nanoground.evaluation.scores import Graded, notes_on, warnings_on
-from nanoground.utils import valid_box
 
-THUMBNAIL = 400  # pixels on the longer side
 PHOTO_BYTES = 15_000_000  # of all thumbnails together, as text
-LONGEST_TEXT = 1500
-MOST_BOXES, MOST_MISTAKES = 100, 60
+MOST_MISTAKES = 60
 QUALITY = ("iou_f1", "accuracy", "reward", "lowest score")  # rows are ranked by the first of these that they have
 
 
@@ -34,7 +25,6 @@ def build_report(
     note: str = "",
     mistakes: Sequence[dict] = (),
 ) -> str:
-    """The page. What the data or a model wrote goes in as JSON, which the page shows as text, never as markup."""
     entries = [(stem, one) for stem, own in graded.items() for one in own]
     qualities = [_quality(one) for _, one in entries]
     changes = [_quality(one) - _quality(one.before or one) for _, one in entries]
@@ -46,12 +36,12 @@ def build_report(
         shown.append(
             {
                 "data": stem,
-                "id": _cut(row.id),
+                "id": cut(row.id),
                 "task": row.task or "",
-                "question": _question(row),
-                "solution": _cut(row.solution),
+                "question": question_of(row),
+                "solution": cut(row.solution),
                 "photos": [photos.add(path) for path in row.images],
-                "targets": _boxes(new.targets),
+                "targets": drawable(new.targets),
                 "after": _answer(new),
                 "before": new.before and _answer(new.before),
             }
@@ -60,8 +50,7 @@ def build_report(
     page |= {"note": note, "mistakes": suspects, "all_mistakes": len(mistakes)}
     for key, remarks in (("warnings", warnings_on), ("notes", notes_on)):
         page[key] = [f"{stem}: {text}" for stem, summary in scores.items() for text in remarks(summary)]
-    template = files("nanoground.evaluation").joinpath("report.html").read_text(encoding="utf-8")
-    return template.replace("{{DATA}}", json.dumps(page).replace("<", "\\u003c"))  # no `<`, so no `</script>`
+    return build_page("nanoground.evaluation", "report", page)
 
 
 def choose_rows(qualities: Sequence[float], changes: Sequence[float], most: int) -> list[int]:
@@ -99,46 +88,19 @@ class _Photos:
             image = load_image(path, (THUMBNAIL, THUMBNAIL))
         except (UserError, OSError):
             return {"absent": "photo missing or unreadable"}
-        image.thumbnail((THUMBNAIL, THUMBNAIL))
-        jpeg = io.BytesIO()
-        image.save(jpeg, "JPEG", quality=70 if max(image.size) == THUMBNAIL else 90)
-        text = base64.b64encode(jpeg.getvalue()).decode()
-        self.spent += len(text)
-        return {"jpeg": text, "width": image.width, "height": image.height}
-
-
-def _question(row: Row) -> str:
-    """The conversation before the answer, less the format hint, which would fill every card with the same words."""
-    text = "\n".join(text_of(turn) for turn in row.prompt if turn["role"] != "system")
-    for index in range(len(FORMAT_HINTS)):
-        text = text.replace(format_hint(index, len(row.images) > 1), "")
-    return _cut(text.strip())
+        small = thumbnail(image)
+        self.spent += len(small["jpeg"])
+        return small
 
 
 def _quality(graded: Graded) -> float:
     return next((graded.metrics[name] for name in QUALITY if name in graded.metrics), 0.0)
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}… ({len(text) - LONGEST_TEXT} more characters)"
-
-
-def _boxes(items: list | None) -> list[dict[str, Any]]:
-    """What can be drawn of an answer. `image` is None for a box that names none, which is then drawn on each."""
-    boxes = []
-    for item in items or ():
-        if box := valid_box(item):
-            label, image = item.get("label"), item.get("image_id")
-            if image is not None:
-                image = int(image) if image in range(1000) else -1
-            boxes.append({"box": list(box), "label": label[:60] if isinstance(label, str) else "", "image": image})
-    return boxes[:MOST_BOXES]
-
-
 def _answer(graded: Graded) -> dict[str, Any]:
-    boxes = _boxes(graded.reading.items)
+    boxes = drawable(graded.reading.items)
     return {
-        "text": _cut(graded.completion),
+        "text": cut(graded.completion),
         "boxes": boxes,
         "undrawn": len(graded.reading.items or ()) - len(boxes),
         "unparsed": graded.metrics.get("parse_rate") == 0,
@@ -159,7 +121,7 @@ def draw_answer(paths: Sequence[str], items: list | None) -> list[Image.Image]:
             image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
         pen, line = ImageDraw.Draw(image), max(2, max(image.size) // 250)
         font = ImageFont.load_default(7 * line)
-        for box in _boxes(items):
+        for box in drawable(items):
             if len(paths) == 1 or box["image"] in (None, number):
                 corners = [value * image.size[i % 2] for i, value in enumerate(box["box"])]
                 pen.rectangle(corners, outline="#ff2d95", width=line)

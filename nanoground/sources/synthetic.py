@@ -35,7 +35,9 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
             for kind, bbox in zip(kinds, _draw(kinds, args.image_size, rng, images[-1])):
                 boxes.append(Box(kind, bbox, image_id if len(scenes) > 1 else None))
         if task == "count":
-            question = f"How many {'shape' if shapes[1:] else shapes[0]}s?" + " Answer with a number." * args.format_hint
+            question = (
+                f"How many {'shape' if shapes[1:] else shapes[0]}s?" + " Answer with a number." * args.format_hint
+            )
             yield Example(name, task, images, str(len(scenes[0])), question=question, where=name)
         elif task == "refer":
             # Every shape is asked for. With one question a scene, a small model long guesses from the picture alone.

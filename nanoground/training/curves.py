@@ -1,12 +1,17 @@
-"""Plot a run's metrics.jsonl as one picture."""
+"""Plot the metrics.jsonl of one run, or of several, as one picture."""
 
 import math
 from collections import defaultdict
+from collections.abc import Container
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from nanoground.training.metrics import read_metrics
 
+Curve = dict[int, float]  # by step
 # Each panel's title and the keys that it shows. A panel with no values is left out.
 PANELS = {
     "reward": ("reward", "reward/*"),
@@ -28,9 +33,9 @@ NOT_PLOTTED = "tokens dropped_rows replaced_groups frac_reward_zero_std completi
 NOT_PLOTTED += " eval/* time/* memory/peak_gb transforms/*"
 
 
-def read_curves(metrics_jsonl: Path) -> dict[str, dict[int, float]]:
+def read_curves(metrics_jsonl: Path) -> dict[str, Curve]:
     """Each key's finite numbers by step. Where a step was logged twice, the later line counts."""
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    curves: dict[str, Curve] = defaultdict(dict)
     for line in read_metrics(metrics_jsonl):
         for key, value in line.items():
             if key != "step" and type(value) in (int, float) and math.isfinite(value):
@@ -49,32 +54,40 @@ def choose_panels(keys: list[str]) -> dict[str, list[str]]:
     return panels | {key: [key] for key in keys if not any(fnmatchcase(key, pattern) for pattern in known)}
 
 
+def deciding_key(flags: dict[str, Any], logged: Container[str]) -> str:
+    """The held-out score by which a run of these flags chooses its best step."""
+    stem = Path(flags["eval_data"][0]).stem if flags["eval_data"] else ""
+    keys = [f"eval/{stem}/{name}" for name in ("iou_f1", "reward")]
+    return flags["metric_for_best_model"] or next((key for key in keys if key in logged), keys[0])
+
+
 def plot_curves(metrics_jsonl: Path, png: Path) -> None:
-    """Draw a panel for each kind of metric. A long curve is drawn faintly, under its moving mean."""
-    import numpy as np
+    """One run, with a panel for each kind of metric."""
+    curves = read_curves(metrics_jsonl)
+    names = {key: key.removeprefix("eval/").removeprefix("reward/") for key in curves} | {"reward": "total"}
+    panels = choose_panels(list(curves))
+    draw({title: {names[key]: [curves[key]] for key in keys} for title, keys in panels.items()}, png)
+
+
+def draw(panels: dict[str, dict[str, list[Curve]]], png: Path, one_legend: bool = False) -> None:
+    """A panel's title → a line's label → its seeds' curves, which are drawn as their mean and range."""
     from matplotlib.figure import Figure  # not pyplot, which keeps global state and looks for a screen
     from matplotlib.ticker import MaxNLocator
 
-    curves = read_curves(metrics_jsonl)
-    panels = choose_panels(list(curves))
     rows = max(1, math.ceil(len(panels) / 4))
     columns = max(1, math.ceil(len(panels) / rows))
-    figure = Figure(figsize=(3.9 * columns, 2.8 * rows), layout="constrained")
+    figure, legend = Figure(figsize=(3.9 * columns, 2.8 * rows), layout="constrained"), {}
     if not panels:
         figure.text(0.5, 0.5, "no steps were logged", ha="center", color="grey")
-    for index, (title, keys) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, columns, index + 1)
-        for number, key in enumerate(keys):
-            steps, values = np.array(list(curves[key])), np.array(list(curves[key].values()), dtype=float)
-            name = key.removeprefix("eval/").removeprefix("reward/").replace("$", r"\$")
-            color, label = f"C{number % 10}", "total" if key == "reward" else name
-            if len(steps) >= 60 and key != "learning_rate" and not key.startswith("eval/"):
-                axes.plot(steps, values, color=color, alpha=0.2, linewidth=0.7)
-                window = np.ones(len(steps) // 60 * 2 + 1)
-                values = np.convolve(values, window, "same") / np.convolve(np.ones(len(steps)), window, "same")
-            axes.plot(steps, values, marker="o" if len(steps) < 30 else None, markersize=3.5, color=color, label=label)
-        every = [value for key in keys for value in curves[key].values()]
-        if title in ("loss", "gradient norm") and min(every) > 0 and max(every) > 100 * min(every):
+    for index, (title, lines) in enumerate(panels.items()):
+        axes, held_out = figure.add_subplot(rows, columns, index + 1), title.startswith(("held-out", "eval/"))
+        smooth = not held_out and not title.startswith("learning")
+        for number, (label, seeds) in enumerate(lines.items()):
+            if seeds:
+                label = label.replace("$", r"\$")
+                legend[label] = _draw_line(axes, seeds, smooth, f"C{number % 10}", label)
+        every = [value for seeds in lines.values() for curve in seeds for value in curve.values()]
+        if title.startswith(("loss", "grad")) and min(every) > 0 and max(every) > 100 * min(every):
             axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:.4g}")
         axes.set_title(title, parse_math=False, loc="left", fontsize=11)
@@ -83,6 +96,24 @@ def plot_curves(metrics_jsonl: Path, png: Path) -> None:
         axes.tick_params(labelsize=8)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        if len(keys) > 1 or keys[0].startswith("eval/"):
+        if (len(lines) > 1 or held_out) and not one_legend:
             axes.legend(fontsize=8, frameon=False)
+    if one_legend:
+        figure.legend(handles=[legend[label] for label in sorted(legend)], loc="outside upper left", frameon=False)
     figure.savefig(png, dpi=110)
+
+
+def _draw_line(axes: Any, seeds: list[Curve], smooth: bool, color: str, label: str) -> Any:
+    """A long curve gives way to its moving mean. At each step, the seeds that logged it count."""
+    steps = sorted(set().union(*seeds))
+    values = np.full((len(seeds), len(steps)), np.nan)
+    for row, curve in zip(values, seeds):
+        window, own = np.ones(len(curve) // 60 * 2 * smooth + 1), list(curve.values())
+        means = np.convolve(own, window, "same") / np.convolve(np.ones(len(own)), window, "same")
+        row[np.searchsorted(steps, list(curve))] = means
+    if len(seeds) > 1:
+        axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=color, alpha=0.2, linewidth=0)
+    else:
+        axes.plot(steps, own, color=color, alpha=0.2, linewidth=0.7)
+    marker = "o" if len(steps) < 30 else None
+    return axes.plot(steps, np.nanmean(values, 0), marker=marker, markersize=3.5, color=color, label=label)[0]

@@ -12,16 +12,19 @@ from tqdm import tqdm
 
 from nanoground.errors import UserError, require, warn
 from nanoground.flags import Args
+from nanoground.model.samples import Sample
 from nanoground.redact import without_secrets
-from nanoground.training.curves import plot_curves
+from nanoground.rewards.weighted import Rewards
+from nanoground.training.curves import deciding_key, plot_curves
 from nanoground.training.metrics import METRICS, Line, append_metrics, read_metrics, write_metrics
+from nanoground.training.rollouts import RolloutsPage, describe, wandb_images
 
 SHOWN = ("loss", "reward", "kl")  # in the progress bar
 NAMED_DROPS = 20  # dropped rows that are named on the terminal; metrics.jsonl names them all
 
 
 class TrainLog(ExitStack):
-    """metrics.jsonl, its copy in wandb, and the terminal. Only the main process has one."""
+    """metrics.jsonl, rollouts.html, their copy in wandb, and the terminal. Only the main process has one."""
 
     def __init__(self, args: Args, record: dict[str, Any], start: int):
         """`record` is run.json. What was logged after `start` is dropped, since those steps are trained anew."""
@@ -34,6 +37,7 @@ class TrainLog(ExitStack):
         for line in lines:
             self.dead_run.add(line)
             self._remember_score(line["step"], line)
+        self.page = RolloutsPage(self.path.with_name("rollouts.html"), start)
         self.wandb = self._start_wandb(record) if args.wandb_project else None
         self.bar = self.enter_context(
             tqdm(desc=record["stage"], initial=start, total=record["total_steps"], mininterval=1)
@@ -58,9 +62,13 @@ class TrainLog(ExitStack):
                 values["completions"] = self.wandb.Table(list(shown[0]), [list(row.values()) for row in shown])
             self.wandb.log(values)
 
-    def write(self, line: Line) -> None:
+    def write(self, line: Line, groups: list[list[Sample]], rewards: Rewards) -> None:
         """It ends a run that cannot learn."""
         append_metrics(self.path, [line])
+        if described := [describe(group, rewards) for group in groups]:
+            self.page.add(line["step"], described)
+            if self.wandb:
+                self.wandb.log(wandb_images(self.wandb, groups, described), commit=False)  # it goes with the line
         self._send(line)
         named = line.get("dropped", [])[: max(0, NAMED_DROPS - self.dead_run.dropped)]
         for message in [f"dropped {reason}" for reason in named] + self.health.check(line, self.args.max_logprob_gap):
@@ -87,9 +95,7 @@ class TrainLog(ExitStack):
 
     def _remember_score(self, step: int, line: Line) -> str:
         """Returns the key that decides which step is the best."""
-        stem = Path(self.args.eval_data[0]).stem if self.args.eval_data else ""
-        keys = [f"eval/{stem}/{name}" for name in ("iou_f1", "reward")]
-        key = self.args.metric_for_best_model or next((key for key in keys if key in line), keys[0])
+        key = deciding_key(vars(self.args), line)
         if line.get(key) is not None:
             self.scores[step] = line[key]
         return key

@@ -21,6 +21,7 @@ from nanoground.utils import parse_boxes
 
 Line = dict[str, Any]
 METRICS = "metrics.jsonl"
+SHOWN_GROUPS = 4  # of a logged step, in rollouts.html
 
 
 class Meter:
@@ -31,6 +32,7 @@ class Meter:
         self.counts: Counter[str] = Counter()  # summed over the processes
         self.values: Line = {}  # those that are the same on every process
         self.dropped: list[str] = []  # why any of this process's rows could not be run
+        self.groups: list[list[Sample]] = []  # to be drawn once the step has set their advantages
         self.times: dict[str, float] = defaultdict(float)
         self.began = self.last_lap = time.perf_counter()
 
@@ -65,7 +67,7 @@ class Meter:
         self.sums.setdefault("loss", [0.0, 0.0])[0] += part.detach()
 
     def add_rollouts(self, samples: list[Sample], rewards: Rewards, by_name: dict[str, list], shown: int) -> None:
-        """Of samples that were just scored. The first `shown` are logged whole."""
+        """Of samples that were just scored. `shown` is 0, or a group's size: the first groups are then logged whole."""
         self.add("reward", [sample.reward for sample in samples])
         for name, values in by_name.items():
             self.add(f"reward/{name}", values)
@@ -76,6 +78,7 @@ class Meter:
         for name, values in rewards.logged.metrics.items():
             self.add(name, values)
         if shown:
+            self.groups = [samples[first : first + shown] for first in range(0, len(samples), shown)][:SHOWN_GROUPS]
             extra = rewards.logged.columns(len(samples))
             self.values["completions"] = [
                 {"id": one.prompt.row.id, "solution": one.prompt.row.solution, "completion": one.text}

@@ -156,7 +156,7 @@ class Run(ExitStack):
     def log(self, step: int, meter: Meter, **values: float) -> None:
         line = {"step": step, **meter.result(self.world), **values}
         self.rewards.progress.step = step
-        self.world.on_main(lambda: self.train_log.write(line))
+        self.world.on_main(lambda: self.train_log.write(line, meter.groups, self.rewards))
         if self.args.eval_data:
             self._collect_scores()
 

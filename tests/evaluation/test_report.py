@@ -93,6 +93,20 @@ addEventListener("load", () => {
 </script></body>"""
 
 
+def in_chromium(page, probe, tmp_path):
+    """What the probe, a script at the page's end, leaves in `document.body.dataset.seen`."""
+    probed = tmp_path / "probed.html"
+    probed.write_text(page.read_text(encoding="utf-8").replace("</body>", probe), encoding="utf-8")
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "this test needs Chromium on PATH"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --dump-dom"
+    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+    command = [chromium, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", probed.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return json.loads(html.unescape(re.search(r'data-seen="([^"]*)"', dom)[1]))
+
+
 @pytest.mark.browser
 def test_the_page_in_chromium(tmp_path):
     Image.new("RGB", (300, 100), "grey").save("p.png")
@@ -101,17 +115,7 @@ def test_the_page_in_chromium(tmp_path):
     run(records, {"right": answer(B), "half": answer(A), "markup": "?"}, out="old")
     given = {"right": [{"bbox": A, "score": 0.9}], "half": [{"bbox": HALF, "score": 0.5}], "markup": MARKUP}
     run(records, given, "--baseline", "old")
-    probed = tmp_path / "probed.html"
-    probed.write_text(Path("out/report.html").read_text(encoding="utf-8").replace("</body>", PROBE), encoding="utf-8")
-
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "this test needs Chromium on PATH"
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --dump-dom"
-    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    command = [chromium, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", probed.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    seen = json.loads(html.unescape(re.search(r'data-seen="([^"]*)"', dom)[1]))
+    seen = in_chromium(Path("out/report.html"), PROBE, tmp_path)
 
     assert seen["title"] == "nanoground report" and seen["widths"] == [300] * 6
     assert seen["ids"] == ["markup", "half", "right"]

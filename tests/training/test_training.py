@@ -405,6 +405,10 @@ def test_wandb_gets_every_step_and_a_resumed_run_keeps_its_id(tmp_path, data, mo
     files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert {path.stem for path in files} == {"run-" + json.loads((tmp_path / "run/run.json").read_text())["id"]}
     assert all(key in path.read_bytes() for path in files for key in (b"rollout/logprob_gap", b"eval/rows/iou_f1"))
+    assert [b"rollouts/group_" in path.read_bytes() for path in files].count(True) == 1
+    layers = [json.loads(path.read_text()) for path in (tmp_path / "run/wandb").rglob("*.boxes2D.json")]
+    targets = [box["position"] for one in layers if one["class_labels"] == {"0": "target"} for box in one["box_data"]]
+    assert targets and all(box == {"minX": 0.1, "minY": 0.2, "maxX": 0.5, "maxY": 0.75} for box in targets)
 
 
 @pytest.mark.parametrize(
