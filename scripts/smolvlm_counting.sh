@@ -9,8 +9,8 @@ set -euo pipefail
 # shellcheck source=scripts/example.sh
 source "$(dirname "$0")/example.sh"
 
-# stage LAST_FILE SCRIPT FLAGS...: runs the script, unless the file that it writes last is there.
-stage() { [[ -e $out/$1 ]] || "$python" "$root/$2" "${@:3}"; }
+# stage LAST_FILE SCRIPT FLAGS...: runs the script, unless that file is there. A trainer that is stopped exits with 0.
+stage() { [[ -e $out/$1 ]] || "$python" "$root/$2" "${@:3}"; [[ -e $out/$1 ]]; }
 
 # 16 tokens show 256 pixels. At 4 tokens the model gives every scene the same answer.
 start=(--model "${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}" --max_image_tokens 16)

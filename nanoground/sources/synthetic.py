@@ -24,6 +24,7 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
     if len(colours) < 2:
         raise UserError("--colours needs at least two, or no question would have to choose a shape")
     asked = _kinds_named(args.labels, colours, shapes)
+    how_many = f"How many {'shape' if shapes[1:] else shapes[0]}s?" + " Answer with a number." * args.format_hint
     folder.mkdir(parents=True, exist_ok=True)
     for index in range(args.num_scenes):
         rng = random.Random(f"{args.seed}/{index}")
@@ -35,10 +36,7 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
             for kind, bbox in zip(kinds, _draw(kinds, args.image_size, rng, images[-1])):
                 boxes.append(Box(kind, bbox, image_id if len(scenes) > 1 else None))
         if task == "count":
-            question = (
-                f"How many {'shape' if shapes[1:] else shapes[0]}s?" + " Answer with a number." * args.format_hint
-            )
-            yield Example(name, task, images, str(len(scenes[0])), question=question, where=name)
+            yield Example(name, task, images, str(len(scenes[0])), question=how_many, where=name)
         elif task == "refer":
             # Every shape is asked for. With one question a scene, a small model long guesses from the picture alone.
             for number, box in enumerate(box for box in boxes if box.label in asked):

@@ -68,7 +68,7 @@ class TrainLog(ExitStack):
         if described := [describe(group, rewards) for group in groups]:
             self.page.add(line["step"], described)
             if self.wandb:
-                self.wandb.log(wandb_images(self.wandb, groups, described), commit=False)  # it goes with the line
+                self.wandb.log(dict(wandb_images(self.wandb, groups, described)), commit=False)  # with the line
         self._send(line)
         named = line.get("dropped", [])[: max(0, NAMED_DROPS - self.dead_run.dropped)]
         for message in [f"dropped {reason}" for reason in named] + self.health.check(line, self.args.max_logprob_gap):

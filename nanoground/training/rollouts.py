@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ from nanoground.rewards.weighted import Rewards
 from nanoground.utils import parse_boxes
 
 PAGE_BYTES = 5_000_000
+CORNERS = ("minX", "minY", "maxX", "maxY")  # wandb's names
 
 
 def describe(group: list[Sample], rewards: Rewards) -> dict[str, Any]:
     """A prompt and its completions, the best first. Under augmentation, the row's boxes have moved with its pixels."""
     prompt, row = group[0].prompt, group[0].prompt.row
     answers = [
-        {"text": cut(one.text), "boxes": drawable(parse_boxes(rewards.answer(one.text, row)))}
-        | {"reward": None if math.isnan(one.reward) else one.reward, "advantage": one.advantage, "cut": one.truncated}
+        {"text": cut(one.text), "boxes": drawable(parse_boxes(rewards.answer(one.text, row))), "cut": one.truncated}
+        | {"reward": None if math.isnan(one.reward) else round(one.reward, 3), "advantage": one.advantage}
         for one in sorted(group, key=lambda one: -one.advantage)
     ]
     photos = [thumbnail(image.pil) for image in prompt.images if image.pil]
@@ -50,24 +52,16 @@ class RolloutsPage:
             partial.write_text(build_page("nanoground.training", "rollouts", self.steps), encoding="utf-8")
 
 
-def wandb_images(wandb: Any, groups: list[list[Sample]], described: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each image with a layer of boxes for the target, and one for each completion."""
-    images = {}
+def wandb_images(wandb: Any, groups: list[list[Sample]], described: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Each image, with a layer of boxes for the target and one for each completion."""
     for number, (group, own) in enumerate(zip(groups, described)):
-        layers = {"target": ("target", own["targets"])}
-        for rank, one in enumerate(own["answers"]):
-            reward = "none" if one["reward"] is None else f"{one['reward']:.2f}"
-            layers[f"completion_{rank}"] = f"reward {reward}, advantage {one['advantage']:+.2f}", one["boxes"]
-        for index, image in enumerate(shown := group[0].prompt.images):
-            drawn = {
-                name: {"class_labels": {kind: name}, "box_data": [
-                    {"position": dict(zip(("minX", "minY", "maxX", "maxY"), box["box"])), "class_id": kind}
-                    | {"box_caption": f"{box['label']}: {note}"}
-                    for box in boxes if len(shown) == 1 or box["image"] in (None, index)
-                ]}
-                for kind, (name, (note, boxes)) in enumerate(layers.items())
-            }  # fmt: skip
-            images[f"rollouts/group_{number}_image_{index}"] = wandb.Image(
-                image.pil, boxes=drawn, caption=own["question"]
-            )
-    return images
+        layers = [("target", own["targets"])]
+        layers += [(f"reward {one['reward']}, A {one['advantage']:+.2f}", one["boxes"]) for one in own["answers"]]
+        for index, image in enumerate(images := group[0].prompt.images):
+            drawn = {}
+            for rank, (caption, boxes) in enumerate(layers):
+                name = f"completion_{rank}" if rank else "target"
+                here = [box["box"] for box in boxes if len(images) == 1 or box["image"] in (None, index)]
+                data = [{"position": dict(zip(CORNERS, box)), "class_id": rank, "box_caption": caption} for box in here]
+                drawn[name] = {"class_labels": {rank: name}, "box_data": data}
+            yield f"rollouts/group_{number}_image_{index}", wandb.Image(image.pil, boxes=drawn, caption=own["question"])

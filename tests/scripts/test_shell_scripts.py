@@ -102,6 +102,15 @@ def test_the_server_listens_on_loopback_unless_told_otherwise(calls_of):
     assert words[-2:] == ["--port", "8001"]
 
 
+def test_smolvlm_is_scored_alike_before_and_after_and_its_run_continues(calls_of, tmp_path):
+    out = tmp_path / AWKWARD
+    _, trained, before, after = (args for _, args in map(parsed, calls_of("smolvlm_counting.sh", out, "--seed", "3")))
+    assert (trained.model, trained.max_image_tokens, trained.seed) == (before.model, before.max_image_tokens, 3)
+    assert (after.model, after.baseline) == (str(out / "run/final"), before.output_dir)
+    assert before.data == after.data != [Path(trained.data)] and before.reward == after.reward == trained.reward
+    assert calls_of("smolvlm_counting.sh", out) == []
+
+
 def test_the_recipe_chains_its_stages_and_continues_where_it_was(calls_of, tmp_path):
     out = tmp_path / AWKWARD
     calls = calls_of("recipe.sh", out, "--seed", "3", MODEL=AWKWARD, COCO_IMAGES=AWKWARD)

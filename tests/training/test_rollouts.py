@@ -44,7 +44,7 @@ def test_under_crops_and_flips_the_target_lies_on_its_object_and_a_resume_keeps_
         boxes.append(group["targets"][0]["box"])
         assert boxes[-1] == pytest.approx(dark, abs=0.02) and shown.size != image.size
         rewards = np.array(sorted((one["reward"] for one in line["completions"]), reverse=True))
-        assert [one["reward"] for one in group["answers"]] == list(rewards)
+        assert [one["reward"] for one in group["answers"]] == pytest.approx(rewards, abs=5e-4)
         expected = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
         assert [one["advantage"] for one in group["answers"]] == pytest.approx(expected)
     assert {x1 + x2 > 1 for x1, _, x2, _ in boxes} == {True, False} and max(b[2] - b[0] for b in boxes) > 0.4
