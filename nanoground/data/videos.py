@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
@@ -10,7 +11,7 @@ import numpy as np
 from nanoground.data.fingerprints import ROBOFLOW_NAME, bits_apart, coco_id
 
 _NUMBERED = re.compile(r"(.*frame[ _-]?|.*?(?=\d+\D*$))(\d{1,18})(.*)")  # the last number, unless one is the frame's
-_VIDEO_WORD = re.compile(r"video|frame|(?<![a-z])(avi|mov|mkv|webm|mpe?g|wmv|vid|clip)(?![a-z])")
+_VIDEO_WORD = re.compile(r"video|frame|(?<![a-z])(mp4|avi|mov|mkv|webm|mpe?g|wmv|vid|clip)(?![a-z])")
 _SPLIT_FOLDER = re.compile(r"/(train(ing)?|val(id|idation)?|test(ing)?)(?=/)", re.IGNORECASE)
 MIN_ALIKE = 6  # pairs of frames, before their look alone makes a video
 
@@ -18,7 +19,7 @@ Shot = list[list[int]]  # the photos of each frame number, in order: Roboflow ke
 
 
 def shots(paths: Sequence[str], photos: np.ndarray, known_frames: Collection[int]) -> dict[tuple, Shot]:
-    """Each unbroken stretch of a video, under a name that stays as frames are added or the folder moves."""
+    """Each unbroken stretch of a video, under a name that stays as the set grows or moves."""
     home = len(os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths})) if paths else 0
     series: dict[tuple, dict[int, list[int]]] = {}
     for index, path in enumerate(paths):
@@ -29,15 +30,18 @@ def shots(paths: Sequence[str], photos: np.ndarray, known_frames: Collection[int
             series.setdefault((place, match[1], match[3]), {}).setdefault(int(match[2]), []).append(index)
 
     found: dict[tuple, Shot] = {}
+    folders = Counter(key[1:] for key in series)  # a video is named by its folder only where it has to be
     for key, by_number in series.items():
         if len(numbers := sorted(by_number)) < 2:
             continue
         frames = [by_number[number] for number in numbers]
-        named = frames[0][0] in known_frames or _VIDEO_WORD.search(f"{key[1]} {key[2]}")
+        named = frames[0][0] in known_frames or _VIDEO_WORD.search(" ".join(key).lower())
         starts = [0] if named else _starts([frame[0] for frame in frames], photos)
         for start, end in pairwise([*starts, len(frames)]):
             if end - start > 1:
-                found[(*key, numbers[start] if start else None)] = frames[start:end]
+                found[(*(key if folders[key[1:]] > 1 else key[1:]), numbers[start] if start else None)] = frames[
+                    start:end
+                ]
     return found
 
 

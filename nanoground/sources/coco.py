@@ -51,6 +51,7 @@ def _read_file(
             if names.setdefault(to_id(_field(category, "id")), name) != name:
                 raise UserError(f"another category has the id {category['id']} too")
 
+    declared = set(names.values())
     photos: dict[str, Photo | None] = {}  # None for one that is left out
     for where, image in entries["images"]:
         with tally.rejecting("coco", "unreadable image entry or missing photo", where):
@@ -66,9 +67,9 @@ def _read_file(
             if _is_from_another_folder(path, name, index.folder):
                 raise UserError(f"its image seems to be missing; {path} is not {name}")
             size = stated_size(image.get("width"), image.get("height"))
-            photos[key] = new = Photo(key, path, size, where, [], coco_id(url), name, split=split, labelled=False)
-            if isinstance(absent := image.get("neg_category_ids"), list):
-                new.absent = {names.get(str(number), "") for number in absent}
+            absent = image.get("neg_category_ids")  # LVIS labels only some classes in a photo, and lists those it lacks
+            sought = {names.get(str(number), "") for number in absent} if isinstance(absent, list) else declared
+            photos[key] = Photo(key, path, size, where, [], sought, coco_id(url), name, split=split, labelled=False)
 
     spoilt, used = set(), set()
     for where, annotation in entries["annotations"]:

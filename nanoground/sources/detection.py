@@ -5,7 +5,7 @@ import math
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -41,13 +41,13 @@ class Photo:
     stated_size: tuple[float, float]  # as the labels give it; (0, 0) if they do not
     where: str
     objects: list[Annotation] = field(default_factory=list)
+    sought: Collection[str] | None = None  # the classes that its labeller looked for, if not all the set's
     coco_id: int | None = None
     name: str = ""  # the path by which the labels know it
     label_file: str = ""  # if it has one of its own
     split: str = ""  # the data set's own: "train", "val" or "test"
     in_pixels: bool = True  # or else its boxes are in 0-1
     labelled: bool = True  # whether anybody has said what is in it, even if that is nothing
-    absent: set[str] | None = None  # LVIS labels only some classes in a photo, and lists those known to be absent
     # Filled in by DetectionSet, in 0-1. `boxes` has each class that is present, if only as a crowd or a broken box.
     boxes: dict[str, list[Box]] = field(default_factory=dict, init=False)
     exact: list[Annotation] = field(default_factory=list, init=False)
@@ -140,7 +140,7 @@ class DetectionSet:
 
     def _asked(self, photo: Photo, present: set[str]) -> tuple[dict[str, list[Box]], list[str]]:
         """The queries that have boxes, and those whose true answer is []. A class with no box in the set has none."""
-        known = (name for name in self.class_of if photo.labelled and (photo.absent is None or name in photo.absent))
+        known = (name for name in self.class_of if photo.labelled and (photo.sought is None or name in photo.sought))
         absent = [label for label in dict.fromkeys(self.class_of[name] for name in known) if label not in present]
         answers = {label: boxes for label, boxes in photo.boxes.items() if boxes}
         if not self.at_once:

@@ -27,7 +27,7 @@ _ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 
 # How an answer may point at its option: each gives the option's position, from the answer and the options.
 ANSWER_KINDS: dict[str, Callable[[str, list[str]], int]] = {
-    "text": lambda answer, choices: [_nfc(choice) for choice in choices].index(_nfc(answer)),
+    "text": lambda answer, choices: _position_of_text(answer, choices),
     "letter": lambda answer, _: list("ABCDEFGHIJKLMNOPQRSTUVWXYZ").index(answer.strip("().").upper()),
     "index": lambda answer, _: int(answer),
     "index_from_1": lambda answer, _: int(answer) - 1,
@@ -101,8 +101,10 @@ def _columns(args: argparse.Namespace, table: tables.Table) -> Columns:
     )
 
 
-def _nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+def _position_of_text(answer: str, choices: list[str]) -> int:
+    """Case, the form of accents and a closing full stop count only where two options differ in nothing else."""
+    wanted, *plain = (unicodedata.normalize("NFKC", text).casefold().removesuffix(".") for text in (answer, *choices))
+    return plain.index(wanted) if plain.count(wanted) == 1 else choices.index(answer)
 
 
 def _text(record: dict, name: str) -> str:

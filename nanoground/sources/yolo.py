@@ -38,8 +38,10 @@ def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], 
         try:
             if file and claims[file] > 1:
                 raise UserError(f"{file}: it could be the labels of {path} or of another photo of that stem")
+            if file:
+                classes = class_list(Path(file).parent, Path(path).parent)
+                photo.sought = config.names[classes].values()
             for number, line in read_lines(file) if file else ():
-                classes = class_list(Path(photo.where).parent, Path(path).parent)
                 with naming(where := f"{file}, line {number}"):
                     photo.objects.append(_object(line, where, classes, config, polygons, tally))
             photos += [replace(photo, split=split) for split in splits[path]]

@@ -120,10 +120,19 @@ def test_frames_are_known_by_their_look_where_no_name_says_video(tmp_path):
     assert copies_and_videos(pans("stills", 1, 30)) == (0, [])
 
 
-@pytest.mark.parametrize("name", ["{}/frame_{:06d}", "{}.MOV-{}_jpg.rf.a1", "{}_frame{}_cam1", "{}/myvideo {} (left)"])
+@pytest.mark.parametrize(
+    "name",
+    ["{}/frame_{:06d}", "{}.MOV-{}_jpg.rf.a1", "{}_frame{}_cam1", "{}/myvideo {} (left)", "{}.mp4/{}", "Clip_{}/{}"],
+)
 def test_a_name_can_say_video(name):
     splits = assign([[name.format(video, 30 * frame)] for video in "abcdefghij" for frame in range(10)])
     assert sum(len({int(e.id) // 10 for e in examples}) for examples in splits.values()) == 10
+
+
+def test_a_video_keeps_its_split_when_the_set_gains_a_second_folder():
+    old = [[f"monday/{video}_mp4-{frame}"] for video in range(30) for frame in range(3)]
+    before, after = assign(old), assign([*old, ["tuesday/new_mp4-1"]])
+    assert all(example in after[split] for split, examples in before.items() for example in examples)
 
 
 def test_the_frames_of_a_tracking_video_stay_together_though_no_row_shares_one():

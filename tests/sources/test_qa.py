@@ -94,7 +94,7 @@ def test_a_spreadsheet_with_photo_paths_and_a_column_for_each_option(tmp_path):
     assert (row.images, row.solution, row.columns) == ([str(path)], "dog", {"choices": ["cat", "dog"]})
 
 
-@pytest.mark.parametrize("answers", [["x", "z"], ["A", "(c)"], [0, 2], ["1", "3"]])
+@pytest.mark.parametrize("answers", [["x", "z"], ["X.", "Z"], ["A", "(c)"], [0, 2], ["1", "3"]])
 def test_the_answer_becomes_the_text_of_its_option(tmp_path, answers):
     records = [{"question": "Which?", "options": ["x", "y", "z"], "answer": answer} for answer in answers]
     assert [row.solution for row in convert(tmp_path, records)] == ["x", "z"]

@@ -143,6 +143,15 @@ def test_the_nearest_list_names_the_classes(tmp_path, lists, expected):
             prepare(tmp_path / "out", "yolo", *flags)
 
 
+def test_a_class_that_a_photos_own_list_lacks_is_never_called_absent(tmp_path):
+    for folder, names in (("one", "ant\nbee"), ("two", "bee\ncat")):
+        photo(tmp_path / folder / f"{folder}.jpg", folder), write(tmp_path / folder / f"{folder}.txt", LINE)
+        write(tmp_path / folder / "classes.txt", names)
+    photo(tmp_path / "unlabelled/a.jpg")
+    rows = by_id(prepare(tmp_path / "out", "yolo", "--input", tmp_path, "--negatives", 1, "--shares", 1, 0, 0)[0])
+    assert {key: len(boxes(row)) for key, row in rows.items()} == {"one/bee": 1, "two/cat": 1, "two/bee": 0}
+
+
 @pytest.mark.parametrize("points", ["0.2 0.4 1 0.4 0.6 1", "0.2 0.4 0 0 0 0", "0.2 0.6 0.3 0.7 0 0"])
 def test_keypoints_without_kpt_shape_are_not_taken_for_a_polygon(convert, points):
     line = f"1 0.3 0.6 0.3 0.38 {points}"
