@@ -25,6 +25,10 @@ def run_main(main: Callable[[], None]) -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR):
             raise
         sys.exit(f"error: {error}")
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which the converters never import
+            raise
+        sys.exit("error: out of GPU memory. Lower --rollout_batch_size, --max_tokens_per_batch or --max_image_tokens")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 import grpo
 from nanoground.errors import UserError, run_main
 from nanoground.flags import Args
-from nanoground.model.families.registry import SHAPES
+from nanoground.model.families.registry import SHAPES, too_old_for
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.trainable import TrainablePolicy
 from nanoground.rollout.start import start_engine
@@ -129,7 +129,8 @@ def tiny_models(data: str, folder: Path, vllm: bool) -> None:
     flags += ["--no-mask_truncated_completions", f"--reward={sides.__file__}::checksum", "--dataloader_num_workers=0"]
     flags += ["--rollout=vllm"] if vllm else ["--rollout=transformers", "--precision=fp32"]
     torch.backends.cudnn.allow_tf32 = False  # or a convolution's fp32 is not fp32
-    models = [f"random:{name}" for name in SHAPES if name.endswith("-tiny") and "vl" in name][: 1 if vllm else None]
+    names = [name for name in SHAPES if name.endswith("-tiny") and "vl" in name and not too_old_for(name)]
+    models = [f"random:{name}" for name in names[: 1 if vllm else None]]
     checks = []
     for model in models:
         args = grpo.build_parser().parse_args([*flags, f"--model={model}", f"--output_dir={folder}/none"])

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -24,6 +25,7 @@ LFM2, SMOL, QWEN, TEXT = "random:lfm2-vl-tiny", "random:smolvlm-tiny", "random:q
 FAMILIES = [LFM2, SMOL, QWEN]
 QWEN3 = "random:qwen3-vl-tiny"  # it inherits much from QWEN, and runs only in the tests of what it does not
 LFM3 = "random:lfm3-vl-tiny"  # only for tests that are marked `newest`
+LFM3_WHERE_KNOWN = pytest.param(LFM3, marks=pytest.mark.newest)
 BOX = '[{"label": "red circle", "bbox": [0.1, 0.2, 0.5, 0.75]}]'
 # A reward with a spread even for a random model's gibberish.
 NOISY = f"{Path(__file__).with_name('toy_rewards.py')}::checksum"

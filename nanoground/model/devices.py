@@ -1,6 +1,7 @@
 """The device under a process: that it is the one the job was given, and getting arrays onto it without waiting."""
 
 import os
+import re
 import socket
 import tempfile
 from pathlib import Path
@@ -34,13 +35,16 @@ def _gpus_given() -> str | None:
 
 def refuse_unusable_gpus() -> None:
     """With a driver that is too old, torch only warns, and the job would train on the CPU for days."""
-    if torch.cuda.is_available() or not (sign := _gpus_given()):
-        return
-    raise UserError(
-        f"this job has a GPU ({sign}), but torch {torch.__version__} (CUDA: {torch.version.cuda}) cannot use it. "
-        "Install a torch that is built for the CUDA that nvidia-smi names, or update the driver.\n"
-        "To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES=''."
-    )
+    if torch.cuda.is_available():  # as it is on a GPU for which torch has no kernels
+        oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+        if (own := int("".join(map(str, torch.cuda.get_device_capability())))) < oldest:
+            raise UserError(f"this GPU is sm_{own}, and torch starts at sm_{oldest}. Install its build for CUDA 12.6")
+    elif sign := _gpus_given():
+        raise UserError(
+            f"this job has a GPU ({sign}), but torch {torch.__version__} (CUDA: {torch.version.cuda}) cannot use it. "
+            "Install a torch that is built for the CUDA that nvidia-smi names, or update the driver.\n"
+            "To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES=''."
+        )
 
 
 def interface_toward(host: str) -> str | None:

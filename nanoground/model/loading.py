@@ -19,7 +19,7 @@ from nanoground.errors import UserError
 from nanoground.files import read_json
 from nanoground.model import random_models
 from nanoground.model.families.base import Family
-from nanoground.model.families.registry import check_version, family_of
+from nanoground.model.families.registry import family_of, too_old_for
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "base.json"  # beside an adapter whose base is a folder: the way there, and the hash of its weights
@@ -52,11 +52,12 @@ class ModelSource:
         name, self.base_hash = _base_of(folder) if self.adapter else (name, None)
         if name.startswith(random_models.PREFIX):
             self.base = name if "@" in name else f"{name}@{seed}"
+            _check_version(name, name.removeprefix(random_models.PREFIX))
             config, processor = random_models.config_and_processor(name)
         else:
             self.base = _locate(name)
             with _loading(name):
-                check_version(str(hf.PreTrainedConfig.get_config_dict(name)[0].get("model_type")))
+                _check_version(name, str(hf.PreTrainedConfig.get_config_dict(name)[0].get("model_type")))
             config, processor = _read(hf.AutoConfig, name), None
         if getattr(config, "is_encoder_decoder", False):
             raise UserError(f"cannot load the model {name}: it is an encoder-decoder, and only decoders train here")
@@ -116,6 +117,11 @@ class ModelSource:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute, llm_int8_skip_modules=skip
         )
         return {"quantization_config": config, "device_map": {"": device}}
+
+
+def _check_version(name: str, kind: str) -> None:
+    if remedy := too_old_for(kind):
+        raise UserError(f"cannot load the model {name}: {remedy}")
 
 
 def _base_of(adapter: Path) -> tuple[str, str | None]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from nanoground.errors import UserError
-from nanoground.model.families.registry import SHAPES, check_version
+from nanoground.model.families.registry import SHAPES
 
 PREFIX = "random:"
 
@@ -18,7 +18,6 @@ def config_and_processor(name: str) -> tuple[Any, Any]:
     match = re.fullmatch(f"{PREFIX}([^@]*)(@[0-9]+)?", name)
     if not match or match[1] not in SHAPES:
         raise UserError(f"unknown model {name}; there are " + ", ".join(PREFIX + shape for shape in SHAPES))
-    check_version(match[1])
     return SHAPES[match[1]]()
 
 

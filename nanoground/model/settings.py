@@ -9,6 +9,7 @@ from typing import Any
 
 from nanoground.data.classes import declared_classes, target_labels
 from nanoground.data.rows import Row, Rows
+from nanoground.data.trained_photos import model_file
 from nanoground.data.wording import NativePrompt, Wording, query_of, sample, wording_of
 from nanoground.errors import UserError, warn
 from nanoground.files import write_json
@@ -39,21 +40,6 @@ def write_versioned(path: Path, content: dict[str, Any]) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, **content})
 
 
-def _stored(model: str) -> Path | None:
-    """Where a model's nanoground.json would be: in its folder, or fetched from the hub."""
-    if Path(model).is_dir() or model.startswith("random:"):
-        return Path(model) / FILE
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model, FILE))
-    except errors.EntryNotFoundError:  # also offline, where the cache has none
-        return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        warn(f"{model}: could not look for its {FILE} ({type(error).__name__}), so the flags and defaults hold")
-        return None
-
-
 @dataclass(frozen=True)
 class Settings:
     box_format: str = "bbox"
@@ -78,8 +64,8 @@ class Settings:
     @staticmethod
     def of(args: Args, rows: Sequence[Row] = (), native: NativePrompt | None = None) -> "Settings":
         """The model's own settings, then the flags that were given, then the wording of the training rows."""
-        path = _stored(args.model)
-        stored = Settings(**read_versioned(path), tuned=True) if path and path.is_file() else Settings()
+        path = model_file(args.model, FILE)
+        stored = Settings(**read_versioned(path), tuned=True) if path else Settings()
         given = {name: value for name, value in vars(args).items() if name in SET_BY_FLAGS and value is not None}
         settings = replace(stored, **given, native=native)
         if settings.native_prompt:

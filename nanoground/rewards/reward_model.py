@@ -51,7 +51,7 @@ class RewardModel:
         import torch
 
         self.check()
-        model, report = self._read("AutoModelForSequenceClassification", output_loading_info=True)
+        model, report = self._read("AutoModelForSequenceClassification", output_loading_info=True, use_kernels=False)
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise self._refusal(f"it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
         text = model.config.get_text_config()

@@ -1,6 +1,8 @@
 """Rollouts from vLLM inside the training process: one engine on each process's own device."""
 
+import atexit
 import hashlib
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +16,12 @@ from nanoground.model.policy import Policy
 from nanoground.model.samples import LOOP, Prompt, Sample, Sampling
 from nanoground.model.saving import save_config, stock_weights
 from nanoground.rollout.engine import Engine, check_prompt
+
+WORKING_MEMORY = 2e9  # bytes of vLLM's share, for its activations and CUDA graphs
+
+# A tied head has no weights of its own to load.
+_reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+_reloading.addFilter(lambda record: record.args != ("ParallelLMHead",))
 
 
 def sampling_parameters(sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:
@@ -41,7 +49,8 @@ def engine_options(on_cpu: bool) -> dict[str, Any]:
         # Both compile with nvcc at their first use, and a machine with pip alone has none.
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
-        return {}
+        # So does FlashInfer's attention, which vLLM would take on Turing and on B200.
+        return {"attention_backend": "TRITON_ATTN"} if torch.cuda.get_device_capability()[0] in (7, 10) else {}
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     return {
@@ -49,6 +58,20 @@ def engine_options(on_cpu: bool) -> dict[str, Any]:
         "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},  # that kernel is wrong for LFM2
         "block_size": 32,  # a group shares its prompt up to the last whole block; the default here is 128
     }
+
+
+def architectures(on_cpu: bool) -> Any:
+    engine_options(on_cpu)
+    from vllm import ModelRegistry
+
+    return ModelRegistry.get_supported_archs()
+
+
+def cache_bytes(policy: Policy, share: float) -> int:
+    """What vLLM's share of the GPU leaves for keys and values. Left to measure that, it would fail whenever a trainer
+    beside it frees memory; and 0.36 would cap all of torch's memory in this process."""
+    total = torch.cuda.get_device_properties(policy.world.device).total_memory
+    return int(share * total - policy.model.num_parameters() * policy.dtype.itemsize - WORKING_MEMORY)
 
 
 def _config_folder(policy: Policy) -> Path:
@@ -79,6 +102,7 @@ class VllmEngine(Engine):
         if not self.on_cpu:
             options |= {
                 "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+                "kv_cache_memory_bytes": cache_bytes(policy, args.vllm_gpu_memory_utilization),
                 "enable_sleep_mode": args.vllm_sleep,
             }
             torch.cuda.empty_cache()  # vLLM measures what is free
@@ -111,6 +135,8 @@ class VllmEngine(Engine):
         torch.set_num_threads = set_threads  # its stand-in would log a warning for every prompt
         set_threads(threads)
         self.asleep = False
+        if args.vllm_sleep:  # asleep, it would free at exit what it has already given back
+            atexit.register(lambda: self.asleep and self.llm.wake_up())
         self.sleep()  # so that the first step's check covers sleeping and waking too
         self.load_weights(policy)
 

@@ -16,6 +16,7 @@ from nanoground.rollout.drafts import Drafter
 from tests.train_helpers import (
     FAMILIES,
     LFM2,
+    LFM3_WHERE_KNOWN,
     QWEN3,
     TEXT,
     encode,
@@ -78,7 +79,7 @@ def stock_choices(policy, sample, sampling, member):
     return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens]
 
 
-@pytest.mark.parametrize("model", [*FAMILIES, QWEN3, TEXT, *TEXT_MODELS])
+@pytest.mark.parametrize("model", [*FAMILIES, QWEN3, LFM3_WHERE_KNOWN, TEXT, *TEXT_MODELS])
 def test_no_draft_changes_a_sample(tmp_path, monkeypatch, passes, model):
     if model in TEXT_MODELS:
         tokenizer = config_and_processor(TEXT)[1]

@@ -1,13 +1,17 @@
 """What the engine sends to vLLM on a GPU, as a recorder in vLLM's place sees it."""
 
+import atexit
 import os
 import sys
 from itertools import count
 from types import SimpleNamespace
 
+import pytest
 import torch
 
+from nanoground.errors import UserError
 from nanoground.model.samples import Sampling
+from nanoground.rollout import start
 from tests.train_helpers import encode, make_engine, make_policy, mixed_rows
 
 
@@ -42,6 +46,9 @@ def test_on_a_gpu_each_groups_first_request_leads_and_completion_i_has_seed_plus
     kinds = SimpleNamespace(RequestOutputKind=SimpleNamespace(FINAL_ONLY="final"), RepetitionDetectionParams=dict)
     monkeypatch.setitem(sys.modules, "vllm.sampling_params", kinds)
     monkeypatch.setattr("nanoground.rollout.start._vllm_unsupported_reason", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80e9))
+    monkeypatch.setattr(atexit, "register", (at_exit := []).append)
     policy = make_policy()
     policy.world.device = torch.device("cuda")
     engine, prompts = make_engine(policy, "--rollout", "vllm", "--vllm_sleep"), encode(policy, mixed_rows(tmp_path)[:3])
@@ -61,3 +68,60 @@ def test_on_a_gpu_each_groups_first_request_leads_and_completion_i_has_seed_plus
         ("render", 3),
     ]
     assert llm.environment["VLLM_USE_FLASHINFER_SAMPLER"] == "0" and llm.options["logprobs_mode"] == "raw_logprobs"
+    assert llm.options["attention_backend"] == "TRITON_ATTN"
+    assert llm.options["kv_cache_memory_bytes"] == 0.25 * 80e9 - 4 * policy.model.num_parameters() - 2e9
+    engine.sleep()
+    at_exit[-1]()
+    assert llm.calls[-2:] == [("sleep",), ("wake_up",)]
+
+
+def fail(*_, **__):
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.parametrize(
+    "known, said",
+    [
+        ([], "rollouts: transformers (the installed vLLM has no Lfm2VlForConditionalGeneration)"),
+        (
+            ["Lfm2VlForConditionalGeneration"],
+            "rollouts: transformers (vLLM cannot start: RuntimeError: no kernel image)",
+        ),
+    ],
+)
+def test_where_vllm_cannot_start_auto_says_why_and_takes_transformers(tmp_path, monkeypatch, capsys, known, said):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
+    registry = SimpleNamespace(get_supported_archs=lambda: known)
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=fail, ModelRegistry=registry))
+    monkeypatch.setattr(start, "_vllm_unsupported_reason", lambda *_: None)
+    policy = make_policy()
+    assert isinstance(make_engine(policy, "--rollout", "auto"), start.TransformersEngine)
+    assert capsys.readouterr().out.splitlines()[-1] == said
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        make_engine(policy, "--rollout", "vllm")
+    with pytest.raises(UserError, match="--vllm_sleep needs vLLM on a GPU"):
+        make_engine(policy, "--rollout", "auto", "--vllm_sleep")
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        ({}, None),
+        ({"cuda": "12.6"}, "built for CUDA 13, and this torch for 12.6"),
+        ({"cuda": "12.9", "vllm": "0.32.0+cu129"}, None),
+        ({"compiler": None}, "needs a C compiler and Python.h"),
+        ({"header": "other.h"}, "needs a C compiler and Python.h"),
+        ({"memory": 8e9}, "--vllm_gpu_memory_utilization 0.25 leaves vLLM no room"),
+    ],
+)
+def test_what_vllm_needs_of_a_gpu_machine_is_checked_before_it_starts(tmp_path, monkeypatch, change, reason):
+    machine = {"cuda": "13.0", "vllm": "0.32.0", "compiler": "gcc", "header": "Python.h", "memory": 24e9} | change
+    policy = make_policy()
+    (tmp_path / machine["header"]).touch()
+    monkeypatch.setattr(torch.version, "cuda", machine["cuda"])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=machine["memory"]))
+    monkeypatch.setattr(start.metadata, "version", lambda _: machine["vllm"])
+    monkeypatch.setattr(start.shutil, "which", lambda _: machine["compiler"])
+    monkeypatch.setattr(start.sysconfig, "get_config_var", lambda _: str(tmp_path))
+    found = start._gpu_unfit_for_vllm(policy, 0.25)
+    assert reason in found if reason else found is None

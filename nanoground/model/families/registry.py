@@ -6,7 +6,6 @@ from typing import Any
 import transformers as hf
 from packaging.version import Version
 
-from nanoground.errors import UserError
 from nanoground.model.families import lfm2, lfm3, qwen2_5_vl, qwen3_vl, smolvlm, text
 from nanoground.model.families.base import Family
 
@@ -33,16 +32,13 @@ SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and 
     "qwen3-vl-2b": lambda: qwen3_vl.random_qwen3_vl(tiny=False),
     "llama-tiny": text.random_llama,
 }
-FIRST_VERSIONS = {"lfm3": "5.23"}  # of transformers, by how a `model_type` or a shape's name begins
 
 
-def check_version(name: str) -> None:
-    for prefix, first in FIRST_VERSIONS.items():
-        if name.startswith(prefix) and Version(hf.__version__) < Version(first):
-            raise UserError(
-                f"{name} needs transformers {first} or newer, and this is {hf.__version__}: "
-                f"pip install 'transformers>={first},<5.28'"
-            )
+def too_old_for(name: str) -> str | None:
+    """What to do, if the installed transformers lacks this `model_type` or shape."""
+    if name.startswith("lfm3") and Version(hf.__version__) < Version("5.23"):
+        return f"it needs transformers 5.23 or newer, and this is {hf.__version__}: pip install -U 'transformers<5.28'"
+    return None
 
 
 def family_of(config: Any, processor: Any) -> Family:

@@ -1,0 +1,14 @@
+import pytest
+
+from nanoground.training import log
+from tests.gpu import simulator
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The simulated GPU, as an A100 on which nothing has been counted."""
+    assert simulator.card.process, "start pytest with -p tests.gpu.simulator"
+    for name in ("size", "capability", "storage", "waits", "attention"):
+        monkeypatch.setattr(simulator.card, name, vars(simulator.Card())[name])
+    monkeypatch.setattr(log, "plot_curves", lambda *_: None)
+    return simulator.card
