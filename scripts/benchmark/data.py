@@ -1,17 +1,17 @@
 """The benchmark's rows."""
 
 from collections.abc import Sequence
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from nanoground.data.examples import Example, to_row
-from nanoground.data.images import image_size
 from nanoground.data.rows import write_rows
 from nanoground.data.targets import Box
 
+PROSE = "Describe this image in detail, in at least five long sentences."  # so that answers run to the limit
 ONE_SHAPE = [(576, 416)]
 # 19 shapes at LFM2.5-VL's limits of 64 to 256 tokens, in tokens across and down; three of them come twice.
 MIXED_SHAPES = [
@@ -32,27 +32,17 @@ def noise_images(folder: Path, sizes: Sequence[tuple[int, int]], total: int) -> 
     return paths
 
 
-def real_images(folder: Path, total: int) -> list[str]:
-    """The JPEGs under a folder, one of each aspect ratio."""
-    paths = sorted(map(str, folder.resolve().rglob("*.jpg")))
-    by_shape = {round(4 * np.log2(np.divide(*image_size(path)))): path for path in paths}
-    return list(islice(cycle(by_shape.values()), total))
-
-
-def write_data(
-    folder: Path, images: list[str], counts: Sequence[int], questions: int = 1, describe: bool = False
-) -> str:
-    """The images, dealt out by `counts` in turn, with `questions` rows on each share."""
-    rng, rows, numbers, left = np.random.default_rng(0), [], count(), iter(images)
+def write_data(folder: Path, images: list[str], counts: Sequence[int], boxes: Sequence[int] = (1,)) -> str:
+    """The images, dealt out by `counts` in turn. Each share gets a row for each of `boxes`, with so many; 0 is prose."""
+    rng, rows, left = np.random.default_rng(0), [], iter(images)
     for size in cycle(counts):
         if not (own := list(islice(left, size))):
             break
-        for number in islice(numbers, questions):
-            label = ("red circle", "blue square", "green triangle", "yellow circle")[number % 4]
-            box = Box(label, tuple(rng.uniform(0, 0.5, 4) + [0, 0, 0.5, 0.5]), 0 if size > 1 else None)
-            # A trained model must be given much to say, so that its completions run to the limit on both sides.
-            question = "Describe this image in detail, in at least five long sentences." if describe else ""
-            rows.append(to_row(Example(str(number), "", own, [box], label, question), format_hint=False))
+        for name, many in zip(("red circle", "blue square", "green triangle", "yellow circle"), boxes):
+            label, corners = name + "s" * (many > 1), rng.uniform(0, 0.499, (many, 4)) + [0, 0, 0.5, 0.5]
+            answer = [Box(label, tuple(one), 0 if size > 1 else None) for one in corners]
+            example = Example(str(len(rows)), "", own, answer or "A blur.", label, "" if many else PROSE)
+            rows.append(to_row(example, format_hint=False))
     write_rows(folder / "rows.jsonl", rows)
     return str(folder / "rows.jsonl")
 
