@@ -1,9 +1,8 @@
-"""Time our real scripts against TRL's trainers, on the same model, rows, precision and lengths.
+"""Time our real scripts against TRL's trainers, and our decoding against stock `generate` and vLLM.
 
-    python -m scripts.benchmark --photos coco/val2017      every case; about an hour and 22 GB on 2 CPU cores
-    python -m scripts.benchmark --cases grpo4 calls --rounds 3
+    python -m scripts.benchmark --cases grpo4 label --rounds 3
 
-The sides alternate, each in a process of its own. A side's first step is warm-up and is not timed.
+The sides alternate, on the same saved model, rows, precision and lengths. A side's first step is warm-up.
 """
 
 import argparse
@@ -19,22 +18,21 @@ from pathlib import Path
 
 import torch
 
-from scripts.benchmark.calls import count_calls
-from scripts.benchmark.data import ONE_SHAPE, noise_images, real_images, write_data
+from scripts.benchmark.data import ONE_SHAPE, noise_images, write_data
 from scripts.benchmark.processes import Result, run_side, run_trl
-from scripts.benchmark.sides import Work
+from scripts.benchmark.sides import ON_GPU, Work
 
-ON_GPU = torch.cuda.is_available()
+BOX_TOKENS = 31
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-CASES = {
-    "grpo4": "whole GRPO step, 4 completions",
-    "grpo8": "whole GRPO step, 8 completions",
-    "smolvlm": "whole GRPO step, SmolVLM-256M, one tile, 4 completions",
-    "sft1": "SFT, one question a photo",
-    "sft4": "SFT, four questions on the same four photos",
-    "photos": "SFT, one question a photo, on real photos of mixed shapes",
-    "calls": "operator calls in one training pass",
-    "scale": "ten times the prompts a step",
+CASES = {  # a title; the boxes of each row on a photo, where 0 is prose; completions, where 0 is SFT
+    "grpo4": ("whole GRPO step, 4 completions of one box", [1], 4),
+    "grpo8": ("whole GRPO step, 8 completions of one box", [1], 8),
+    "crowd": ("whole GRPO step, 4 completions of 10 boxes", [10], 4),
+    "smolvlm": ("whole GRPO step, SmolVLM-256M, one tile, 4 completions", [0], 4),
+    "sft1": ("SFT, one question a photo", [1], 0),
+    "sft4": ("SFT, four questions on the same four photos", [1] * 4, 0),
+    "label": ("answering one photo with 10 boxes", [10], 1),
+    "label_smolvlm": ("answering one photo in prose, SmolVLM-256M", [0], 1),
 }
 
 
@@ -42,11 +40,10 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES))
-    add("--model", default="random:lfm2-vl-1.6b" if ON_GPU else "random:lfm2-vl-450m")
+    add("--model", default="boxes:3", help="any model; boxes:N is the 450M's shape, taught to write N decimals")
     add("--prompts", type=int, default=2 if ON_GPU else 1, help="GRPO prompts a step; SFT takes 4 times as many rows")
     add("--steps", type=int, default=5 if ON_GPU else 1, help="timed steps in a round")
     add("--rounds", type=int, default=1, help="turns that each side takes")
-    add("--photos", type=Path, help="a folder of JPEGs, for the case of that name")
     add("--output", type=Path, help="also write every figure to this JSON file")
     return parser.parse_args()
 
@@ -63,8 +60,8 @@ def matmul_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def run_ours(work: Work) -> Result:
-    result = run_side("ours", work)
+def run_ours(side: str, work: Work) -> Result:
+    result = run_side(side, work)
     if "failed" in result:
         sys.exit(f"{result.get('output', '')}\nerror: our script failed: {result['failed']}")
     return result
@@ -79,48 +76,46 @@ def spread(values: list[float], unit: str) -> str:
     return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
 
 
-def make_work(case: str, args: argparse.Namespace, folder: Path) -> Work:
-    model = {"smolvlm": SMOLVLM, "scale": "random:lfm2-vl-tiny"}.get(case, args.model)
-    generations = {"grpo8": 8, "sft1": 0, "sft4": 0, "photos": 0}.get(case, 4)
-    batch = 80 if case == "scale" else args.prompts * (1 if generations else 4)
-    steps = 1 + (max(args.steps, 5) if case == "scale" else args.steps)
-    shared = 4 if case == "sft4" else 1
-    # Every step of the real photos sees the same ones, so that the sides' own shuffles give them the same work.
-    images = real_images(args.photos, batch) if case == "photos" else noise_images(folder, ONE_SHAPE, batch * steps)
-    data = write_data(folder, images, [shared], shared, describe=case == "smolvlm")
-    vllm = bool(find_spec("vllm")) and generations > 0 and (ON_GPU or case == "smolvlm")
-    work = Work(model, data, batch, generations, steps, vllm, budget=512 if case == "scale" else 0)
-    return replace(work, model=run_side("export", work)["folder"])
+def make_work(case: str, args: argparse.Namespace, folder: Path, saved: dict[str, str]) -> Work:
+    (_, boxes, generations), model = CASES[case], SMOLVLM if "smolvlm" in case else args.model
+    batch, steps = args.prompts * (1 if generations else 4), 1 + args.steps
+    images = noise_images(folder, ONE_SHAPE, 2 * (1 + args.rounds) if "label" in case else batch * steps)
+    vllm = bool(find_spec("vllm")) and generations > 0 and (ON_GPU or "label" in case or model == SMOLVLM)
+    work = Work(model, write_data(folder, images, [len(boxes)], boxes), batch, generations, steps, vllm)
+    saved[model] = saved.get(model) or run_ours("export", work)["folder"]
+    return replace(work, model=saved[model], length=BOX_TOKENS * boxes[0] + 5 if boxes[0] else 36)
 
 
-def measure(case: str, work: Work, rounds: int, rate: float) -> Result:
-    ours, theirs = [], []
-    for _ in range(rounds):
-        if case == "scale":
-            theirs.append(run_ours(replace(work, batch=work.batch // 10)))
-        else:  # with the settings that worked in the round before
-            known = {key: theirs[-1][key] for key in ("vllm", "micro_batch") if theirs and key in theirs[-1]}
-            theirs.append(run_trl(replace(work, **known)))
-        ours.append(run_ours(work))
+def measure_labelling(work: Work) -> Result:
+    results = run_ours("label", work)
+    for name, rounds in results.items():
+        first, each = ([one[key] for one in rounds] for key in ("first", "each"))
+        print(f"  {name}: first token {spread(first, ' s')}, then {spread([1000 * x for x in each], ' ms')} a token")
+        if name != "ours":
+            print(f"    we decode {spread([x / our['each'] for x, our in zip(each, results['ours'])], '×')} as fast")
+    return results
+
+
+def measure(work: Work, rounds: int, rate: float) -> Result:
+    ours, theirs = [], [{"vllm": work.vllm, "micro_batch": 0}]
+    for _ in range(rounds):  # TRL with the settings that worked in the round before
+        theirs.append(run_trl(replace(work, **{k: v for k, v in theirs[-1].items() if k in ("vllm", "micro_batch")})))
+        ours.append(run_ours("ours", work))
 
     failure = next((result["failed"] for result in theirs if "failed" in result), None)
-    sides = {"ours": ours} if failure else {"ours": ours, "a tenth" if case == "scale" else "TRL": theirs}
+    sides = {"ours": ours} if failure else {"ours": ours, "TRL": theirs[1:]}
     seconds = {name: [statistics.median(result["time/step"]) for result in sides[name]] for name in sides}
     for name, results in sides.items():
         memory = spread([result["peak_gb"] for result in results], " GB")
         print(f"  {name}: {spread(seconds[name], ' s')}, {memory}, {results[0]['length']:.0f} tokens each")
     print("  our phases: " + ", ".join(f"{key[5:]} {median(ours, key):.2f}" for key in ours[0] if "time/" in key))
     share = ours[0]["flops"] / median(ours, "time/train") / rate
-    print(f"  our training pass's linear layers reach {share:.0%} of the matmul rate", flush=True)
+    print(f"  our training pass's linear layers reach {share:.0%} of the matmul rate")
     if failure:
         print(f"  no ratio: {failure}")
-    elif case == "scale":
-        activations = ours[0]["activation_bytes"] / theirs[0]["activation_bytes"]
-        slower = median(ours, "time/step") / median(theirs, "time/step")
-        print(f"  against a tenth of the prompts: {slower:.2f}× the time, {activations:.2f}× the activation memory")
     else:
         print(f"  {spread([a / b for a, b in zip(seconds['TRL'], seconds['ours'])], '×')} as fast as TRL")
-    return {"ours": ours, "against": theirs}
+    return sides
 
 
 def main() -> None:
@@ -128,18 +123,14 @@ def main() -> None:
     hardware = f"{torch.cuda.get_device_name()}, bf16" if ON_GPU else f"CPU, {os.cpu_count()} cores, fp32"
     print(f"{hardware}; matmul rate {rate / 1e9:.0f} GFLOP/s")
     results: Result = {"hardware": hardware, "matmul_rate": rate}
-    for case in args.cases:
-        print(CASES[case], flush=True)
-        if case == "photos" and not (args.photos and any(args.photos.rglob("*.jpg"))):
-            print("  not run: --photos must name a folder of JPEGs")
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            if case == "calls":
-                results[case] = count_calls(Path(folder))
-            else:
-                results[case] = measure(case, make_work(case, args, Path(folder)), args.rounds, rate)
-        if args.output:
-            args.output.write_text(json.dumps(results, indent=2))
+    saved: dict[str, str] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in args.cases:
+            print(CASES[case][0], flush=True)
+            work = make_work(case, args, Path(tempfile.mkdtemp(dir=scratch)), saved)
+            results[case] = measure_labelling(work) if "label" in case else measure(work, args.rounds, rate)
+            if args.output:
+                args.output.write_text(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

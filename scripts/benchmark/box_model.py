@@ -18,7 +18,7 @@ from scripts.benchmark.data import ONE_SHAPE, noise_images, write_data
 
 # As in LFM2's tokenizer: words, runs of punctuation, and digits in threes with no space before them. Ġ is a space.
 SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+"
-PIECES = [*'[{" Ġ{" ": Ġ" ", Ġ[ ]},'.split(), *(f"{n:0{width}}" for width in (2, 3) for n in range(10**width))]
+PIECES = [*['[{"', 'Ġ{"', '":', 'Ġ"', '",', 'Ġ[', ']},'], *(f"{n:0{width}}" for width in (2, 3) for n in range(10**width))]
 THIN_VOCABULARY, STEPS = 2048, 300
 
 
@@ -49,8 +49,7 @@ def widen(thin: Any, wide: Any) -> None:
         weight.copy_(own)
 
 
-def make_box_model(folder: Path, decimals: int) -> None:
-    """Writes folder/model."""
+def make_box_model(folder: Path, decimals: int) -> Path:
     config, processor = random_lfm2_vl((128, 2, 1, 6), (64, 256, 1, 1), 384)
     config.text_config.vocab_size = THIN_VOCABULARY
     split_as_lfm(processor.tokenizer)
@@ -60,3 +59,7 @@ def make_box_model(folder: Path, decimals: int) -> None:
     data = write_data(folder, noise_images(folder, ONE_SHAPE, STEPS), [1], [1, 10] * 2)
     flags = [f"--model={folder}/thin", f"--data={data}", f"--output_dir={folder}/sft", f"--box_decimals={decimals}"]
     sft.main([*flags, f"--max_steps={STEPS}", "--batch_size=4", "--learning_rate=2e-3", "--freeze", "vision"])
+    wide = hf.AutoModelForImageTextToText.from_config(random_lfm2_vl_450m()[0])
+    widen(hf.AutoModelForImageTextToText.from_pretrained(final := folder / "sft/final"), wide)
+    wide.save_pretrained(final)
+    return final

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from scripts.benchmark.sides import Work
+from scripts.benchmark.sides import ON_GPU, Work
 
 Result = dict[str, Any]
 SPARE_MEMORY = 2**30  # a side that leaves less is stopped: a machine without swap would hang
@@ -51,7 +51,7 @@ def run_trl(work: Work, deadline: float = math.inf) -> Result:
     if not (find_spec("trl") and find_spec("datasets")):
         return {"failed": "trl is not installed"}
     rows = work.micro_batch or work.batch * max(1, work.generations)
-    for vllm in dict.fromkeys((work.vllm, False)):
+    for vllm in (True, False) if work.vllm and ON_GPU else (False,):  # TRL cannot update the CPU build's weights
         for micro_batch in (size for size in (rows, rows // 2, rows // 4) if size):
             result = run_side("trl", replace(work, vllm=vllm, micro_batch=micro_batch), deadline)
             if "failed" not in result:

@@ -5,28 +5,32 @@ import os
 import sys
 import time
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers as hf
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import grpo
 import sft
-from nanoground.data.rows import read_rows
-from nanoground.model import attention, tree
+from nanoground.data.rows import batched, read_rows
 from nanoground.model.distributed import World
+from nanoground.model.logprobs import stock_batch
 from nanoground.model.policy import Policy, load_policy
+from nanoground.model.samples import Sampling
 from nanoground.model.saving import save_model
-from nanoground.rollout.vllm_engine import engine_options
+from nanoground.rollout.engine import Engine
+from nanoground.rollout.transformers_engine import TransformersEngine
+from nanoground.rollout.vllm_engine import VllmEngine, engine_options
 from nanoground.training.metrics import METRICS, peak_memory, read_metrics
+from scripts.benchmark.box_model import make_box_model
 
-PROMPT_LENGTH, LENGTH, BETA, LEARNING_RATE = 1280, 36, 0.01, 1e-6
+PROMPT_LENGTH, BETA, LEARNING_RATE = 1280, 0.01, 1e-6
 ON_GPU = torch.cuda.is_available()
 
 
@@ -38,7 +42,7 @@ class Work:
     generations: int  # 0 for SFT
     steps: int
     vllm: bool
-    budget: int = 0  # our tokens in a micro-batch, if not the default
+    length: int = 36  # the most tokens of a completion
     micro_batch: int = 0  # TRL's rows in one
     profile: str = ""  # a file for the profile of one more step
 
@@ -48,38 +52,28 @@ def checksum(completions: list[Any], **_: Any) -> list[float]:
     return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
 
 
-def export(work: Work, _: Path) -> dict[str, Any]:
+def export(work: Work, scratch: Path) -> dict[str, Any]:
     """Save the model beside the rows. All sides load that one folder, which holds the image settings too."""
     folder = Path(work.data).with_name("model")
-    args = sft.build_parser().parse_args([f"--model={work.model}", "--precision=fp32", "--data=", "--output_dir="])
+    model = make_box_model(scratch, int(work.model[6:])) if work.model.startswith("boxes:") else work.model
+    args = sft.build_parser().parse_args([f"--model={model}", "--precision=fp32", "--data=", "--output_dir="])
     save_model(load_policy(args, World()), folder)
     return {"folder": str(folder)}
 
 
 def _count_first_step(counts: dict[str, float], folder: Path) -> None:
-    """During the warm-up step, count the FLOPs of the training pass's linear layers, and what it saves for backward."""
+    """During the warm-up step, count the FLOPs of the training pass's linear layers."""
     real = Policy.run
 
+    def multiply(layer: Any, inputs: Any) -> None:
+        counts["flops"] += 2 * inputs[0].numel() * layer.out_features * (3 if torch.is_grad_enabled() else 1)
+
     def run(policy: Any, model: Any, batch: Any) -> Any:
-        if (folder / METRICS).stat().st_size or (model is policy.model and not torch.is_grad_enabled()):
+        with ExitStack() as hooks:
+            if not (folder / METRICS).stat().st_size and (model is not policy.model or torch.is_grad_enabled()):
+                for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+                    hooks.enter_context(layer.register_forward_pre_hook(multiply))
             return real(policy, model, batch)
-        saved: dict[int, int] = {}
-
-        def multiply(layer: Any, inputs: Any) -> None:
-            counts["flops"] += 2 * inputs[0].numel() * layer.out_features * (3 if torch.is_grad_enabled() else 1)
-
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-                hooks.enter_context(layer.register_forward_pre_hook(multiply))
-            scores = real(policy, model, batch)
-        weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-        activations = sum(size for pointer, size in saved.items() if pointer not in weights)
-        counts["activation_bytes"] = max(counts["activation_bytes"], activations)
-        return scores
 
     Policy.run = run  # type: ignore[assignment]
 
@@ -89,19 +83,17 @@ def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
     flags += ["--max_steps", work.steps, "--learning_rate", LEARNING_RATE]
     if work.generations:
         flags += ["--prompts_per_step", work.batch, "--num_generations", work.generations, "--beta", BETA]
-        flags += ["--max_completion_length", LENGTH, "--no-mask_truncated_completions"]
+        flags += ["--max_completion_length", work.length, "--no-mask_truncated_completions"]
         flags += ["--reward", f"{__file__}::checksum", "--rollout", "vllm" if work.vllm else "transformers"]
         flags += ["--max_prompt_length", PROMPT_LENGTH]
     else:
         flags += ["--batch_size", work.batch]
-    if work.budget:
-        flags += ["--max_tokens_per_batch", work.budget]
     (grpo if work.generations else sft).main([str(flag) for flag in (*flags, *more)])
     return list(read_metrics(folder / "run" / METRICS))
 
 
 def ours(work: Work, folder: Path) -> dict[str, Any]:
-    counts = {"flops": 0.0, "activation_bytes": 0.0}
+    counts = {"flops": 0.0}
     _count_first_step(counts, folder / "run")
     with _profiling(work) if work.profile else ExitStack():
         lines = _train(work, folder, "--max_steps", work.steps + bool(work.profile))[1 : work.steps]
@@ -128,49 +120,45 @@ def _profiling(work: Work) -> Iterator[None]:
     Path(work.profile).write_text(profiler.key_averages().table(sort_by=key, row_limit=40))
 
 
-class OperatorCalls(TorchDispatchMode):
-    """Counts the calls that reach torch's dispatcher, views included, by name."""
+def label(work: Work, _: Path) -> dict[str, Any]:
+    """Each way's seconds to a photo's first token, and for each further one. They take turns, on new photos.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: Counter[str] = Counter()
+    They sample: a greedy model that never saw real boxes repeats its numbers, and those could be drafted too.
+    """
+    flags = [f"--model={work.model}", f"--max_completion_length={work.length}", f"--max_prompt_length={PROMPT_LENGTH}"]
+    args = grpo.build_parser().parse_args([*flags, "--data=", "--output_dir="])
+    policy = load_policy(args, World())
+    stock = hf.AutoModelForImageTextToText.from_pretrained(work.model, dtype=policy.dtype).to(policy.world.device)
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls[function.overloadpacket.__name__] += 1
-        return function(*args, **kwargs or {})
+    def generate(prompt: Any, length: int) -> list[int]:
+        inputs = stock_batch(policy.family, [prompt], [[]], stock.device)
+        return stock.generate(**inputs, max_new_tokens=length, do_sample=True, top_k=0)[0, len(prompt.ids) :].tolist()
 
+    def through(engine: Engine, prompt: Any, length: int) -> list[int]:
+        return engine.generate([prompt], Sampling(length, temperature=1.0))[0].ids
 
-def calls(work: Work, folder: Path) -> dict[str, Any]:
-    """The operator calls of one step's micro-batch loop, in bf16 and with the shapes that a GPU is given."""
-    for table in (tree.BLOCK, attention.PAIRS_PER_CALL):
-        table["cpu"] = table["cuda"]
-    counter, real, batches = OperatorCalls(), Policy.micro_batches, []
-
-    def counted(*values: Any) -> Iterator[Any]:
-        training = torch.is_grad_enabled()  # not the first step's check of the engine
-        with counter if training else ExitStack():
-            for batch in real(*values):
-                batches.append(training)
-                yield batch
-
-    Policy.micro_batches = counted  # type: ignore[assignment]
-    (line,) = _train(work, folder, "--precision", "bf16")
-    return {
-        "calls": counter.calls.total(),
-        "products": sum(counter.calls[name] for name in ("mm", "addmm", "bmm", "baddbmm")),
-        "micro_batches": sum(batches),
-        "kl": line["kl"],
-    }
+    ways = {"ours": partial(through, TransformersEngine(policy, args)), "stock generate": generate}
+    ways |= {"vLLM": partial(through, VllmEngine(policy, args))} if work.vllm else {}
+    results: dict[str, Any] = {name: [] for name in ways}
+    for pair in batched(policy.encoder.encode_all(read_rows(work.data)), 2):
+        for name, way in ways.items():
+            seconds = []
+            for prompt, length in zip(pair, (1, work.length)):
+                began = time.perf_counter()
+                ids = way(replace(prompt, seed=len(results[name])), length)
+                seconds.append(time.perf_counter() - began)
+            each = (seconds[1] - seconds[0]) / max(1, len(ids) - 1)
+            results[name].append({"first": seconds[0], "each": each, "text": policy.encoder.tokenizer.decode(ids)})
+    return {name: own[1:] for name, own in results.items()}
 
 
 def trl(work: Work, folder: Path) -> dict[str, Any]:
     import datasets
-    import transformers
     from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
     device, ends, peaks = torch.device("cuda" if ON_GPU else "cpu"), [], []
 
-    class Clock(transformers.TrainerCallback):
+    class Clock(hf.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if ON_GPU:
                 torch.cuda.synchronize()
@@ -201,13 +189,15 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
     }
     if work.generations:
         if work.vllm:
-            _give_vllm(engine_options(not ON_GPU))
-            settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": PROMPT_LENGTH + LENGTH}
-            settings |= {"vllm_importance_sampling_mode": "token_truncate", "vllm_gpu_memory_utilization": 0.25}
+            engine_options(on_cpu=False)  # for the environment that it sets
+            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+            settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.25}
+            settings["vllm_importance_sampling_mode"] = "token_truncate"
+            settings["vllm_max_model_length"] = PROMPT_LENGTH + work.length
         config = GRPOConfig(
             **settings,
             num_generations=work.generations,
-            max_completion_length=LENGTH,
+            max_completion_length=work.length,
             beta=BETA,
             use_bias_correction_kl=False,
         )
@@ -222,17 +212,7 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
     return {"time/step": [b - a for a, b in zip(ends, ends[1:])], "peak_gb": peaks[-1], "length": length}
 
 
-def _give_vllm(options: dict[str, Any]) -> None:
-    """TRL has no way to pass what vLLM's CPU build needs, so lend it our engine's options, and fp32."""
-    if options:
-        import vllm
-
-        real = vllm.LLM.__init__
-        vllm.LLM.__init__ = lambda llm, *args, **given: real(llm, *args, **given | options | {"dtype": "float32"})
-    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-
-
 if __name__ == "__main__":
     side, work, folder = sys.argv[1], Work(**json.loads(sys.argv[2])), Path(sys.argv[3])
-    result = {"export": export, "ours": ours, "calls": calls, "trl": trl}[side](work, folder)
+    result = {"export": export, "ours": ours, "label": label, "trl": trl}[side](work, folder)
     (folder / "result.json").write_text(json.dumps(result))

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import grpo
 from nanoground.model import attention, tree
 from nanoground.model.samples import Sample
 from nanoground.training.metrics import Meter
-from scripts.benchmark.sides import OperatorCalls
 from tests.train_helpers import (
     FAMILIES,
     LFM2,
@@ -34,6 +34,18 @@ from tests.train_helpers import (
 )
 
 SHAPES = [(128, 128), (160, 128), (128, 160), (192, 96), (96, 192), (288, 64), (64, 288), (256, 64)]
+
+
+class OperatorCalls(TorchDispatchMode):
+    """Counts the calls that reach torch's dispatcher, views included, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls[function.overloadpacket.__name__] += 1
+        return function(*args, **kwargs or {})
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""LFM3-VL, which the pinned transformers lacks: scripts/test_versions.sh runs these."""
+"""LFM3-VL, which the pinned transformers lacks: scripts/test_newest.sh runs these."""
 
 import json
 
