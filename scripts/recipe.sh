@@ -56,8 +56,9 @@ stage() {
 }
 
 # MGrounding's boxes are thousandths, so a fourth decimal would cost 4 tokens a box and always be 0.
+# A run that has begun keeps its own.
 decimals=()
-[[ " $* " == *' --box_'* ]] || decimals=(--box_decimals 3)
+[[ " $* " == *' --box_'* || -e $out/sft/run.json ]] || decimals=(--box_decimals 3)
 
 rows=$out/data/mgrounding
 # The first file chooses best/, so it is none of those that are reported.

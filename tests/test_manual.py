@@ -83,6 +83,8 @@ def test_the_commands_from_labels_to_scores_run_as_written(tmp_path, monkeypatch
         stage.main(["--model", LFM2, *flags, *training, *cut * (stage is grpo)])
     assert len(metrics("runs/sft")) == len(metrics("runs/grpo")) == 1
 
+    for stage in ("sft", "grpo"):  # these runs had no --eval_data
+        shutil.copytree(f"runs/{stage}/final", f"runs/{stage}/best")
     photo(tmp_path / "street.jpg")
     for stage, flags in commands("docs/evaluation.md"):
         if "--predictions" in flags:

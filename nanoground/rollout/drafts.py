@@ -13,6 +13,7 @@ from nanoground.rollout.sampler import Sequence
 LENGTHS = (64, 32, 16, 8, 4, 2)  # of the contexts that are looked up: the longest reaches the box before
 MAX_CONTEXTS = 2**18  # then all are forgotten: prose adds six with every token
 NUMBER, START = "\0", "\1" * LENGTHS[0]  # a context is a string, which is quick to look up: a character for a token
+CREDIT = 20  # right guesses
 TRUST = 4  # a draft is at most this many times as long as what was guessed of its sequence so far
 
 
@@ -21,6 +22,9 @@ class Drafter:
         self.symbol = cache(lambda token: NUMBER if tokenizer.decode([token]).strip().isdigit() else chr(2 + token))
         self.followed: dict[str, tuple[int, int]] = {}  # context → the token that last followed, and how often in a row
         self.records: dict[tuple, list[int]] = defaultdict(lambda: [0, 0])  # kind of guess → right ones, and all
+        # A step is too short to earn credit. So what followed the same 16 tokens starts with some; a number, if thrice.
+        for is_number, times in (False, 1), (False, 2), (False, 3), (True, 3):
+            self.records[is_number, True, times] = [CREDIT, CREDIT]
 
     def read(self, context: str, tokens: list[int]) -> str:
         """Remember that `tokens` followed `context`. Returns the context after them."""

@@ -18,7 +18,7 @@ from scripts.benchmark.data import ONE_SHAPE, noise_images, write_data
 
 # As in LFM2's tokenizer: words, runs of punctuation, and digits in threes with no space before them. Ġ is a space.
 SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+"
-PIECES = [*['[{"', 'Ġ{"', '":', 'Ġ"', '",', 'Ġ[', ']},'], *(f"{n:0{width}}" for width in (2, 3) for n in range(10**width))]
+PIECES = ['[{"', 'Ġ{"', '":', 'Ġ"', '",', "Ġ[", "]},", *(f"{n:0{width}}" for width in (2, 3) for n in range(10**width))]
 THIN_VOCABULARY, STEPS = 2048, 300
 
 

@@ -33,7 +33,7 @@ def noise_images(folder: Path, sizes: Sequence[tuple[int, int]], total: int) -> 
 
 
 def write_data(folder: Path, images: list[str], counts: Sequence[int], boxes: Sequence[int] = (1,)) -> str:
-    """The images, dealt out by `counts` in turn. Each share gets a row for each of `boxes`, with so many; 0 is prose."""
+    """The images, dealt out by `counts` in turn. Each share gets a row for each of `boxes`, of so many; 0 is prose."""
     rng, rows, left = np.random.default_rng(0), [], iter(images)
     for size in cycle(counts):
         if not (own := list(islice(left, size))):

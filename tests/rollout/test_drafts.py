@@ -12,9 +12,9 @@ from nanoground.rollout.sampler import Sampler
 from scripts.benchmark.box_model import THIN_VOCABULARY, split_as_lfm
 from tests.train_helpers import encode, make_engine, make_policy, row
 
-PROSE = """The picture shows a street on a bright morning. A red car stands at the kerb, and a man in a blue coat walks past
-it with a small dog. Behind them is a row of shops, and the door of the first one is open. There are two trees on the left
-of the street, and a bicycle leans on the nearer tree. The sky is clear, and the shadows of the trees fall on the road."""
+PROSE = """The picture shows a street on a bright morning. A red car stands at the kerb, and a man in a blue coat walks
+past it with a small dog. Behind them is a row of shops, and the door of the first one is open. There are two trees on
+the left of the street, and a bicycle leans on the nearer tree. The shadows of the trees fall on the road."""
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,8 @@ def model(tmp_path_factory):
     return folder
 
 
-def ten_boxes(rng, decimals):
-    corners = rng.uniform(0, 0.499, (10, 4)) + [0, 0, 0.5, 0.5]
+def some_boxes(rng, decimals, count=10):
+    corners = rng.uniform(0, 0.499, (count, 4)) + [0, 0, 0.5, 0.5]
     boxes = (", ".join(f"{x:.{decimals}f}" for x in box) for box in corners)
     return "[" + ", ".join(f'{{"label": "red circle", "bbox": [{box}]}}' for box in boxes) + "]"
 
@@ -48,14 +48,24 @@ def passes_to_write(monkeypatch, engine, answer, own_answer="[]", temperature=0.
 
 @pytest.mark.parametrize("decimals, most", [(3, 6), (4, 10)])
 def test_a_box_takes_a_pass_for_each_token_that_says_something(monkeypatch, model, decimals, most):
-    rng, engine = np.random.default_rng(0), make_engine(make_policy(model))
-    greedy = [passes_to_write(monkeypatch, engine, ten_boxes(rng, decimals)) for _ in range(4)]
-    sampled = passes_to_write(monkeypatch, engine, ten_boxes(rng, decimals), ten_boxes(rng, decimals), temperature=1.0)
+    rng, engine = np.random.default_rng(0), make_engine(make_policy(model, "--box_decimals", decimals))
+    greedy = [passes_to_write(monkeypatch, engine, some_boxes(rng, decimals)) for _ in range(4)]
+    sampled = passes_to_write(
+        monkeypatch, engine, some_boxes(rng, decimals), some_boxes(rng, decimals), temperature=1.0
+    )
     print([(len(sizes) / 10, tokens / 10) for sizes, tokens in (*greedy, sampled)])
     assert len(greedy[0][0]) < greedy[0][1] / 2  # the first photo, from which it learns the form
     assert all(len(sizes) <= 10 * most and tokens > 280 for sizes, tokens in (*greedy[1:], sampled))
 
 
+def test_one_sampled_box_takes_few_passes_since_the_rows_own_answer_shows_the_form(monkeypatch, model):
+    rng, engine = np.random.default_rng(0), make_engine(make_policy(model, "--box_decimals", 3))
+    sizes, tokens = passes_to_write(monkeypatch, engine, some_boxes(rng, 3, 1), some_boxes(rng, 3, 1), temperature=1.0)
+    print(sizes)
+    assert len(sizes) <= 8 and tokens > 30
+
+
 def test_prose_costs_hardly_more_than_without_drafts(monkeypatch, model):
     sizes, tokens = passes_to_write(monkeypatch, make_engine(make_policy(model)), PROSE)
+    print(len(sizes), sum(sizes), tokens)
     assert len(sizes) < tokens and sum(sizes) <= 1.05 * tokens

@@ -253,7 +253,7 @@ def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
     with pytest.raises(UserError, match="row 1: .* give --answer_tag box"):
         run(records, given)
     assert run(records, given, "--answer_tag", "box")["mean_iou"] == pytest.approx(0.5)
-    with pytest.raises(UserError, match="is in pixels"):
+    with pytest.raises(UserError, match="lies far outside 0-1"):
         run([record("a", f"<box>{answer([10, 20, 300, 400])}</box>")], given, "--answer_tag", "box", out="bad")
 
 
