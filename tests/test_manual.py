@@ -90,8 +90,8 @@ def test_the_commands_from_labels_to_scores_run_as_written(tmp_path, monkeypatch
         if "--predictions" in flags:
             shutil.copy("eval/sft/predictions.jsonl", "answers.jsonl")
         stage.main(flags if "--predictions" in flags else [*flags, *short])
-    scores = {path.parent.name: json.loads(path.read_text())["test"] for path in tmp_path.glob("eval/*/scores.json")}
-    assert scores.keys() == {"sft", "grpo", "theirs"} and "baseline" in scores["grpo"]
+    scores = {path.parent.name: json.loads(path.read_text()) for path in tmp_path.glob("eval/*/scores.json")}
+    assert scores.keys() == {"sft", "grpo", "labels", "theirs"} and "baseline" in scores["grpo"]["test"]
 
     write(tmp_path / "my_rewards.py", blocks("docs/rewards.md", "python")[0])
     rows = [replace(row, columns={"difficulty": "easy"}) for row in read_rows("data/grpo.parquet")]

@@ -18,11 +18,11 @@ from nanoground.model.logprobs import LOGITS_PER_CHUNK
 from nanoground.model.samples import Prompt
 from nanoground.model.trainable import Block, TrainablePolicy
 
-# What a layer keeps for the backward pass: this share of its linear layers' inputs and outputs, in the compute
-# precision; and for its norms, this many fp32 copies of the hidden state. A test holds both to what autograd saves.
-KEPT, NORM_COPIES = {"gated": 1.35, "plain": 0.8}, 4
+# Copies of the hidden state: those that a layer's norms keep; and, in fp32, all that a checkpointed layer's backward
+# pass holds. These and each family's `kept` are fitted to peaks on the simulated GPU, and a test holds them there.
+NORM_COPIES, BACKWARD_COPIES = 4, 19
 USABLE = 0.95  # of a device's memory; the rest goes to fragments and the libraries' workspaces
-MARGIN = 0.85  # of the room for activations that a budget fills: attention in long rows takes more than is estimated
+MARGIN = 0.85  # of the room for activations that a budget fills, since no real allocator has checked the estimate
 MAX_BUDGET = 2**15  # beyond it, a GPU gains nothing
 CANDIDATES = 16  # of the rows that look longest, this many are encoded; and as many from all over the file
 
@@ -57,27 +57,24 @@ def estimate(policy: TrainablePolicy, engine_bytes: float = 0) -> Estimate:
         state += 2 * width * sum(p.numel() for name, p in named if policy.family.part_of(name) != "language")
     # Autocast's copies of the fp32 weights stay until the backward pass.
     casts = sum(width * p.numel() for p in parameters if p.element_size() > width and not policy.sharded)
-    head = policy.model.get_output_embeddings().out_features
-    logits = 4 * 4 * LOGITS_PER_CHUNK if policy.on_tree else 0
+    head = policy.model.get_output_embeddings()
+    logits = 4 * LOGITS_PER_CHUNK * (1 if args.gradient_checkpointing else 4) if policy.on_tree else 0
+    logits += 4 * head.weight.numel() * head.weight.requires_grad  # a chunk's gradient, before it is added
+    stream = policy.model.get_input_embeddings().weight.element_size()  # the hidden state is as wide as the weights
 
     def per_position(part: str, kept: float) -> float:
-        layers = [
-            m
-            for name, m in policy.model.named_modules()
-            if isinstance(m, Block) and policy.family.part_of(name) == part
-        ]
-        linears = [
-            [m for name, m in layer.named_modules() if isinstance(m, nn.Linear) and "lora_" not in name]
-            for layer in layers
-        ]
-        states = [4 * min((m.in_features for m in own), default=0) for own in linears]
-        products = [width * sum(m.in_features + m.out_features for m in own) for own in linears]
-        sizes = [kept * product + NORM_COPIES * state for product, state in zip(products, states)]
-        # With checkpointing: each layer's input, and all of one layer.
-        return sum(states) + max(sizes, default=0) if args.gradient_checkpointing else sum(sizes)
+        hidden, products = [], 0
+        for name, layer in policy.model.named_modules():
+            if isinstance(layer, Block) and policy.family.part_of(name) == part:
+                linears = [m for own, m in layer.named_modules() if isinstance(m, nn.Linear) and "lora_" not in own]
+                hidden.append(min((m.in_features for m in linears), default=0))
+                products += sum(m.in_features + m.out_features for m in linears)
+        if args.gradient_checkpointing:
+            return stream * sum(hidden) + BACKWARD_COPIES * 4 * max(hidden, default=0)
+        return kept * width * products + NORM_COPIES * stream * sum(hidden)
 
-    text = per_position("language", KEPT["gated"]) + (0 if policy.on_tree else 3 * 4 * head)
-    tower = per_position("vision", KEPT["gated" if policy.family.gated_tower else "plain"])
+    text, tower = map(per_position, ("language", "vision"), policy.family.kept)
+    text += 0 if policy.on_tree else 3 * 4 * head.out_features
     trains_tower = any(policy.family.part_of(name) == "vision" for name in policy.trainable_parameters())
     image = tower * policy.family.patches_per_token() if trains_tower else 0
     return Estimate(state + casts + logits + engine_bytes, text, image)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer as Block
 
 from nanoground.data.rows import Row, as_written
@@ -51,7 +52,9 @@ class TrainablePolicy(Policy):
             raise UserError("--freeze leaves nothing to train in this model")
         self.frozen_tower = not any(name.startswith(self.family.tower) for name in self.trainable_parameters())
         if args.gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = "activation_checkpointing_enable" in vars(PreTrainedModel)  # in the newest transformers
+            enable = self.model.activation_checkpointing_enable if renamed else self.model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
             self.model.disable_input_require_grads()  # it would drag a backward pass through a frozen tower
         self.fingerprint = _fingerprint(self.model)
         self._place(self.train(), "weights: see --lora_rank, --load_in_4bit and --fsdp")

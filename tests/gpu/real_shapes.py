@@ -9,7 +9,7 @@ import transformers as hf
 
 from nanoground.model import loading, memory, trainable
 from nanoground.model.families import qwen2_5_vl, registry, smolvlm
-from nanoground.model.random_parts import text_shape, vision_shape
+from nanoground.model.random_parts import PAD, text_shape, vision_shape
 from nanoground.model.samples import Sample
 from tests.gpu.simulator import META, card
 from tests.train_helpers import encode, make_policy, photo, row
@@ -23,7 +23,7 @@ def smolvlm_256m():
         hf.Idefics3ImageProcessor(max_image_size={"longest_edge": 512}),
         64,
     )
-    ids = {"image_token_id": config.image_token_id, "pad_token_id": config.pad_token_id}
+    ids = {"image_token_id": config.image_token_id, "pad_token_id": PAD}
     return hf.Idefics3Config(text_config=text, vision_config=vision, scale_factor=4, **ids), processor
 
 

@@ -5,29 +5,8 @@ from transformers import AutoModelForImageTextToText
 from nanoground.errors import UserError
 from nanoground.model import memory
 from nanoground.model.random_models import config_and_processor
-from nanoground.model.samples import Sample
 from nanoground.model.trainable import TrainablePolicy
-from tests.train_helpers import FAMILIES, LFM2, encode, make_policy, mixed_rows, photo, row, rows_file, train
-
-
-@pytest.mark.parametrize("model", FAMILIES)
-@pytest.mark.parametrize("flags", [["--precision", "bf16"], ["--lora_rank", 2]], ids=["bf16", "lora"])
-def test_the_estimate_is_near_what_autograd_keeps(tmp_path, model, flags):
-    policy = make_policy(model, *flags)
-
-    def measure(count):
-        prompts = encode(policy, [row(str(i), photo(tmp_path, str(i)), "Find it") for i in range(count)])
-        (batch,) = policy.micro_batches([Sample(prompt, prompt.answer) for prompt in prompts])
-        saved = {}
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(id(x), x), lambda x: x):
-            policy(batch)
-        kept = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved.values()}.values())
-        return kept, memory.estimate(policy).peak(len(batch.tree.keys), sum(len(p.slots) for p in prompts))
-
-    (kept, estimated), (more_kept, more_estimated) = measure(2), measure(6)
-    ratio = (more_estimated - estimated) / (more_kept - kept)
-    print(ratio)
-    assert memory.MARGIN < ratio < 1.5
+from tests.train_helpers import LFM2, make_policy, mixed_rows, photo, row, rows_file, train
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ for flag, marks in ("--output", ["summary.json", "a b.jsonl"]), ("--output_dir",
     if flag in words and "--parsable" not in words:
         folder = Path(words[words.index(flag) + 1])
         for mark in ["half"] if "KILLED" in os.environ else marks:
-            (folder / mark).mkdir(parents=True, exist_ok=True) if mark == "final" else folder.mkdir(parents=True, exist_ok=True)
+            (folder / mark if mark == "final" else folder).mkdir(parents=True, exist_ok=True)
             (folder / mark).touch()
 sys.exit("KILLED" in os.environ)
 """

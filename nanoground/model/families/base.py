@@ -43,7 +43,7 @@ class Family:
     tower = ""
     tiles = False  # whether --image_splitting means anything
     boxes_in_photo = False  # whether --box_format pixels means those of the photo, not of the resized image
-    gated_tower = False  # whether the vision tower has gated MLPs, which keep more activations
+    kept = 1.3, 1.0  # activations in the decoder and in the tower, over their linear layers' inputs and outputs
     # By a stock layer's class name: its `forward` over a Tree, or over packed images.
     packed_forwards: dict[str, Callable] = {}
 

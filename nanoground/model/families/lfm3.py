@@ -36,7 +36,7 @@ def packed_attention(
 
 class Lfm3Vl(Qwen25Vl):
     tower, final_norm = "model.vision_tower", "embedding_norm"
-    boxes_in_photo = True
+    boxes_in_photo, kept = True, (1.7, 1.55)
     packed_forwards = {"Lfm3ShortConv": short_conv, "Lfm3VlVisionAttention": packed_attention}
     positions = Family.positions  # on one axis
 

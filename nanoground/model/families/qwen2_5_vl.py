@@ -37,7 +37,7 @@ def tower_rotation(tower: Any, hidden: Tensor, places: Tensor) -> Any:
 class Qwen25Vl(Family):
     on_tree = True
     decoder, tower = "model.language_model", "model.visual"  # this tower ends in the projector
-    gated_tower = True
+    kept = 1.3, 1.35
     packed_forwards = {"Qwen2_5_VLVisionAttention": packed_attention}
 
     def _token_pixels(self) -> int:

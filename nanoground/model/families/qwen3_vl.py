@@ -17,7 +17,6 @@ from nanoground.model.samples import EncodedImage
 
 
 class Qwen3Vl(Qwen25Vl):
-    gated_tower = False
     boxes_in_photo = True
     packed_forwards = {"Qwen3VLVisionAttention": packed_attention}
 
