@@ -28,8 +28,7 @@ from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Sample, Sampling
 from nanoground.model.trainable import TrainablePolicy
 from nanoground.rewards.weighted import Rewards, add_reward_flags
-from nanoground.rollout.agreement import check_engine
-from nanoground.rollout.engine import Engine
+from nanoground.rollout.engine import Engine, check_engine
 from nanoground.rollout.start import start_engine
 from nanoground.training.loader import Loader
 from nanoground.training.metrics import Meter

@@ -19,8 +19,7 @@ Box = Sequence[float]  # x1, y1, x2, y2
 Similarity = Callable[[Box, Box], float]
 Labels = bool | Collection[str]  # whether labels must match; in place of True, the names of the classes
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Parsing
+# ---- Parsing
 
 
 def parse_boxes(text: str) -> list | None:
@@ -28,14 +27,8 @@ def parse_boxes(text: str) -> list | None:
 
     The array is the whole text, or else the first Markdown code fence that holds one.
     """
-    items = _bare_array(text)
-    if items is not None:
-        return items
-    for fenced in text.split("```")[1::2]:
-        items = _bare_array(fenced.lstrip(" ").lstrip(string.ascii_letters))  # less the fence's language name
-        if items is not None:
-            return items
-    return None
+    fenced = (one.lstrip(" ").lstrip(string.ascii_letters) for one in text.split("```")[1::2])  # less a language's name
+    return next((items for items in map(_bare_array, (text, *fenced)) if items is not None), None)
 
 
 def _bare_array(text: str) -> list | None:
@@ -57,8 +50,7 @@ def valid_box(item: Any) -> Box | None:
     return box if box[2] > box[0] and box[3] > box[1] else None
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Two boxes
+# ---- Two boxes
 
 
 def iou(a: Box, b: Box) -> float:
@@ -103,8 +95,7 @@ def _same_label(given: str | None, wanted: str | None, classes: Collection[str])
     return given == wanted or (given.casefold() == wanted.casefold() and given not in classes)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Two answers
+# ---- Two answers
 
 
 def matched_f1(predicted: list | None, targets: list, similarity: Similarity = iou, labels: Labels = False) -> float:
@@ -126,8 +117,7 @@ def matched_f1(predicted: list | None, targets: list, similarity: Similarity = i
     return 2 * matched / (len(predicted) + len(targets))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Rewards
+# ---- Rewards
 
 
 def format_reward(completions: Sequence[str], solution: Sequence[str] = (), **columns: Any) -> list[float]:
@@ -169,15 +159,11 @@ BOX_REWARDS: dict[str, Callable[..., list[float]]] = {
     "labeled_ciou_f1": labeled_ciou_f1_reward,
 }
 
-# ----------------------------------------------------------------------------------------------------------------------
-# LFM2-VL's image tokens
+# ---- LFM2-VL's image tokens
 
 
 def reconcile_image_tokens(
-    input_ids: Sequence[int],
-    spatial_shapes: Sequence[Sequence[int]],
-    image_token_id: int,
-    downsample_factor: int = 2,
+    input_ids: Sequence[int], spatial_shapes: Sequence[Sequence[int]], image_token_id: int, downsample_factor: int = 2
 ) -> str | None:
     """Check one row's prompt against its image features: None if they agree, else a sentence that says how not.
 

@@ -1,6 +1,7 @@
 """Files as users save them, in any Unicode encoding and gzipped or not; and output that overwrites nothing."""
 
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -146,6 +147,11 @@ def excerpt(value: Any, length: int = 80) -> str:
     return text if len(text) <= length else text[:length] + "…"
 
 
+def sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanoground"
 
@@ -159,9 +165,8 @@ def checked_write(folder: Path, write: Callable[[], None]) -> None:
     except Exception as error:
         if not isinstance(error, OSError | SafetensorError) and type(error) is not Exception:
             raise
-        raise UserError(
-            f"cannot write {folder}: {error}. Earlier checkpoints are complete: make room, then --resume"
-        ) from None
+        advice = "Earlier checkpoints are complete: make room, then --resume"
+        raise UserError(f"cannot write {folder}: {error}. {advice}") from None
 
 
 @contextmanager

@@ -159,7 +159,7 @@ def add_model_flags(parser: Parser) -> None:
     more("--dataloader_num_workers", type=NATURAL, help="processes that prepare images (default: 4 on a GPU, else 1)")
 
 
-def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "transformers", "paged")) -> None:
+def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "transformers")) -> None:
     add, more = parser.group("rollout engine")
     add("--rollout", choices=("auto", *engines), default="auto", metavar="ENGINE",
         help=f"{', '.join(engines)}; or auto, which takes vLLM where it can run")
@@ -191,7 +191,7 @@ def add_training_machinery(parser: Parser) -> None:
                   "--image_transforms_strength needs --image_transforms")
 
     add_model_flags(parser)
-    add_rollout_flags(parser, ("vllm", "vllm-server", "transformers", "paged"))
+    add_rollout_flags(parser, ("vllm", "vllm-server", "transformers"))
 
     add, more = parser.group("what is trained, and where it lives")
     add("--lora_rank", type=NATURAL, default=0, help="train LoRA adapters on the language model's linear layers")

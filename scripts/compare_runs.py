@@ -44,8 +44,8 @@ def main(argv: list[str] | None = None) -> None:
 
     lines: dict[str, list[Path]] = {}  # by the flags that set them apart
     for run, own in settings.items():
-        apart = [name for name in own if any(other.get(name, own[name]) != own[name] for other in settings.values())]
-        lines.setdefault(", ".join(f"{name} {own[name]}" for name in apart) or "all runs", []).append(run)
+        differ = [name for name in own if any(other.get(name, own[name]) != own[name] for other in settings.values())]
+        lines.setdefault(", ".join(f"{name} {own[name]}" for name in differ) or "all runs", []).append(run)
     labels = {}
     for number, (apart, runs) in enumerate(lines.items(), 1):
         labels[shorten(f"{number}. {apart}", 140)] = runs

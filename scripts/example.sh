@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Sourced by the examples: takes DIR off their arguments, and sets $out, $root and $python.
+# Sourced by the recipe and the examples: takes DIR off their arguments, and sets $out, $root and $python.
 # shellcheck disable=SC2034
 if [[ $# -eq 0 || $1 == -* ]]; then
-    echo "usage: $0 DIR [flags of grpo.py]" >&2
+    echo "usage: $0 DIR [flags of the trainer]" >&2
     exit 2
 fi
 out=$1

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError, run_main
-from nanoground.files import locked, read_json, write_json
+from nanoground.files import locked, read_json, sha256, write_json
 from nanoground.sources.photo_index import files_under
 
 RECORD = "stages.json"  # the digest of what each stage was started with
@@ -48,9 +48,7 @@ def digest(*words: str | Path) -> str:
         if path.suffix == ".parquet":
             files += path.parent.glob(f"{path.stem}.labels.json")
             files += sorted({Path(image) for row in read_rows(path, check_images=False) for image in row.images})
-        for file in filter(Path.is_file, files):
-            with open(file, "rb") as stream:
-                parts += [os.path.relpath(file, path), hashlib.file_digest(stream, "sha256").hexdigest()]
+        parts += [f"{os.path.relpath(file, path)} {sha256(file)}" for file in files if file.is_file()]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -110,7 +108,7 @@ def main(out: Path, photos: Path, flags: list[str]) -> None:
     start, data = os.environ.get("MODEL") or "LiquidAI/LFM2.5-VL-450M", out / "data"
     if not photos.exists():
         raise UserError(f"{photos}: no such photo or folder")
-    for given in map(Path, (photos, start, *(flag.rpartition("=")[2] for flag in flags))):
+    for given in (photos, Path(start), *(Path(flag.rpartition("=")[2]) for flag in flags)):
         if given.exists() and given.resolve().is_relative_to(out.resolve()):
             raise UserError(f"{given} is inside {out}, which this round may write anew. Give each round its own folder")
     if out.resolve().is_relative_to(photos.resolve()):

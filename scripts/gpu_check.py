@@ -16,7 +16,7 @@ from torch import Tensor
 import grpo
 from nanoground.errors import UserError, run_main
 from nanoground.flags import Args
-from nanoground.model.families.registry import SHAPES, too_old_for
+from nanoground.model.families.registry import SHAPES, TOO_NEW
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.trainable import TrainablePolicy
 from nanoground.rollout.start import start_engine
@@ -97,17 +97,11 @@ def agreements(args: Args) -> list[Check]:
         samples = engine.generate(prompts, sampling)
         engine.sleep()
         after = "sleep, wake and " * args.vllm_sleep + f"an update of the {part} weights"
-        checks.append(
-            check(f"engine against trainer after {after} (stale: {stale:.1e})", gap(samples), min(limit, stale / 2))
-        )
+        name = f"engine against trainer after {after} (stale: {stale:.1e})"
+        checks.append(check(name, gap(samples), min(limit, stale / 2)))
     if not args.vllm_sleep:
         print("skip sleep and wake: they need vLLM on a GPU")
     return checks
-
-
-def agree(args: Args) -> None:
-    if not all(one["ok"] for one in agreements(args)):
-        raise UserError("a check failed; do not start the long run")
 
 
 def resume(flags: list[str], folder: Path) -> Check:
@@ -129,7 +123,7 @@ def tiny_models(data: str, folder: Path, vllm: bool) -> None:
     flags += ["--no-mask_truncated_completions", f"--reward={sides.__file__}::checksum", "--dataloader_num_workers=0"]
     flags += ["--rollout=vllm"] if vllm else ["--rollout=transformers", "--precision=fp32"]
     torch.backends.cudnn.allow_tf32 = False  # or a convolution's fp32 is not fp32
-    names = [name for name in SHAPES if name.endswith("-tiny") and "vl" in name and not too_old_for(name)]
+    names = [name for name in SHAPES if name.endswith("-tiny") and "vl" in name and not name.startswith(TOO_NEW)]
     models = [f"random:{name}" for name in names[: 1 if vllm else None]]
     checks = []
     for model in models:
@@ -159,8 +153,10 @@ def speed(args: Args) -> None:
 def main(part: str, *words: str) -> None:
     if part == "tiny":
         tiny_models(words[0], Path(words[1]), vllm=words[2] == "vllm")
-    else:
-        {"agree": agree, "speed": speed}[part](grpo.build_parser().parse_args(words))
+    elif part == "speed":
+        speed(grpo.build_parser().parse_args(words))
+    elif not all(one["ok"] for one in agreements(grpo.build_parser().parse_args(words))):
+        raise UserError("a check failed; do not start the long run")
 
 
 if __name__ == "__main__":

@@ -55,9 +55,8 @@ def report(scores: dict[str, dict]) -> str:
         lines.append(f"{title:<34}" + "".join(f"{own[name]:>20.3f}" for name in names) + f"{alarms:>20}")
     ends = {name: change["intervals"][name] or [-1, 1] for name in names}  # one photo gives no interval
     lines.append(f"{'GRPO - more SFT':<34}" + "".join(f"{change[name]:>+20.3f}" for name in names))
-    lines.append(
-        f"{'  paired 95% interval':<34}" + "".join(f"{a:+.3f} to {b:+.3f}".rjust(20) for a, b in ends.values())
-    )
+    spans = "".join(f"{a:+.3f} to {b:+.3f}".rjust(20) for a, b in ends.values())
+    lines.append(f"{'  paired 95% interval':<34}{spans}")
     (low, high), name = ends[names[0]], names[0]
     verdict = "GRPO wins" if low > 0 else "more SFT wins" if high < 0 else "the two cannot be told apart"
     stuck = ", and neither is above the start" * (max(grpo[name], more_sft[name]) <= start[name])

@@ -14,14 +14,9 @@ if [[ ${1:-} == --slurm ]]; then
     slurm=true
     shift
 fi
-if [[ $# -eq 0 || $1 == -* ]]; then
-    echo "usage: $0 [--slurm] DIR [flags of sft.py and grpo.py]" >&2
-    exit 2
-fi
-out=$1
-shift
-NANOGROUND_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-export NANOGROUND_DIR
+# shellcheck source=scripts/example.sh
+source "$(dirname "$0")/example.sh"
+export NANOGROUND_DIR=$root
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}  # time to save after a signal
 
 # stage NAME ARGS: run it now, or submit it to start when the stage before it has succeeded.
@@ -45,7 +40,7 @@ stage() {
         # With one process, `accelerate launch` would kill a trainer 5 seconds after Ctrl-C, in the midst of its save.
         local launch=(-m accelerate.commands.launch)
         if [[ ${GPUS_PER_NODE:-$(nvidia-smi -L 2> /dev/null | wc -l)} -le 1 ]]; then launch=(); fi
-        "${PYTHON:-python}" ${launch[@]+"${launch[@]}"} "$NANOGROUND_DIR/$1.py" --resume "${@:2}"
+        "$python" ${launch[@]+"${launch[@]}"} "$NANOGROUND_DIR/$1.py" --resume "${@:2}"
         if [[ ! -d $out/$1/final ]]; then
             echo "$1 was stopped; run this again to continue" >&2
             exit 1

@@ -29,8 +29,8 @@ def print_table(out: Path) -> None:
 
 def draw_boxes(out: Path) -> None:
     """Evenly spaced test rows, not chosen ones, with each stage's boxes."""
-    rows = read_rows(out / "data/test.parquet", check_images=False)
-    rows = [row for row in rows[:: max(1, len(rows) // COLUMNS)] if len(row.images) == 1][:COLUMNS]
+    test = read_rows(out / "data/test.parquet", check_images=False)
+    rows = [row for row in test[:: max(1, len(test) // COLUMNS)] if len(row.images) == 1][:COLUMNS]
     page = Image.new("RGB", (MARGIN + COLUMNS * (SIDE + GAP), HEADER + len(STAGES) * (SIDE + GAP)), "white")
     pen = ImageDraw.Draw(page)
     for line, (stage, title) in enumerate(STAGES.items()):

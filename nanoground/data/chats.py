@@ -111,6 +111,4 @@ def _part(part: Any) -> dict:
         if not isinstance(path, str) or "\0" in path or path.startswith(("http://", "https://", "data:")):
             raise UserError(f"an {kind} part must give the path of a local file, not {excerpt(path)}")
         return image_part(path)
-    raise UserError(
-        f'a part is {{"type": "text", "text": …}} or {{"type": "image", "image": PATH}}, not {excerpt(part)}'
-    )
+    raise UserError(f'a part is {{"type": "text", "text": …}} or {{"type": "image", "image": …}}, not {excerpt(part)}')

@@ -1,5 +1,6 @@
 """The one way a photo is read, so that preparation, training, rollouts and reports see the same pixels."""
 
+import base64
 import io
 import re
 import struct
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
@@ -88,6 +90,11 @@ def check_image(path: str | Path) -> None:
     with _opened(path) as image:
         image.draft(None, (1, 1))
         image.load()
+
+
+def data_url(image: Any) -> str:
+    image.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def holds_image(cell: object) -> bool:

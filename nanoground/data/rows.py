@@ -283,7 +283,3 @@ def data_hashes(rows: Sequence[Row]) -> dict[str, str]:
         columns = {name: value for name, value in row.columns.items() if value is not None}
         digest.update(json.dumps([row.id, row.task, messages, columns], sort_keys=True, default=str).encode())
     return {"data_hash": digest.hexdigest()[:16], "reasoning_hash": reasoning.hexdigest()[:16]}
-
-
-def data_hash(rows: Sequence[Row]) -> str:
-    return data_hashes(rows)["data_hash"]

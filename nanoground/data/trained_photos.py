@@ -1,6 +1,5 @@
 """The photos that a model has trained on, through all its stages. The record travels with every checkpoint."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ import numpy as np
 from nanoground.data.fingerprints import FINGERPRINT, copies, every_view, fingerprint, in_threads, unread
 from nanoground.data.rows import Row, Rows, batched
 from nanoground.errors import UserError, warn
+from nanoground.files import sha256
 
 FILE = "trained_photos.npy"
 HASHING_SECONDS = 300  # the other processes wait meanwhile, and would give up after ten minutes
@@ -34,12 +34,7 @@ def model_file(model: str, name: str) -> Path | None:
 
 def store_beside(rows_file: Path, photos: np.ndarray) -> None:
     """Keep the fingerprints of a file's photos, so that training need not read a million of them first."""
-    np.savez(rows_file.with_suffix(".photos.npz"), photos=photos, rows=_digest(rows_file))
-
-
-def _digest(rows_file: Path) -> str:
-    with open(rows_file, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    np.savez(rows_file.with_suffix(".photos.npz"), photos=photos, rows=sha256(rows_file))
 
 
 def _of_rows(rows: Sequence[Row]) -> np.ndarray:
@@ -49,7 +44,7 @@ def _of_rows(rows: Sequence[Row]) -> np.ndarray:
             suppress(OSError, ValueError, KeyError, EOFError, BadZipFile),
             np.load(file.with_suffix(".photos.npz")) as stored,
         ):
-            if stored["rows"] == _digest(file):  # or else the rows were edited
+            if stored["rows"] == sha256(file):  # or else the rows were edited
                 return stored["photos"]
     paths = list(dict.fromkeys(path for row in rows for path in row.images))
     deadline, entries, late = time.monotonic() + HASHING_SECONDS, [], 0

@@ -101,6 +101,5 @@ def _dump(value: Any) -> str:
 
 
 def _less_its_box(item: dict, source: str) -> str:
-    return (
-        _dump({key: item[key] for key in item if key not in ("bbox", "image_id", "label")}) if is_box(item) else source
-    )
+    rest = {key: item[key] for key in item if key not in ("bbox", "image_id", "label")}
+    return _dump(rest) if is_box(item) else source

@@ -37,11 +37,10 @@ def shots(paths: Sequence[str], photos: np.ndarray, known_frames: Collection[int
         frames = [by_number[number] for number in numbers]
         named = frames[0][0] in known_frames or _VIDEO_WORD.search(" ".join(key).lower())
         starts = [0] if named else _starts([frame[0] for frame in frames], photos)
+        video = key if folders[key[1:]] > 1 else key[1:]
         for start, end in pairwise([*starts, len(frames)]):
             if end - start > 1:
-                found[(*(key if folders[key[1:]] > 1 else key[1:]), numbers[start] if start else None)] = frames[
-                    start:end
-                ]
+                found[*video, numbers[start] if start else None] = frames[start:end]
     return found
 
 

@@ -39,9 +39,7 @@ CAUSES = {
     "invalid_json": Cause("invalid JSON, such as a trailing comma", repairable=True),
     "text_in_list": Cause("a list that holds the answer's text", repairable=True),
     "bare_numbers": Cause('numbers with no "bbox" key', repairable=True),
-    "out_of_range": Cause(
-        "boxes far outside 0-1", "With --predictions, --boxes_in pixels or --boxes_in thousandths gives their scale."
-    ),
+    "out_of_range": Cause("boxes far outside 0-1", "With --predictions, give --boxes_in pixels or thousandths."),
     "bbox_2d_key": Cause(
         'boxes under "bbox_2d", so not in --box_format bbox',
         "Give --box_format bbox_2d (0-1000) or --box_format pixels (of the resized image); "

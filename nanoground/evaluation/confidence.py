@@ -53,11 +53,7 @@ def item_scores(items: list, text: str, answer: str, scores: Sequence[float] | N
         skipped = len(FOUR_NUMBERS.findall(text[: max(0, text.rfind(answer))]))
         own = scores[skipped : skipped + len(FOUR_NUMBERS.findall(answer))]
         # Where prose beside the array holds boxes too, or a box was repaired, which score is whose is not known.
-        found = (
-            dict(zip(boxes, own))
-            if len(own) == len(boxes)
-            else dict.fromkeys(boxes, min(own or scores, default=LOWEST))
-        )
+        found = dict(zip(boxes, own if len(own) == len(boxes) else [min(own or scores, default=LOWEST)] * len(boxes)))
     return [found.get(i) for i in range(len(items))]
 
 

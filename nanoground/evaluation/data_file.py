@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nanoground.data.classes import DETECTION_TASKS, declared_classes, summary_beside, target_labels
-from nanoground.data.rows import Row, Rows, data_hash, read_rows
+from nanoground.data.rows import Row, Rows, data_hashes, read_rows
 from nanoground.data.targets import has_area
 from nanoground.data.wording import Classes, classes_listed, labels_of, query_of, wording_of
 from nanoground.errors import UserError
@@ -31,7 +31,7 @@ class Box:
 class DataFile:
     def __init__(self, path: Path, check_images: bool):
         rows = read_rows(path, check_images)
-        self.name, self.rows, self.data_hash = path.stem, list(rows), data_hash(rows)
+        self.name, self.rows, self.data_hash = path.stem, list(rows), data_hashes(rows)["data_hash"]
         self.wording = wording_of(rows)
         self.classes = declared_classes(path, self.wording.objects) or target_labels(rows)  # None: too many labels
         self.several = Classes(rows).asks_for_several

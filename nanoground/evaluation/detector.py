@@ -33,7 +33,7 @@ def add_detector_flags(parser: flags.Parser) -> None:
     more("--answer_tag", help="name of the tag around an answer, if it has one (default: answer)")
     more("--seed", type=flags.NATURAL, default=0, help="of a random model")
     flags.add_model_flags(parser)
-    flags.add_rollout_flags(parser, ("vllm", "transformers"))
+    flags.add_rollout_flags(parser)
 
 
 def find_photos(places: Sequence[str | Path]) -> tuple[list[str], int]:
@@ -105,9 +105,7 @@ class Detector:
         question = self.settings.question
         queries = list(dict.fromkeys(self.names.find(query) or query for query in given)) or self.classes
         if question and SLOT not in question and not set(queries) <= set(self.classes):
-            raise UserError(
-                f"{self.args.model} was taught one question, {question!r:.200}, so --query must be one of its classes"
-            )
+            raise UserError(f"{self.args.model} was taught one question, {question!r:.200}, so --query must be a class")
         return queries
 
     def predict(

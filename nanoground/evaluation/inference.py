@@ -30,8 +30,7 @@ from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
 from nanoground.model.settings import Settings
 from nanoground.rewards.text import Tags
-from nanoground.rollout.agreement import check_engine, logprob_gap
-from nanoground.rollout.engine import Engine
+from nanoground.rollout.engine import Engine, check_engine, logprob_gap
 from nanoground.rollout.openai_engine import OpenAIEngine
 from nanoground.rollout.start import start_engine
 
@@ -187,7 +186,6 @@ class Predictor:
         self.policy = load_policy(args, World())
         self.settings = self.policy.settings
         self.engine: Engine | None = None
-        self.dropped = 0
 
     def adopt(self, engine: Engine | None) -> None:
         """Use an engine that `close` left, of a model of the same shape."""
@@ -210,11 +208,6 @@ class Predictor:
             self._check(self.engine, rows)
         return self.engine
 
-    def answer(self, rows: Sequence[Row]) -> list[str]:
-        texts, dropped = generate_answers(self._started(rows), rows, self.args)
-        self.dropped += dropped
-        return texts
-
     def stream(self, rows: Sequence[Row]) -> Iterator[Completion | UserError]:
         return _answers(self._started(rows), rows, range(len(rows)), self.args.max_completion_length, self.reader)
 
@@ -236,7 +229,7 @@ class Predictor:
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
         for chunk in _encoded(policy, rows, range(len(rows))):
-            self.dropped += _count_as_wrong(rows, {ask.number: one for ask, one in chunk.items()})
+            _count_as_wrong(rows, {ask.number: one for ask, one in chunk.items()})
             prompts = {ask.number: one for ask, one in chunk.items() if isinstance(one, Prompt)}
             places = [(i, j) for i in prompts for j in range(len(options[i]))]
             samples = [Sample(prompts[i], self._as_answer(prompts[i], options[i][j])) for i, j in places]

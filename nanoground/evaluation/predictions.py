@@ -96,10 +96,9 @@ def _read_line(record: dict, where: str) -> tuple[str, Completion, Sizes | None]
         raise UserError(f'{where}: "scores" must hold a number for each of the {boxes} boxes, not {excerpt(given)}')
     completion = Sampled(completion, thinking=record.get("thinking") == 1)
     scales, repeats = _read_sizes(record, "box_scales", where), int(to_score(record.get("repeats")) or 0)
-    completion = Completion(
-        completion, record.get("truncated") == 1, scales, scores, record.get("looped") == 1, repeats
-    )
-    return row_id, completion, _read_sizes(record, "image_sizes", where)
+    cut, looped = record.get("truncated") == 1, record.get("looped") == 1
+    sizes = _read_sizes(record, "image_sizes", where)
+    return row_id, Completion(completion, cut, scales, scores, looped, repeats), sizes
 
 
 def _read_sizes(record: dict, key: str, where: str) -> list[list[int]] | None:
@@ -194,9 +193,7 @@ def read_baseline(folder: Path, files: Sequence[DataFile]) -> None:
             _read_header(own[0][0] if own else {}, before)
             file.baseline = before if before.rows else None
         elif file.name in hashes:
-            raise UserError(
-                f"--baseline {folder} scored another {file.name}: the data hashes differ. Evaluate it again."
-            )
+            raise UserError(f"--baseline {folder} scored another {file.name}: the data hashes differ. Evaluate it anew")
     lacking = [file.name for file in files if file.baseline is None]
     if len(lacking) == len(files):
         raise UserError(f"--baseline {folder} scored {', '.join(hashes)}, and none of these rows")

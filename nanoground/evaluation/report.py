@@ -1,7 +1,10 @@
 """report.html: scores, then photos with their boxes, in one offline file. And one answer drawn on its photos."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
@@ -28,8 +31,8 @@ def build_report(
     entries = [(stem, one) for stem, own in graded.items() for one in own]
     qualities = [_quality(one) for _, one in entries]
     changes = [_quality(one) - _quality(one.before or one) for _, one in entries]
-    photos = _Photos()
-    suspects = [one | {"photos": [photos.add(one["image"])]} for one in mistakes[:MOST_MISTAKES]]
+    photos: dict[str, int] = defaultdict(count().__next__)  # each stands in the page once, under its number
+    suspects = [one | {"photos": [photos[one["image"]]]} for one in mistakes[:MOST_MISTAKES]]
     shown = []
     for stem, new in (entries[index] for index in choose_rows(qualities, changes, most_rows)):
         row = new.row
@@ -40,13 +43,13 @@ def build_report(
                 "task": row.task or "",
                 "question": question_of(row),
                 "solution": cut(row.solution),
-                "photos": [photos.add(path) for path in row.images],
+                "photos": [photos[path] for path in row.images],
                 "targets": drawable(new.targets),
                 "after": _answer(new),
                 "before": new.before and _answer(new.before),
             }
         )
-    page = {"title": title, "scores": scores, "total": len(entries), "rows": shown, "photos": photos.thumbnails}
+    page = {"title": title, "scores": scores, "total": len(entries), "rows": shown, "photos": [*_thumbnails(photos)]}
     page |= {"note": note, "mistakes": suspects, "all_mistakes": len(mistakes)}
     for key, remarks in (("warnings", warnings_on), ("notes", notes_on)):
         page[key] = [f"{stem}: {text}" for stem, summary in scores.items() for text in remarks(summary)]
@@ -67,30 +70,15 @@ def choose_rows(qualities: Sequence[float], changes: Sequence[float], most: int)
     return [i for i in ranked if i in chosen]
 
 
-class _Photos:
-    """Each photo once, as a small JPEG. One that is absent or over the budget leaves a blank with the reason."""
-
-    def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
-        self.thumbnails: list[dict[str, Any]] = []
-        self.spent = 0
-
-    def add(self, path: str) -> int:
-        if path not in self.numbers:
-            self.numbers[path] = len(self.thumbnails)
-            self.thumbnails.append(self._thumbnail(path))
-        return self.numbers[path]
-
-    def _thumbnail(self, path: str) -> dict[str, Any]:
-        if self.spent >= PHOTO_BYTES:
-            return {"absent": "photo left out to keep the file small"}
-        try:
-            image = load_image(path, (THUMBNAIL, THUMBNAIL))
-        except (UserError, OSError):
-            return {"absent": "photo missing or unreadable"}
-        small = thumbnail(image)
-        self.spent += len(small["jpeg"])
-        return small
+def _thumbnails(paths: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """A photo that is absent or over the budget leaves a blank with the reason."""
+    spent = 0
+    for path in paths:
+        small = {"absent": "photo missing or unreadable" if spent < PHOTO_BYTES else "photo left out to save space"}
+        with suppress(UserError, OSError):
+            small = thumbnail(load_image(path, (THUMBNAIL, THUMBNAIL))) if spent < PHOTO_BYTES else small
+        spent += len(small.get("jpeg", ""))
+        yield small
 
 
 def _quality(graded: Graded) -> float:

@@ -143,10 +143,7 @@ def warnings_on(summary: dict) -> list[str]:
         (reading["truncated"] - reading["looped"], "answers were cut at --max_completion_length"),
         (reading["invalid_boxes"], "items are invalid or in another box format, and count as wrong"),
         (unscored, "rows' answers are not boxes, and only a --reward would score them"),
-        (
-            summary.get(MAP) and absent["unasked"],
-            "absent classes were not asked for, so precision and mAP are too high",
-        ),
+        (summary.get(MAP) and absent["unasked"], "absent classes were not asked for, so precision and mAP flatter"),
         (absent and summary["boxes"]["unscored"], "boxes have no score, so there is no mAP"),
     ]
     return [f"{count:,} {text}" for count, text in warnings if count]

@@ -16,10 +16,10 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from nanoground.errors import UserError
-from nanoground.files import read_json
+from nanoground.files import read_json, sha256
 from nanoground.model import random_models
 from nanoground.model.families.base import Family
-from nanoground.model.families.registry import family_of, too_old_for
+from nanoground.model.families.registry import check_version, family_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "base.json"  # beside an adapter whose base is a folder: the way there, and the hash of its weights
@@ -52,12 +52,12 @@ class ModelSource:
         name, self.base_hash = _base_of(folder) if self.adapter else (name, None)
         if name.startswith(random_models.PREFIX):
             self.base = name if "@" in name else f"{name}@{seed}"
-            _check_version(name, name.removeprefix(random_models.PREFIX))
+            check_version(name, name.removeprefix(random_models.PREFIX))
             config, processor = random_models.config_and_processor(name)
         else:
             self.base = _locate(name)
             with _loading(name):
-                _check_version(name, str(hf.PreTrainedConfig.get_config_dict(name)[0].get("model_type")))
+                check_version(name, str(hf.PreTrainedConfig.get_config_dict(name)[0].get("model_type")))
             config, processor = _read(hf.AutoConfig, name), None
         if getattr(config, "is_encoder_decoder", False):
             raise UserError(f"cannot load the model {name}: it is an encoder-decoder, and only decoders train here")
@@ -119,11 +119,6 @@ class ModelSource:
         return {"quantization_config": config, "device_map": {"": device}}
 
 
-def _check_version(name: str, kind: str) -> None:
-    if remedy := too_old_for(kind):
-        raise UserError(f"cannot load the model {name}: {remedy}")
-
-
 def _base_of(adapter: Path) -> tuple[str, str | None]:
     """Its name; and the hash of its weights, where the adapter has recorded one."""
     path, key = adapter / ADAPTER_CONFIG, "base_model_name_or_path"
@@ -151,10 +146,8 @@ def _base_of(adapter: Path) -> tuple[str, str | None]:
 
 def hash_weights(folder: Path) -> str | None:
     """None where it is no folder with weights."""
-    digests = b""
-    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with open(path, "rb") as file:
-            digests += hashlib.file_digest(file, "sha256").digest()
+    paths = sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    digests = bytes.fromhex("".join(map(sha256, paths)))
     return hashlib.sha256(digests).hexdigest() if digests else None
 
 

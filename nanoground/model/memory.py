@@ -20,7 +20,7 @@ from nanoground.model.trainable import Block, TrainablePolicy
 
 # Copies of the hidden state: those that a layer's norms keep; and, in fp32, all that a checkpointed layer's backward
 # pass holds. These and each family's `kept` are fitted to peaks on the simulated GPU, and a test holds them there.
-NORM_COPIES, BACKWARD_COPIES = 4, 19
+NORM_COPIES, BACKWARD_COPIES = 4, 18.5
 USABLE = 0.95  # of a device's memory; the rest goes to fragments and the libraries' workspaces
 MARGIN = 0.85  # of the room for activations that a budget fills, since no real allocator has checked the estimate
 MAX_BUDGET = 2**15  # beyond it, a GPU gains nothing

@@ -109,11 +109,8 @@ class PromptEncoder:
         return image.smaller[times]
 
     def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        processor = self.family.image_processor
-        size = SizeDict(height=height, width=width)
-        return to_pil_image(
-            TorchvisionBackend.resize(processor, pil_to_tensor(image), size, resample=processor.resample)
-        )
+        own, size = self.family.image_processor, SizeDict(height=height, width=width)
+        return to_pil_image(TorchvisionBackend.resize(own, pil_to_tensor(image), size, resample=own.resample))
 
     def as_asked(self, row: Row, sizes: Sizes) -> Messages:
         """A row's messages as the model reads and writes them, on images of these sizes."""

@@ -28,9 +28,8 @@ def build(name: str, auto_class: Any) -> Any:
         torch.manual_seed(int(name.partition("@")[2]))
         model = auto_class.from_config(config, dtype=torch.float32)
         if "-tiny" in name:
-            _initialise_to_learn(
-                model, getattr(processor, "tokenizer", processor).convert_tokens_to_ids([*"0123456789"])
-            )
+            tokenizer = getattr(processor, "tokenizer", processor)
+            _initialise_to_learn(model, tokenizer.convert_tokens_to_ids([*"0123456789"]))
     return model
 
 

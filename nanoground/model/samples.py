@@ -42,10 +42,6 @@ class Prompt:
     opening: str = ""  # the think tag that `ids` end in, if they do: the beginning of every completion's text
     thinking: bool = False  # whether the answer is to come after reasoning
 
-    @property
-    def paths(self) -> list[str]:
-        return [image.path for image in self.images]
-
 
 @dataclass(eq=False)
 class Sample:

@@ -163,7 +163,7 @@ def patch_for_trees(model: nn.Module, decoder: Any, forwards: dict[str, Callable
     decoder.config._attn_implementation = "tree"
     for module in model.modules():
         if forward := forwards.get(type(module).__name__):
-            module.__class__ = _subclass(module.__class__, forward)
+            module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
 
 
 @cache

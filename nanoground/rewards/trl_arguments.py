@@ -5,6 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -68,17 +69,14 @@ class Photo(Image.Image):
         return super().__getattribute__(name)
 
 
+@dataclass
 class Progress:
     """How far the run is. A file beside the staged weights takes it to an evaluation in the background."""
 
     FILE = "progress.json"
-
-    def __init__(self) -> None:
-        self.step = 0  # steps that are done
-        self.total_steps = self.steps_per_epoch = 0  # outside a run
-
-    def start(self, total_steps: int, steps_per_epoch: int) -> None:
-        self.total_steps, self.steps_per_epoch = total_steps, steps_per_epoch
+    step: int = 0  # steps that are done
+    total_steps: int = 0  # outside a run
+    steps_per_epoch: int = 0
 
     def save(self, folder: Path) -> None:
         write_json(folder / self.FILE, vars(self))

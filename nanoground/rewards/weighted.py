@@ -33,14 +33,9 @@ GIVEN = ("completions", "solution", "prompts", "id", "task", "images")  # what e
 
 def add_reward_flags(parser: Parser) -> None:
     add, more = parser.group("rewards")
-    add(
-        "--reward",
-        nargs="+",
-        action="extend",
-        metavar="NAME[:WEIGHT]",
-        help=f"{', '.join([*BOX_REWARDS, AUTO, *TEXT_REWARDS])}; your own as file.py::function, "
-        "or as trl:file.py::function if it was written for TRL; or a reward model as model:NAME",
-    )
+    kinds = f"{', '.join([*BOX_REWARDS, AUTO, *TEXT_REWARDS])}; your own as file.py::function, "
+    kinds += "or as trl:file.py::function if it was written for TRL; or a reward model as model:NAME"
+    add("--reward", nargs="+", action="extend", metavar="NAME[:WEIGHT]", help=kinds)
     more("--think_tag", help="name of the tag around the reasoning; '' for none (default: think)")
     more("--answer_tag", help="name of the tag around the answer (default: answer)")
     add_judge_flags(parser)
@@ -113,9 +108,7 @@ class Rewards:
         self.logged.clear()
         values = call_all(self.rewards, lambda reward: self._arguments(reward, completions, rows), rows)
         for one in (reward for reward in self.rewards if reward.reads == "boxes"):
-            values[one.name] = [
-                value if self._applies(one, row) else None for value, row in zip(values[one.name], rows)
-            ]
+            values[one.name] = [x if self._applies(one, row) else None for x, row in zip(values[one.name], rows)]
         # Beside answers that were graded, the sum without a failed call to the judge would act as a grade of 0.
         grades = next((values[r.name] for r in self.rewards if isinstance(r.function, Judge)), [])
         failed = {i for i, grade in enumerate(grades) if grade is None} if set(grades) != {None} else set()

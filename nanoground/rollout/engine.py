@@ -1,11 +1,17 @@
-"""What a rollout engine is."""
+"""What a rollout engine is, and the checks that it runs the trainer's model: if not, it would give no error."""
 
 import math
+from collections.abc import Sequence
+
+import torch
 
 from nanoground.errors import UserError
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.tree import common_prefix
+
+SURE = math.log(0.9)
+MIN_TOKENS = 8  # the least that the gap is averaged over, so that one token's rounding cannot stop a run
 
 
 class Engine:
@@ -44,4 +50,28 @@ def check_prompt(prompt: Prompt, engine_ids: list[int]) -> None:
             f"{prompt.row.where}: vLLM built a prompt of {len(engine_ids)} tokens and the trainer one of "
             f"{len(prompt.ids)}, which differ from token {common_prefix(engine_ids, prompt.ids)} on. Give a server "
             "a model with the trainer's image settings, or use --rollout transformers"
+        )
+
+
+@torch.no_grad()
+def logprob_gap(policy: Policy, samples: Sequence[Sample]) -> float:
+    """The mean |trainer - engine| log-prob on all processes, over the tokens of which either side is unsure.
+
+    Most of an answer is boilerplate, of which stale weights are as sure as fresh ones. It would dilute the mean.
+    """
+    total = count = 0.0
+    for batch in policy.micro_batches(samples):
+        ours, theirs = policy(batch).raw_logp, batch.engine_logp
+        telling = batch.mask & ~theirs.isnan() & ~(ours.minimum(theirs) > SURE)
+        total += (ours - theirs)[telling].abs().sum().item()
+        count += telling.sum().item()
+    totals, counts = zip(*policy.world.gather([(total, count)]))
+    return sum(totals) / max(sum(counts), MIN_TOKENS)
+
+
+def check_engine(policy: Policy, samples: Sequence[Sample], limit: float) -> None:
+    if not (gap := logprob_gap(policy, samples)) <= limit:
+        raise UserError(
+            f"the rollout engine's log-probs are {gap:.3f} from the trainer's, over --max_logprob_gap {limit}: "
+            "it runs other weights, or sees other pixels. --rollout transformers avoids it"
         )

@@ -1,10 +1,9 @@
 """Greedy answers from an OpenAI-compatible server, such as llama-server. The policy words, resizes and reads."""
 
-import base64
-import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from nanoground.data.images import data_url
 from nanoground.errors import UserError
 from nanoground.model.policy import Policy
 from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
@@ -35,14 +34,13 @@ class OpenAIEngine(Engine):
             return list(pool.map(lambda prompt: self._ask(prompt, sampling), prompts))
 
     def _url(self, image: EncodedImage) -> str:
-        """Without loss, and at the size of training, since a server resizes by rules of its own."""
+        """At the size of training, since a server resizes by rules of its own."""
         assert image.pil
-        size, png = self.policy.family.target_size(image.pil.size), io.BytesIO()
-        (self.policy.encoder.resize(image.pil, *size) if size else image.pil).save(png, "PNG", compress_level=1)
-        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+        size = self.policy.family.target_size(image.pil.size)
+        return data_url(self.policy.encoder.resize(image.pil, *size) if size else image.pil)
 
     def _ask(self, prompt: Prompt, sampling: Sampling) -> Sample:
-        encoder, where = self.policy.encoder, " ".join([prompt.row.where, *prompt.paths])
+        encoder, where = self.policy.encoder, " ".join([prompt.row.where, *prompt.row.images])
         chat = encoder.as_asked(prompt.row, [image.size for image in prompt.images])
         messages = request_messages(chat, list(map(self._url, prompt.images)))
         try:

@@ -14,11 +14,11 @@ from nanoground.errors import UserError
 from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.rollout.engine import Engine
-from nanoground.rollout.transformers_engine import PagedEngine, TransformersEngine
+from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.rollout.vllm_engine import VllmEngine, architectures, cache_bytes
 from nanoground.rollout.vllm_server import ServerEngine
 
-ENGINES = {"vllm": VllmEngine, "vllm-server": ServerEngine, "transformers": TransformersEngine, "paged": PagedEngine}
+ENGINES = {"vllm": VllmEngine, "vllm-server": ServerEngine, "transformers": TransformersEngine}
 
 
 def _gpu_unfit_for_vllm(policy: Policy, memory_share: float) -> str | None:
@@ -35,9 +35,8 @@ def _gpu_unfit_for_vllm(policy: Policy, memory_share: float) -> str | None:
 def _vllm_unsupported_reason(policy: Policy, memory_share: float) -> str | None:
     if not find_spec("vllm"):
         return "vLLM is not installed"
-    cpu_build = any(
-        "cpu" in name + metadata.version(name) for name in metadata.packages_distributions().get("vllm", ())
-    )
+    builds = metadata.packages_distributions().get("vllm", ())
+    cpu_build = any("cpu" in name + metadata.version(name) for name in builds)
     if cpu_build != (policy.world.device.type == "cpu"):
         return "the installed vLLM is built for a " + ("CPU" if cpu_build else "GPU, and there is none")
     unfit = None if cpu_build else _gpu_unfit_for_vllm(policy, memory_share)

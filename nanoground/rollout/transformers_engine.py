@@ -1,8 +1,7 @@
 """Rollouts from the transformers model itself, for where vLLM cannot run."""
 
 import math
-from collections.abc import Callable
-from itertools import groupby, islice, takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import transformers as hf
 from torch import Tensor
 
 from nanoground.data.rows import batched
-from nanoground.errors import UserError
 from nanoground.flags import Args
 from nanoground.model.devices import upload
 from nanoground.model.families.base import refusing
@@ -124,84 +122,13 @@ class TransformersEngine(Engine):
             return upload(np.array([one.done for one in sequences]), self.device)
 
         inputs = stock_batch(self.policy.family, [prompt] * len(sequences), [[]] * len(sequences), self.device)
-        options = {"generation_config": self._generation_config(sampler.sampling), "logits_processor": [force]}
         refusal = f"{prompt.row.where}: {self.model.config.model_type} cannot generate"
-        with refusing(refusal), sampled_as_text(self.model, lambda: bool(sequences[0].ids)):
-            _without_defaults(self.model, lambda: self.model.generate(**inputs, **options, stopping_criteria=[done]))
-
-    def _generation_config(self, sampling: Sampling, **options: Any) -> Any:
-        stop_ids = self.policy.encoder.stop_ids
-        return hf.GenerationConfig(
-            max_new_tokens=sampling.max_tokens,
-            eos_token_id=stop_ids,
-            pad_token_id=stop_ids[0],
-            use_cache=True,
-            **options,
-        )
-
-
-def _without_defaults(model: Any, generate: Callable[[], Any]) -> Any:
-    """A checkpoint's generation_config.json may hold a penalty or a top-k of its own, which would bend the samples."""
-    own, model.generation_config = model.generation_config, hf.GenerationConfig()
-    try:
-        return generate()
-    finally:
-        model.generation_config = own
-
-
-class PagedEngine(TransformersEngine):
-    """transformers' continuous batching over a paged cache."""
-
-    def __init__(self, policy: Policy, args: Args):
-        if policy.source.is_multimodal:
-            raise UserError("--rollout paged takes no pixels, so it is for text-only models; use vllm or transformers")
-        if set(getattr(policy.model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-            raise UserError("--rollout paged has no cache for this model's convolutions; use vllm or transformers")
-        super().__init__(policy, args)
-        if next(self.model.parameters()).dtype != policy.dtype:  # it generates in a thread that autocast does not reach
-            self.model = policy.load_base(policy.dtype).to(self.device)
-            self.load_weights(policy)
-
-    def _generate(self, prompts: list[Prompt], sampling: Sampling) -> dict[Prompt, list[Sample]]:
-        if sampling.repetition_penalty != 1:
-            raise UserError("--rollout paged cannot apply --repetition_penalty")
-        if not prompts:
-            return {}
-        each = [prompt for prompt in prompts for _ in range(sampling.n)]
-        warp = {
-            "do_sample": True,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
-        }
-        config = self._generation_config(sampling, **warp if sampling.temperature else {})
-        page = 32
-        pages = math.ceil((max(len(prompt.ids) for prompt in prompts) + sampling.max_tokens) / page) + 1
-        paging = hf.ContinuousBatchingConfig(
-            page,  # its size, which transformers 5.17 and 5.19 name differently
-            num_blocks=pages * (min(len(each), self.args.rollout_batch_size) + 1),
-            max_batch_tokens=512,
-            return_logprobs=True,
-            seed=prompts[0].seed,
-        )
-        attention = self.model.config._attn_implementation
-        self.model.config._attn_implementation = "sdpa"
+        ends, limit = self.policy.encoder.stop_ids, sampler.sampling.max_tokens
+        config = hf.GenerationConfig(max_new_tokens=limit, eos_token_id=ends, pad_token_id=ends[0], use_cache=True)
+        # A checkpoint's generation_config.json may hold a penalty or a top-k of its own, which would bend the samples.
+        own, self.model.generation_config = self.model.generation_config, config
         try:
-            inputs = [prompt.ids for prompt in each]
-            outputs = _without_defaults(
-                self.model, lambda: self.model.generate_batch(inputs, config, paging, warmup=False)
-            )
+            with refusing(refusal), sampled_as_text(self.model, lambda: bool(sequences[0].ids)):
+                self.model.generate(**inputs, logits_processor=[force], stopping_criteria=[done])
         finally:
-            self.model.config._attn_implementation = attention
-        if len(outputs) != len(each) or any(output.error for output in outputs.values()):
-            raise RuntimeError(
-                f"paged generation failed: {[output.error for output in outputs.values() if output.error][:1]}"
-            )
-        # It reports log-probs after temperature, top-p and top-k. Only without those are they the raw ones.
-        raw = sampling.temperature in (0, 1) and sampling.top_p == 1 and not sampling.top_k
-        groups = {}
-        for prompt, pairs in groupby(zip(each, outputs.values()), key=lambda pair: pair[0]):
-            groups[prompt] = [
-                self.sample(prompt, out.generated_tokens, out.logprobs if raw else None) for _, out in pairs
-            ]
-        return groups
+            self.model.generation_config = own

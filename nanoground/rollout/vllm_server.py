@@ -3,8 +3,6 @@
 Weights travel as files under the output folder, which the server must see at the same path.
 """
 
-import base64
-import io
 import json
 import re
 import shutil
@@ -14,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from nanoground.data.images import data_url
 from nanoground.errors import UserError
 from nanoground.flags import Args
 from nanoground.model.policy import Policy
-from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
+from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.saving import save_model
 from nanoground.rewards.endpoints import CallFailed, named_failures, openai_client
 from nanoground.rollout.engine import Engine, check_prompt
@@ -68,7 +67,7 @@ class ServerEngine(Engine):
         def group(prompt: Prompt) -> list[Sample]:
             body = {
                 "token_ids": prompt.unexpanded_ids,
-                "content_parts": [{"type": "image_url", "url": _data_url(image)} for image in prompt.images],
+                "content_parts": [{"type": "image_url", "url": data_url(image.pil)} for image in prompt.images],
                 "sampling_params": sampling_parameters(sampling, self.policy.encoder.stop_ids),
                 "return_token_ids": True,
             }
@@ -100,10 +99,3 @@ class ServerEngine(Engine):
         finally:
             if self.policy.world.is_main:
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-def _data_url(image: EncodedImage) -> str:
-    assert image.pil
-    png = io.BytesIO()
-    image.pil.save(png, "PNG", compress_level=1)
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

@@ -115,7 +115,7 @@ class HubRepo:
 
         try:
             tree = HfApi(endpoint=self.endpoint).list_repo_tree(self.name, repo_type="dataset", recursive=True)
-            return {one.path: (one.size, one.lfs and one.lfs.sha256) for one in tree if isinstance(one, RepoFile)}
+            return {f.path: (f.size, f.lfs.sha256 if f.lfs else None) for f in tree if isinstance(f, RepoFile)}
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             raise UserError(f"{self.name}: no such path, and the hub does not list it ({brief(error)})") from None
 

@@ -144,9 +144,8 @@ def _conversation(
         example = None
         try:
             boxes = turns.answer_boxes(question, answer, subset, num_images)
-            example = Example(
-                f"{subset}/{number}/{turn}", subset, [], boxes or turns.plain_text(answer, num_images), where=where
-            )
+            said = boxes or turns.plain_text(answer, num_images)
+            example = Example(f"{subset}/{number}/{turn}", subset, [], said, where=where)
             example.question = turns.plain_text(question, num_images)
             if not boxes:
                 raise Unreadable("no box in the answer")

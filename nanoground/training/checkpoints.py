@@ -3,11 +3,10 @@
 checkpoint-N/ is a model folder (with LoRA, an adapter folder) plus optimizer.safetensors and state.json.
 """
 
-import hashlib
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch.optim import Optimizer
 
 from nanoground.errors import UserError, warn
-from nanoground.files import checked_write
+from nanoground.files import checked_write, sha256
 from nanoground.model.distributed import World, distribute_like, full_tensor, local_shard
 from nanoground.model.saving import collect, save_model, write_tensors
 from nanoground.model.settings import NewerFormat, read_versioned, write_versioned
@@ -30,7 +29,7 @@ PARTIAL = ".partial"  # begins the names of folders being written, and of folder
 NOTHING_DELETED = "Nothing was deleted. Restore it from a copy, or start again in a new --output_dir."
 
 
-def save_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> None:
+def save(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> None:
     save_model(policy, folder, merged=False)
     named = (
         (f"{kind}/{name}", full_tensor(value))
@@ -41,7 +40,7 @@ def save_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer)
     policy.world.on_main(lambda: write_tensors(folder, lambda: save_file(moments, folder / MOMENTS)))
 
 
-def restore_checkpoint(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict[str, Any]:
+def restore(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict[str, Any]:
     """Bring the starting policy, and its new optimizer, to where the checkpoint was. Returns its state."""
     tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     for name, parameter in policy.trainable_parameters().items():
@@ -81,13 +80,9 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}-{folder.name}")))
 
 
-def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    def checksum(name: str) -> tuple[str, str]:
-        with open(folder / name, "rb") as file:
-            return name, hashlib.file_digest(file, "sha256").hexdigest()
-
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
     with ThreadPoolExecutor(4) as pool:
-        return dict(pool.map(checksum, names))
+        return dict(zip(names, pool.map(sha256, [folder / name for name in names])))
 
 
 def publish(partial: Path, folder: Path, state: dict[str, Any]) -> None:

@@ -39,9 +39,8 @@ class TrainLog(ExitStack):
             self._remember_score(line["step"], line)
         self.page = RolloutsPage(self.path.with_name("rollouts.html"), start)
         self.wandb = self._start_wandb(record) if args.wandb_project else None
-        self.bar = self.enter_context(
-            tqdm(desc=record["stage"], initial=start, total=record["total_steps"], mininterval=1)
-        )
+        self.bar = tqdm(desc=record["stage"], initial=start, total=record["total_steps"], mininterval=1)
+        self.enter_context(self.bar)
 
     def _start_wandb(self, record: dict[str, Any]) -> Any:
         wandb, project, folder = require("wandb", "--wandb_project"), self.args.wandb_project, self.path.parent

@@ -61,9 +61,7 @@ def write_card(folder: Path, policy: Policy, name: str, step: int) -> None:
         f"- Training: {record['stage'].upper()} for {step:,} of {record['total_steps']:,} steps, with nanoground\n"
         f"- Script: {_code(script)}, SHA-256 {record['script']['sha256']}"
         + (f"\n- Classes: {', '.join(map(_code, settings.classes))}" if settings.classes else ""),
-        code_block(
-            "bash", re.sub(r"://[^/\s]*@", "://", shlex.join(["accelerate", "launch", *command]))
-        ),  # no password
+        code_block("bash", shlex.join(["accelerate", "launch", *command])),
         *_scores(run / METRICS, step),
         "## Use",
         (

@@ -15,24 +15,16 @@ from torch.optim import Optimizer
 from nanoground.data.rows import data_hashes, read_rows
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.errors import UserError
-from nanoground.files import checked_write, locked
+from nanoground.files import checked_write, locked, sha256
 from nanoground.flags import Args, check_flags
 from nanoground.model.distributed import World, local_shard
 from nanoground.model.memory import naming_out_of_memory, plan_memory
 from nanoground.model.saving import save_model
 from nanoground.model.trainable import TrainablePolicy
+from nanoground.rewards.trl_arguments import Progress
 from nanoground.rewards.weighted import Rewards
 from nanoground.rollout.engine import Engine
-from nanoground.training import run_folder, sizing
-from nanoground.training.checkpoints import (
-    find_damage,
-    prune,
-    publishing,
-    remove,
-    restore_checkpoint,
-    save_checkpoint,
-    saved_steps,
-)
+from nanoground.training import checkpoints, run_folder, sizing
 from nanoground.training.loader import DataOrder, Loader
 from nanoground.training.log import TrainLog
 from nanoground.training.metrics import Meter
@@ -69,7 +61,8 @@ class Run(ExitStack):
         self.order = DataOrder(self.rows, vars(args)[batch], args.seed, together)
         by_epochs = math.ceil(args.epochs * self.order.steps_per_epoch)
         self.total_steps: int = by_epochs if args.max_steps is None else args.max_steps
-        self.facts: dict[str, Any] = {"stage": stage, "script": run_folder.describe_script(script)}  # for run.json
+        self.facts: dict[str, Any] = {"stage": stage}  # for run.json
+        self.facts["script"] = {"path": str(Path(script).resolve()), "sha256": sha256(Path(script))}
         self.world = World(args.fsdp_offload)
         self.world.print(
             f"{len(self.rows):,} rows: {self.total_steps:,} steps with --{batch} {self.order.batch_size}, "
@@ -108,15 +101,14 @@ class Run(ExitStack):
         trained = policy.trainable_parameters().values() if keeps else ()
         self.start_weights = [(p, local_shard(p.detach()).to("cpu", copy=True)) for p in trained]
         if self.start:
-            self.guard.load_state_dict(restore_checkpoint(self.path / f"checkpoint-{self.start}", policy, optimizer))
+            self.guard.load_state_dict(checkpoints.restore(self.path / f"checkpoint-{self.start}", policy, optimizer))
         self.saved_step, self.saved_at = self.start, time.monotonic()
         return self.optimizer
 
     def begin(self, engine: Engine | None = None) -> Loader:
         """Plan the memory, open the log, and make the evaluation that is due before the first step."""
         args, start, policy, rewards = self.args, self.start, self.policy, self.rewards
-        rewards.progress.start(self.total_steps, self.order.steps_per_epoch)
-        rewards.progress.step = start
+        rewards.progress = Progress(start, self.total_steps, self.order.steps_per_epoch)
         self.photos = TrainedPhotos()  # only the main process fills and writes it
         self.world.on_main(self._record_photos)
         self.validation = Validation(policy, self.eval_sets, self.photos, rewards, engine)
@@ -173,7 +165,7 @@ class Run(ExitStack):
 
     def _ranked(self) -> list[int]:
         """The scored steps whose weights are to be had, the best first. Of two that are equal, the later wins."""
-        at_hand = {0, self.total_steps, *self.world.on_main(lambda: saved_steps(self.path))}
+        at_hand = {0, self.total_steps, *self.world.on_main(lambda: checkpoints.saved_steps(self.path))}
         return sorted(at_hand & self.scores.keys(), key=lambda step: (self.scores[step], step), reverse=True)
 
     def may_be_best(self, step: int) -> bool:
@@ -188,21 +180,21 @@ class Run(ExitStack):
     def save(self, step: int) -> None:
         if step != self.saved_step:
             with self._publishing(f"checkpoint-{step}", {"step": step, **self.guard.state_dict()}) as folder:
-                save_checkpoint(folder, self.policy, self.optimizer)
+                checkpoints.save(folder, self.policy, self.optimizer)
             self.saved_step, self.saved_at = step, time.monotonic()
         self._prune(step)
 
     @contextmanager
     def _publishing(self, name: str, state: dict[str, Any]) -> Iterator[Path]:
-        with publishing(self.path / name, self.world, state) as folder:
+        with checkpoints.publishing(self.path / name, self.world, state) as folder:
             yield folder
             for model in (folder, folder / "adapter"):
-                self.world.on_main(lambda: model.is_dir() and self.photos.save(model))  # noqa: B023
+                self.world.on_main(lambda: self.photos.save(model) if model.is_dir() else None)  # noqa: B023
 
     def _prune(self, step: int) -> None:
         limit = self.args.save_total_limit if self.args.save_steps or self.args.save_minutes else 1
         best = self._ranked()[:1]
-        self.world.on_main(lambda: prune(self.path, step, limit, {*best, *self.queue.pending()}))
+        self.world.on_main(lambda: checkpoints.prune(self.path, step, limit, {*best, *self.queue.pending()}))
 
     def stop(self, step: int) -> None:
         self.save(step)
@@ -220,7 +212,7 @@ class Run(ExitStack):
         with self._publishing("final", {"step": self.total_steps}) as final:
             self._write_model(final, "final", self.total_steps)
             if (step := self._load_best()) is None:
-                self.world.on_main(lambda: remove(self.path / "best"))
+                self.world.on_main(lambda: checkpoints.remove(self.path / "best"))
             else:
                 with self._publishing("best", {"step": step}) as best:
                     self._write_model(best, "best", step)
@@ -240,8 +232,8 @@ class Run(ExitStack):
                 for parameter, weight in self.start_weights:
                     local_shard(parameter.detach()).copy_(weight)
                 return step
-            if step and not self.world.on_main(lambda: find_damage(folder)):  # noqa: B023
-                restore_checkpoint(folder, self.policy, self.optimizer)
+            if step and not self.world.on_main(lambda: checkpoints.find_damage(folder)):  # noqa: B023
+                checkpoints.restore(folder, self.policy, self.optimizer)
                 return step
         return None
 

@@ -1,6 +1,5 @@
 """A run's output folder: whose it is, and whether the command at hand may continue it."""
 
-import hashlib
 import platform
 import secrets
 import shutil
@@ -73,6 +72,7 @@ def stored_record(args: Args) -> dict[str, Any] | None:
         return None
     record = read_versioned(path)
     record["flags"] = IF_UNRECORDED | record["flags"]
+    record["flags"]["rollout"] = record["flags"]["rollout"].replace("paged", "transformers")  # an engine of 0.1
     if record["stage"] == "grpo":
         record["flags"]["reward"] = record["flags"]["reward"] or ["format:0.1", "ciou_f1:1.0"]  # once left unsaid
     return record
@@ -111,10 +111,6 @@ def _changes(record: dict[str, Any], args: Args) -> dict[str, str]:
     before = without_secrets(record["flags"])
     changed = (name for name in now if before.get(name, now[name]) != now[name])
     return {name: f"--{name} was {before[name]} and is {now[name]}" for name in changed}
-
-
-def describe_script(path: str) -> dict[str, str]:
-    return {"path": str(Path(path).resolve()), "sha256": hashlib.sha256(Path(path).read_bytes()).hexdigest()}
 
 
 def write_record(args: Args, facts: dict[str, Any], start: int) -> dict[str, Any]:

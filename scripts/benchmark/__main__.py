@@ -97,7 +97,7 @@ def measure_labelling(work: Work) -> Result:
 
 
 def measure(work: Work, rounds: int, rate: float) -> Result:
-    ours, theirs = [], [{"vllm": work.vllm, "micro_batch": 0}]
+    ours, theirs = [], list[Result]([{}])
     for _ in range(rounds):  # TRL with the settings that worked in the round before
         theirs.append(run_trl(replace(work, **{k: v for k, v in theirs[-1].items() if k in ("vllm", "micro_batch")})))
         ours.append(run_ours("ours", work))

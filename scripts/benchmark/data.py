@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from nanoground.data.examples import Example, to_row
-from nanoground.data.rows import write_rows
+from nanoground.data.rows import Row, write_rows
 from nanoground.data.targets import Box
 
 PROSE = "Describe this image in detail, in at least five long sentences."  # so that answers run to the limit
@@ -34,7 +34,7 @@ def noise_images(folder: Path, sizes: Sequence[tuple[int, int]], total: int) -> 
 
 def write_data(folder: Path, images: list[str], counts: Sequence[int], boxes: Sequence[int] = (1,)) -> str:
     """The images, dealt out by `counts` in turn. Each share gets a row for each of `boxes`, of so many; 0 is prose."""
-    rng, rows, left = np.random.default_rng(0), [], iter(images)
+    rng, rows, left = np.random.default_rng(0), list[Row](), iter(images)
     for size in cycle(counts):
         if not (own := list(islice(left, size))):
             break
@@ -49,6 +49,5 @@ def write_data(folder: Path, images: list[str], counts: Sequence[int], boxes: Se
 
 def mixed_data(folder: Path, prompts: int) -> str:
     """Prompts with 2.75 images each on average, of mixed shapes."""
-    return write_data(
-        folder, noise_images(folder, MIXED_SHAPES, sum(islice(cycle(MIXED_COUNTS), prompts))), MIXED_COUNTS
-    )
+    total = sum(islice(cycle(MIXED_COUNTS), prompts))
+    return write_data(folder, noise_images(folder, MIXED_SHAPES, total), MIXED_COUNTS)

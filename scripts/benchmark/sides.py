@@ -137,10 +137,10 @@ def label(work: Work, _: Path) -> dict[str, Any]:
     def through(engine: Engine, prompt: Any, length: int) -> list[int]:
         return engine.generate([prompt], Sampling(length, temperature=1.0))[0].ids
 
-    ways = {"ours": partial(through, TransformersEngine(policy, args)), "stock generate": generate}
+    ways: dict[str, Any] = {"ours": partial(through, TransformersEngine(policy, args)), "stock generate": generate}
     ways |= {"vLLM": partial(through, VllmEngine(policy, args))} if work.vllm else {}
     results: dict[str, Any] = {name: [] for name in ways}
-    for pair in batched(policy.encoder.encode_all(read_rows(work.data)), 2):
+    for pair in batched(list[Any](policy.encoder.encode_all(read_rows(work.data))), 2):
         for name, way in ways.items():
             seconds = []
             for prompt, length in zip(pair, (1, work.length)):
@@ -168,9 +168,8 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
     records = []
     for row in read_rows(work.data):
         record = {"images": row.images, "prompt": [{"role": "user", "content": row.prompt[0]["content"][-1]["text"]}]}
-        records.append(
-            record if work.generations else record | {"completion": [{"role": "assistant", "content": row.solution}]}
-        )
+        answer = {} if work.generations else {"completion": [{"role": "assistant", "content": row.solution}]}
+        records.append(record | answer)
     data = datasets.Dataset.from_list(records).cast_column("images", datasets.List(datasets.Image()))
     settings = {
         "output_dir": str(folder / "run"),
@@ -203,9 +202,8 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
         )
         trainer = GRPOTrainer(work.model, checksum, config, data, callbacks=[Clock()])
     else:
-        trainer = SFTTrainer(
-            work.model, SFTConfig(**settings, max_length=None), train_dataset=data, callbacks=[Clock()]
-        )
+        config = SFTConfig(**settings, max_length=None)
+        trainer = SFTTrainer(work.model, config, train_dataset=data, callbacks=[Clock()])
     trainer.train()
     log = trainer.state.log_history[-2]
     length = log.get("completions/mean_length") or len(trainer.processing_class.tokenizer.encode(row.solution)) + 1

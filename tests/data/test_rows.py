@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nanoground.data import rows as rows_module
 from nanoground.data.chats import normalise_chat
 from nanoground.data.phrasings import FORMAT_HINTS, QUESTIONS, format_hint, question
-from nanoground.data.rows import data_hash, data_hashes, read_rows, write_rows
+from nanoground.data.rows import data_hashes, read_rows, write_rows
 from nanoground.data.targets import Box, check_target, format_target
 from nanoground.errors import UserError
 from tests.data_helpers import photo, write
@@ -56,7 +56,7 @@ def test_leap_finetune_rows_load_as_they_are(load, tmp_path, as_text):
 def test_stale_and_windows_paths_find_the_photo(load, tmp_path, image):
     rows = load(record(image=image))
     assert rows[0].images == [str(tmp_path / "photos" / "a.jpg")]
-    assert data_hash(rows) == data_hash(load(record()))
+    assert data_hashes(rows) == data_hashes(load(record()))
 
 
 @pytest.mark.parametrize(
@@ -230,15 +230,18 @@ def test_written_rows_survive_a_move_with_their_hash(tmp_path, name):
     moved = read_rows(tmp_path / "new" / "out" / name)
     assert moved[1].images == [str(tmp_path / "new" / "photos" / "a.jpg")]
     assert moved[1].columns == {"choices": ["a", "b"]}
-    assert data_hash(moved) == data_hash(source) == data_hash(list(moved))
+    assert data_hashes(moved) == data_hashes(source) == data_hashes(list(moved))
     changed = [replace(moved[0], id="x"), replace(moved[0], columns={"a": 1}), replace(moved[0], messages=[])]
-    assert len({data_hash([row]) for row in [moved[0], *changed]}) == 4
+    assert len({data_hashes([row])["data_hash"] for row in [moved[0], *changed]}) == 4
 
 
 def test_reasoning_has_a_hash_of_its_own(load):
     row = load(record())[0]
     reasoned = replace(row, messages=[row.messages[0], row.messages[1] | {"reasoning_content": "It has whiskers."}])
-    assert data_hash([reasoned]) == data_hash([row]) and "reasoning_content" in reasoned.messages[1]
+    assert (
+        data_hashes([reasoned])["data_hash"] == data_hashes([row])["data_hash"]
+        and "reasoning_content" in reasoned.messages[1]
+    )
     assert data_hashes([reasoned])["reasoning_hash"] != data_hashes([row])["reasoning_hash"]
 
 

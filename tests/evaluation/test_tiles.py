@@ -6,6 +6,8 @@ import pytest
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.tiles import OVERLAP, cover, join
 from nanoground.rewards.text import Tags
+from tests.mosaics import write_split
+from utils import iou
 
 READER = AnswerReader(Tags(), False)
 SIZE, SIDE = (1000, 700), 300
@@ -15,13 +17,13 @@ def area(box):
     return max(0, box[2] - box[0]) * max(0, box[3] - box[1])
 
 
-def seen(objects, tile, noise=lambda: 0):
+def seen(objects, tile, noise=lambda: 0, side=SIDE):
     """What a model would answer that has learnt its training tiles."""
     items = []
     for label, box in objects:
         inside = [*np.maximum(box[:2], tile[:2]), *np.minimum(box[2:], tile[2:])]
         if area(inside) >= min(area(box), area(tile)) / 4:
-            moved = (np.array(inside) + noise() - tile[:2] * 2) / SIDE
+            moved = (np.array(inside) + noise() - tile[:2] * 2) / side
             items.append({"label": label, "bbox": moved.clip(0, 1).round(4).tolist()})
     return Completion(json.dumps(items), scores=[0.5] * len(items))
 
@@ -63,3 +65,17 @@ def test_what_is_wrong_in_a_tile_shows_in_the_photos_answer():
     assert READER.read(join(empty | {tiles[1]: Completion("Hm", scores=[])}, READER)).unreadable
     joined = join(empty | {tiles[0]: Completion(f"[{box}, {box}, {{", True, None, [0.2, 0.4], looped=True)}, READER)
     assert (joined.truncated, joined.looped, joined.repeats, READER.read(joined).scores) == (True, True, 1, [0.4])
+
+
+@pytest.mark.realdata
+def test_perfect_answers_for_each_tile_of_real_mosaics_join_to_the_labels(real_data, tmp_path):
+    write_split(real_data / "bccd/BCCD", "test", tmp_path / "test")
+    labels = json.loads((tmp_path / "test/_annotations.coco.json").read_text())
+    size, side, right, given = (1920, 1440), 640, 0, 0
+    for image in labels["images"]:
+        boxes = [one["bbox"] for one in labels["annotations"] if one["image_id"] == image["id"]]
+        cells = [("WBC", (x, y, x + width, y + height)) for x, y, width, height in boxes]
+        found = json.loads(join({tile: seen(cells, tile, side=side) for tile in cover(size, side)}, READER))
+        right += sum(any(iou(np.multiply(one["bbox"], size * 2), box) > 0.7 for one in found) for _, box in cells)
+        given += len(found)
+    assert right >= 0.97 * max(given, len(labels["annotations"])) > 60

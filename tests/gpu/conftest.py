@@ -1,5 +1,6 @@
 import pytest
 
+from nanoground.model.families import base
 from nanoground.training import log
 from tests.gpu import simulator
 
@@ -10,5 +11,6 @@ def card(monkeypatch):
     assert simulator.card.process, "start pytest with -p tests.gpu.simulator"
     for name in ("size", "capability", "storage", "waits", "attention"):
         monkeypatch.setattr(simulator.card, name, vars(simulator.Card())[name])
+    base._statistics.cache_clear()  # a test at real shapes leaves tensors without values
     monkeypatch.setattr(log, "plot_curves", lambda *_: None)
     return simulator.card

@@ -5,7 +5,7 @@ from PIL import Image
 from nanoground.data.examples import Example, to_row
 from nanoground.data.rows import Row, read_rows
 from nanoground.model import random_models
-from nanoground.model.families.registry import too_old_for
+from nanoground.model.families.registry import TOO_NEW
 from nanoground.model.samples import Sample
 from tests.train_helpers import (
     BOX,
@@ -133,7 +133,7 @@ def test_a_sideways_photo_reaches_trainer_and_engine_upright(tmp_path):
     assert a.pil.tobytes() == b.pil.tobytes()
 
 
-@pytest.mark.parametrize("name", [name for name in random_models.SHAPES if not too_old_for(name)])
+@pytest.mark.parametrize("name", [name for name in random_models.SHAPES if not name.startswith(TOO_NEW)])
 def test_the_tokenizer_decodes_every_id_and_loses_no_text(name):
     config, processor = random_models.config_and_processor(f"random:{name}")
     tokenizer = getattr(processor, "tokenizer", processor)

@@ -65,7 +65,7 @@ def test_arguments_and_scores_equal_those_of_trls_trainer(tmp_path, own):
     prompts = [prompt for prompt in encode(policy, rows) for _ in range(2)]
     samples = [Sample(p, list(ids), truncated=ids[-1] != 7) for p, ids in zip(prompts, theirs["completion_ids"])]
     rewards = build("--reward", "trl:" + own(SPY), f"model:{model}")
-    rewards.progress.start(10, 5)
+    rewards.progress.total_steps, rewards.progress.steps_per_epoch = 10, 5
     each = rewards([policy.encoder.decode(sample) for sample in samples], [prompt.row for prompt in prompts])[1]
     ours = sys.modules["mine"].seen
     assert theirs.keys() <= ours.keys() and vars(ours["trainer_state"]).keys() <= vars(theirs["trainer_state"]).keys()

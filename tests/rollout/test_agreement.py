@@ -5,7 +5,7 @@ import torch
 
 from nanoground.errors import UserError
 from nanoground.model.samples import Sampling
-from nanoground.rollout.agreement import check_engine
+from nanoground.rollout.engine import check_engine
 from tests.train_helpers import TEXT, encode, gap, logprobs, make_engine, make_policy, row, rows_file, train
 
 

@@ -9,7 +9,6 @@ from nanoground.model.saving import save_model
 from nanoground.rollout.engine import check_prompt
 from tests.train_helpers import (
     FAMILIES,
-    LFM2,
     QWEN3,
     TEXT,
     encode,
@@ -90,20 +89,3 @@ def test_another_prompt_in_the_engine_stops_the_run():
     (prompt,) = encode(make_policy(TEXT), [row("0", "Find it")])
     with pytest.raises(UserError, match="row 0.*differ from token 3"):
         check_prompt(prompt, prompt.ids[:3] + [99] + prompt.ids[3:])
-
-
-def test_paged_generation_follows_the_trainer():
-    policy = make_policy(TEXT)
-    engine = make_engine(policy, "--rollout", "paged")
-    prompts = encode(policy, [row("0", "Find it"), row("1", "How many red shapes?")])
-    for seed in range(2):
-        perturb(policy.parameters(), seed=seed)
-        engine.load_weights(policy)
-        samples = engine.generate(prompts, Sampling(5, n=6, temperature=1.0))
-        assert [sample.prompt for sample in samples] == [prompts[0]] * 6 + [prompts[1]] * 6
-        assert len({tuple(own) for own in ids(samples)}) == 12
-        assert engine_gap(policy, samples) < 1e-3
-    with pytest.raises(UserError, match="takes no pixels"):
-        make_engine(make_policy(LFM2), "--rollout", "paged")
-    with pytest.raises(UserError, match="cannot apply --repetition_penalty"):
-        engine.generate(prompts, Sampling(5, repetition_penalty=1.2))

@@ -101,8 +101,8 @@ def scripted(export, monkeypatch, tmp_path):
     def generate(self, prompts, sampling):
         samples, encoder = [], self.policy.encoder
         for prompt in prompts:
-            prompts_seen.append((Path(prompt.paths[0]).name, tuple(prompt.ids)))
-            text = answer(Path(prompt.paths[0]).name, text_of(prompt.row.prompt[-1]))
+            prompts_seen.append((Path(prompt.images[0].path).name, tuple(prompt.ids)))
+            text = answer(Path(prompt.images[0].path).name, text_of(prompt.row.prompt[-1]))
             ids = (encoder.tokenizer.encode(text, add_special_tokens=False) + encoder.stop_ids[:1])[
                 : sampling.max_tokens
             ]
@@ -269,7 +269,7 @@ def test_cut_and_looped_answers_keep_their_boxes_and_the_yolo_folder_reads_back(
     Path("set/images").mkdir(parents=True)
     for name in answers:
         photo(Path("set/images"), name, (100, 100))
-    answering(lambda prompt: json.dumps(answers[Path(prompt.paths[0]).stem]))
+    answering(lambda prompt: json.dumps(answers[Path(prompt.images[0].path).stem]))
     flags = "--images", "set", "--query", "cat", "--yolo", "--max_completion_length", 400
     cut, late, loop, none = label(LFM2, *flags)
     assert cut["truncated"] and "looped" not in cut and 5 < len(cut["boxes"]) < 50
@@ -299,7 +299,7 @@ def test_large_photos_are_scaled_to_fit_and_come_in_smaller_chunks(answering, mo
     monkeypatch.setattr(inference, "CHUNK_PIXELS", 600_000)
     flags = "--query", "cat", "dog", "--max_image_tokens", 400, "--max_prompt_length", 300
     assert len(label(QWEN3, "--images", *photos, *flags)) == 14
-    assert [len({prompt.paths[0] for prompt in chunk}) for chunk in chunks] == [2, 2, 5]
+    assert [len({prompt.images[0].path for prompt in chunk}) for chunk in chunks] == [2, 2, 5]
     assert 200 < max(len(prompt.ids) for chunk in chunks for prompt in chunk) <= 300
 
 
@@ -353,7 +353,7 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
 
     policy = make_policy(LFM2, *flags, rows=rows)
     other = row("1", rows[0].images[0], "What is this?", answer="A flag")
-    answering(lambda prompt: white(prompt) if prompt.row.task else prompt.paths[0])
+    answering(lambda prompt: white(prompt) if prompt.row.task else prompt.images[0].path)
     (tiled, whole), _ = inference.generate_answers(make_engine(policy), [*rows, other], policy.args)
     assert same([list(np.array([300, 200] * 2) * item["bbox"]) for item in json.loads(tiled)], boxes)
     assert whole == other.images[0]

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from nanoground.data.images import load_image
 from nanoground.data.phrasings import format_hint
-from nanoground.data.rows import data_hash, read_rows
+from nanoground.data.rows import data_hashes, read_rows
 from nanoground.errors import UserError
 from nanoground.sources.detection import UNLABELLED
 from tests.data_helpers import boxes, by_id, counts, photo, prepare, question, voc_xml, write
@@ -34,7 +34,7 @@ def white_part(path):
 
 def test_scenes_follow_the_seed_and_hold_every_task(tmp_path):
     runs = [prepare(tmp_path / str(i), "synthetic", "--num_scenes", 40, "--seed", i // 2)[0] for i in range(3)]
-    assert data_hash(runs[0]["sft"]) == data_hash(runs[1]["sft"]) != data_hash(runs[2]["sft"])
+    assert data_hashes(runs[0]["sft"]) == data_hashes(runs[1]["sft"]) != data_hashes(runs[2]["sft"])
     assert {row.task for row in runs[0]["sft"]} == {"refer", "multi", "absent", "multi_image"}
     for row in by_id(runs[0]).values():
         assert all(("image_id" in item) == (len(row.images) > 1) for item in json.loads(row.solution))

@@ -323,8 +323,8 @@ def test_the_best_checkpoint_is_saved_and_outlives_the_limit(tmp_path, data, mon
 
 
 def test_sft_finds_out_before_training_that_its_evaluation_cannot_sample(tmp_path, data):
-    with pytest.raises(UserError, match="paged"):
-        train("sft", data, tmp_path / "run", "--eval_data", data, "--rollout", "paged")
+    with pytest.raises(UserError, match="--vllm_sleep needs vLLM on a GPU"):
+        train("sft", data, tmp_path / "run", "--eval_data", data, "--rollout", "auto", "--vllm_sleep")
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 

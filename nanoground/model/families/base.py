@@ -87,7 +87,7 @@ class Family:
 
     def estimate_tokens(self, size: Size) -> int:
         """About how many tokens an image costs; used only to balance the processes."""
-        return 256
+        return int(np.prod(self.target_size(size) or (512, 512))) // 32**2
 
     def pixels(self, arrays: list[np.ndarray], run: int, device: torch.device) -> Tensor:
         """Bytes, joined and normalised as the processor would. In them, a colour stands `run` times in a row."""

@@ -100,22 +100,17 @@ class Lfm2Vl(Family):
         return NATIVE_3B if self.config.text_config.num_hidden_layers > 16 else NATIVE
 
     def _thumbnail(self, size: Size) -> Size:
-        processor = self.image_processor
-        limits = processor.min_image_tokens, processor.max_image_tokens
-        return processor.smart_resize(
-            size[1], size[0], processor.downsample_factor, *limits, processor.encoder_patch_size
-        )
+        own = self.image_processor
+        limits = own.min_image_tokens, own.max_image_tokens
+        return own.smart_resize(size[1], size[0], own.downsample_factor, *limits, own.encoder_patch_size)
 
     def target_size(self, size: Size) -> Size | None:
         return None if self.image_processor.do_image_splitting else self._thumbnail(size)
 
     def estimate_tokens(self, size: Size) -> int:
-        processor = self.image_processor
-        tiled = (
-            min(size[0] * size[1], processor.max_tiles * processor.tile_size**2) if processor.do_image_splitting else 0
-        )
-        pixels = tiled + int(np.prod(self._thumbnail(size)))
-        return pixels // (processor.encoder_patch_size * processor.downsample_factor) ** 2
+        own = self.image_processor
+        tiled = min(size[0] * size[1], own.max_tiles * own.tile_size**2) * own.do_image_splitting
+        return (tiled + int(np.prod(self._thumbnail(size)))) // 32**2
 
     def unpad(self, inputs: Arrays) -> Arrays:
         shapes = inputs["spatial_shapes"]  # [tiles, 2]
@@ -151,9 +146,6 @@ class Lfm2Vl(Family):
             "pixel_attention_mask": np.stack([np.arange(longest) < len(tile) for tile in tiles]).astype(np.int32),
             "spatial_shapes": np.array(shapes),
         }
-
-    def patches_per_token(self) -> int:
-        return self.config.downsample_factor**2
 
     def encode_images(self, model: Any, images: list[EncodedImage]) -> list[Tensor]:
         """All tiles as one sequence of patches, with no padding. Tiles of one shape stand together."""
@@ -207,11 +199,9 @@ def random_lfm2_vl(
         projector_hidden_size=256 if tiny else 2048,
         projector_use_layernorm=False,
     )
-    images = hf.Lfm2VlImageProcessor(
-        **{"min_image_tokens": 16, "max_image_tokens": 20, "tile_size": 128} if tiny else {}
-    )
+    limits = {"min_image_tokens": 16, "max_image_tokens": 20, "tile_size": 128} if tiny else {}
     template = "{{ bos_token }}" + CHAT_TEMPLATE.replace("IMAGE", "<image>")
-    return config, hf.Lfm2VlProcessor(images, tokenizer, chat_template=template)
+    return config, hf.Lfm2VlProcessor(hf.Lfm2VlImageProcessor(**limits), tokenizer, chat_template=template)
 
 
 random_lfm2_vl_450m = partial(random_lfm2_vl, (1024, 16, 8, 16), (768, 3072, 12, 12), 6656)

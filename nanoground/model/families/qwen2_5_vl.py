@@ -38,7 +38,7 @@ class Qwen25Vl(Family):
     on_tree = True
     decoder, tower = "model.language_model", "model.visual"  # this tower ends in the projector
     kept = 1.3, 1.35
-    packed_forwards = {"Qwen2_5_VLVisionAttention": packed_attention}
+    packed_forwards: dict[str, Any] = {"Qwen2_5_VLVisionAttention": packed_attention}
 
     def _token_pixels(self) -> int:
         return self.image_processor.patch_size * self.image_processor.merge_size
@@ -58,9 +58,6 @@ class Qwen25Vl(Family):
         limits = areas["shortest_edge"], areas["longest_edge"]
         return smart_resize(size[1], size[0], self._token_pixels(), *limits)[::-1]
 
-    def estimate_tokens(self, size: Size) -> int:
-        return int(np.prod(self.target_size(size))) // self._token_pixels() ** 2
-
     def stock_inputs(self, prompt: Prompt) -> Arrays:
         kinds = np.zeros((1, len(prompt.ids)), dtype=np.int64)
         kinds[0, prompt.slots] = 1
@@ -73,9 +70,6 @@ class Qwen25Vl(Family):
     def _pixels(self, images: list[EncodedImage], device: torch.device) -> Tensor:
         patches = [image.inputs["pixel_values"] for image in images]
         return self.pixels(patches, patches[0].shape[1] // 3, device)
-
-    def patches_per_token(self) -> int:
-        return self.image_processor.merge_size**2
 
     def positions(self, prompt: Prompt, length: int) -> np.ndarray:
         """[3, length] time, row and column. Text counts on all three; an image spans its longer side."""

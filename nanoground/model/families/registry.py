@@ -6,6 +6,7 @@ from typing import Any
 import transformers as hf
 from packaging.version import Version
 
+from nanoground.errors import UserError
 from nanoground.model.families import lfm2, lfm3, qwen2_5_vl, qwen3_vl, smolvlm, text
 from nanoground.model.families.base import Family
 
@@ -32,13 +33,13 @@ SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and 
     "qwen3-vl-2b": lambda: qwen3_vl.random_qwen3_vl(tiny=False),
     "llama-tiny": text.random_llama,
 }
+TOO_NEW = ("lfm3",) if Version(hf.__version__) < Version("5.23") else ()  # beginnings of a `model_type` or a shape
 
 
-def too_old_for(name: str) -> str | None:
-    """What to do, if the installed transformers lacks this `model_type` or shape."""
-    if name.startswith("lfm3") and Version(hf.__version__) < Version("5.23"):
-        return f"it needs transformers 5.23 or newer, and this is {hf.__version__}: pip install -U 'transformers<5.28'"
-    return None
+def check_version(name: str, kind: str) -> None:
+    if kind.startswith(TOO_NEW):
+        needs = f"it needs transformers 5.23 or newer, and this is {hf.__version__}"
+        raise UserError(f"cannot load the model {name}: {needs}: pip install -U 'transformers<5.28'")
 
 
 def family_of(config: Any, processor: Any) -> Family:

@@ -1,6 +1,6 @@
 """Large photos with small objects: 3x3 mosaics of a VOC set's photos, split by split, as a COCO export.
 
-python -m scripts.results.mosaics BCCD mosaics
+python -m tests.mosaics BCCD mosaics
 """
 
 import random

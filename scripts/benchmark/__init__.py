@@ -1,1 +1,0 @@
-"""nanoground against TRL: `python -m scripts.benchmark`."""
