@@ -65,7 +65,7 @@ def test_map_is_null_without_scores_and_a_box_may_hold_its_own(capsys):
 
 def test_a_detection_set_has_a_question_for_every_class_of_every_photo(capsys):
     scores = with_lines(cats_and_dogs(task="voc"), LINES)
-    assert scores["absent"]["unasked"] == 1 and "mAP are too high" in capsys.readouterr().err
+    assert scores["absent"]["unasked"] == 1 and "mAP flatter" in capsys.readouterr().err
     lines = [*LINES, {"id": "p/dog", "completion": answer(A), "scores": [0.99]}]
     whole = with_lines(cats_and_dogs(task="voc"), lines, out="whole")
     assert whole["by_class"]["dog"]["map@0.5"] == pytest.approx(0.5) and whole["false_alarms"]["with_boxes"] == 2

@@ -11,7 +11,7 @@ import evaluate
 import grpo
 import predict
 from nanoground.errors import UserError, run_main
-from nanoground.model import attention, tree
+from nanoground.model import logprobs, tree
 from nanoground.model.samples import Sampling
 from nanoground.model.saving import save_model
 from nanoground.rollout import transformers_engine
@@ -90,7 +90,7 @@ def test_a_micro_batch_never_waits_for_the_gpu_and_a_decoding_pass_once(tmp_path
     assert card.waits.total() == len(passes) > 1 and not card.attention["math"]
 
 
-@pytest.mark.parametrize("module", [tree, attention])
+@pytest.mark.parametrize("module", [tree, logprobs])
 def test_a_tensor_that_is_left_on_the_host_is_caught(tmp_path, monkeypatch, module):
     monkeypatch.setattr(module, "upload", lambda array, device: torch.from_numpy(array))
     with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
