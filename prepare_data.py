@@ -124,7 +124,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
     args = parser.parse_args(argv)
     for flag in sorted(foreign_flags(args.source)):
-        if vars(args)[flag] != parser.get_default(flag):
+        if vars(args)[flag] and vars(args)[flag] != parser.get_default(flag):  # to ask for none of it is no mistake
             raise UserError(f"--{flag} does not apply to --source {args.source}")
     if args.source not in ("synthetic", "mgrounding") and not args.input:
         raise UserError(f"--source {args.source} needs --input")

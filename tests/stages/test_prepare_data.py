@@ -310,3 +310,10 @@ def test_a_single_scene_holds_its_target_and_nothing_else(tmp_path):
         image = load_image(row.images[0])
         drawn = image.convert("L").point(lambda value: 255 * (value < 230)).getbbox()
         assert boxes(row) == [pytest.approx([value / image.width for value in drawn], abs=1e-4)]
+
+
+def test_asking_for_none_of_what_a_source_lacks_is_no_mistake():
+    flags = ["--source", "chats", "--input", "rows.jsonl", "--output", "out", "--negatives"]
+    assert prepare_data.parse_args([*flags, "0"]).negatives == 0
+    with pytest.raises(UserError, match="--negatives does not apply to --source chats"):
+        prepare_data.parse_args([*flags, "0.5"])
