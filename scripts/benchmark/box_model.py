@@ -39,8 +39,8 @@ def widen(thin: Any, wide: Any) -> None:
         if (own := learnt.get(name)) is None:
             weight *= 0.1 if "out_proj" in name or "w2" in name or "fc2" in name else 1
             continue
-        if "embed_tokens" in name:  # the further ids are fillers, like the last that it knows, and still less likely
-            own = torch.cat([own, 2 * own[-1].expand(len(weight) - len(own), -1)])
+        if "embed_tokens" in name:  # the further ids are fillers, like the last that it knows, and far less likely
+            own = torch.cat([own, 6 * own[-256:].mean(0).expand(len(weight) - len(own), -1)])
         for axis, times in enumerate(a // b for a, b in zip(weight.shape, own.shape)):
             of_heads = "self_attn" in name and axis == ("out_proj" in name)  # which are repeated whole
             own = torch.cat([own] * times, axis) if of_heads else own.repeat_interleave(times, axis)
@@ -56,9 +56,9 @@ def make_box_model(folder: Path, decimals: int) -> Path:
     torch.manual_seed(0)
     for part in (hf.AutoModelForImageTextToText.from_config(config), processor):
         part.save_pretrained(folder / "thin")
-    data = write_data(folder, noise_images(folder, ONE_SHAPE, STEPS), [1], [1, 10] * 2)
+    data = write_data(folder, noise_images(folder, ONE_SHAPE, STEPS), [1], [1, 20, 1])  # so it writes on past 10
     flags = [f"--model={folder}/thin", f"--data={data}", f"--output_dir={folder}/sft", f"--box_decimals={decimals}"]
-    sft.main([*flags, f"--max_steps={STEPS}", "--batch_size=4", "--learning_rate=2e-3", "--freeze", "vision"])
+    sft.main([*flags, f"--max_steps={STEPS}", "--batch_size=3", "--learning_rate=2e-3", "--freeze", "vision"])
     wide = hf.AutoModelForImageTextToText.from_config(random_lfm2_vl_450m()[0])
     widen(hf.AutoModelForImageTextToText.from_pretrained(final := folder / "sft/final"), wide)
     wide.save_pretrained(final)

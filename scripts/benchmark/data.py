@@ -39,7 +39,7 @@ def write_data(folder: Path, images: list[str], counts: Sequence[int], boxes: Se
         if not (own := list(islice(left, size))):
             break
         for name, many in zip(("red circle", "blue square", "green triangle", "yellow circle"), boxes):
-            label, corners = name + "s" * (many > 1), rng.uniform(0, 0.499, (many, 4)) + [0, 0, 0.5, 0.5]
+            label, corners = "blue squares" if many > 1 else name, rng.uniform(0, 0.499, (many, 4)) + [0, 0, 0.5, 0.5]
             answer = [Box(label, tuple(one), 0 if size > 1 else None) for one in corners]
             example = Example(str(len(rows)), "", own, answer or "A blur.", label, "" if many else PROSE)
             rows.append(to_row(example, format_hint=False))
