@@ -4,6 +4,7 @@ import atexit
 import hashlib
 import logging
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from nanoground.rollout.engine import Engine, check_prompt
 
 WORKING_MEMORY = 2e9  # bytes of vLLM's share, for its activations and CUDA graphs
 
-# A tied head has no weights of its own to load.
+# A tied head and a rotary table have no weights of their own to load.
 _reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
-_reloading.addFilter(lambda record: record.args != ("ParallelLMHead",))
+_reloading.addFilter(lambda record: not re.match(r"(ParallelLMHead|\w*RotaryEmbedding): ", record.getMessage()))
 
 
 def sampling_parameters(sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:
