@@ -141,7 +141,7 @@ def grpo_loss(
     weights: Tensor,  # [B, T] from token_weight; 0 on padding
     args: argparse.Namespace,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A micro-batch's part of the step's loss; and, for the log, each token's KL and whether it was clipped."""
+    """A micro-batch's part of the loss; for the log, each token's KL and clipping. For a new term, see has_gradient."""
     mask = weights > 0
     log_ratio = (logp - old_logp) * mask
     if args.importance_sampling_level == "sequence":  # GSPO: one ratio for a whole completion
@@ -225,7 +225,7 @@ def train(args: flags.Args) -> None:
                     meter.add("entropy", scores.entropy, batch.mask)
                 meter.lap("train")
 
-                sum_gradients(policy)  # over the processes, once a step: DDP would hang, as they run different work
+                sum_gradients(policy)  # over the processes, once an update: DDP would hang, as they run different work
                 norm = accelerator.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf)
                 grad_norm = full_tensor(norm).item()
                 for group in optimizer.param_groups:
@@ -276,7 +276,7 @@ def rewarded(samples: list[Sample]) -> list[Sample]:
 
 
 def is_flat(group: list[Sample]) -> bool:
-    """Whether the rewards are all equal, which leaves nothing to learn from."""
+    """Whether the rewards are all equal, so that every advantage is 0."""
     return len({sample.reward for sample in rewarded(group)}) < 2
 
 
@@ -284,7 +284,7 @@ def compare(samples: list[Sample], world: World, meter: Meter, args: flags.Args)
     """Set .advantage and .weight. Both stay 0 where they do not apply. `gather` joins all processes' lists."""
     step_rewards = torch.tensor(world.gather([sample.reward for sample in rewarded(samples)]), dtype=torch.float64)
     groups = groups_of(samples, args.num_generations)
-    for group in (rewarded(group) for group in groups if not is_flat(group)):
+    for group in (rewarded(whole) for whole in groups if not is_flat(whole)):
         rewards = torch.tensor([sample.reward for sample in group], dtype=torch.float64)
         for sample, advantage in zip(group, group_advantages(rewards, step_rewards, args.scale_rewards).tolist()):
             sample.advantage = advantage

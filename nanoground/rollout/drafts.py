@@ -13,7 +13,7 @@ from nanoground.rollout.sampler import Sequence
 LENGTHS = (64, 32, 16, 8, 4, 2)  # of the contexts that are looked up: the longest reaches the box before
 MAX_CONTEXTS = 2**18  # then all are forgotten: prose adds six with every token
 NUMBER, START = "\0", "\1" * LENGTHS[0]  # a context is a string, which is quick to look up: a character for a token
-CREDIT = 20  # right guesses
+CREDIT = 40  # right guesses
 TRUST = 4  # a draft is at most this many times as long as what was guessed of its sequence so far
 
 

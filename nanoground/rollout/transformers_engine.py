@@ -23,7 +23,7 @@ from nanoground.rollout.engine import Engine
 from nanoground.rollout.sampler import Sampler
 
 MAX_DRAFT, MAX_PASS = 32, 4096  # tokens: of one sequence's draft, and of all in one pass
-MIN_CHANCE = 0.7  # that a drafted token is right. Lower, and prose would pay for guesses
+MIN_CHANCE = 0.9  # that a drafted token is right. Lower, and prose would pay for guesses
 PROMPT_TAIL = 256  # tokens of a prompt that the drafter reads
 CPU_PASS = 16  # tokens whose arithmetic costs a CPU as much as reading the weights for one more pass
 
