@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageOps
 
+import prepare_data
 from nanoground.data.images import load_image
 from nanoground.data.phrasings import format_hint
 from nanoground.data.rows import data_hashes, read_rows
