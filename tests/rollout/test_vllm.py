@@ -254,7 +254,7 @@ def test_a_server_is_trained_against_and_its_death_leaves_a_resumable_run(tmp_pa
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
     output = finish(trainer, code=1)
-    assert "is not answering" in output and "--resume" in output and "Traceback" not in output, (
+    assert " failed on /" in output and "--resume" in output and "Traceback" not in output, (
         output + (tmp_path / "server.log").read_text()
     )
     lines = metrics(run)

@@ -153,7 +153,7 @@ def kill_often(folder, script):
             wait_for(lambda: written() != before)  # noqa: B023
             before = written()
         if kill % 2:
-            wait_for((run / ".partial").exists)
+            wait_for(lambda: any(run.glob(".partial-new-*")))
         time.sleep(rng.uniform(0, 0.05))
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL
