@@ -149,7 +149,7 @@ class Run(ExitStack):
         line = {"step": step, **meter.result(self.world), **values}
         self.rewards.progress.step = step
         self.world.on_main(lambda: self.train_log.write(line, meter.groups, self.rewards))
-        if self.args.eval_data:
+        if self.args.eval_data and not self.stop_requested():  # a requeue ends our sbatch too, and its job goes on
             self._collect_scores()
 
     def _collect_scores(self) -> None:

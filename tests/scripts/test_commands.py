@@ -162,7 +162,7 @@ def test_the_wheel_runs_from_another_folder(tmp_path):
     flags = ["--model", LFM2, "--data", rows_file(tmp_path, mixed_rows(tmp_path)[:1]), "--output_dir", "run"]
     flags += ["--rollout", "transformers", "--max_completion_length", 4, "--no-mask_truncated_completions"]
     flags += ["--max_steps", 1, "--prompts_per_step", 1]
-    watch = ["--eval_data", "rows.jsonl", "--eval_mode", "sidecar"]
+    watch = ["--eval_data", "rows.jsonl", "--eval_mode", "sidecar", "--include_trained"]
     run(python, "-m", "accelerate.commands.launch", "-m", "nanoground", "grpo", *flags, *watch, cwd=tmp_path)
     assert metrics(tmp_path / "run")[-1]["eval/rows/n"] == 1
     (tmp_path / "utils.py").write_text("raise ImportError('the user has a file of this name')")
