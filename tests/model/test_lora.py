@@ -122,14 +122,14 @@ def test_a_hundred_weight_updates_in_bf16_leave_the_base_bit_identical(tmp_path)
 @pytest.mark.realdata
 @pytest.mark.parametrize("flags", [[], ["--load_in_4bit"]], ids=["lora", "qlora"])
 def test_grpo_moves_every_adapter_of_the_real_smolvlm_and_not_its_base(tmp_path, monkeypatch, flags):
-    from nanoground.training import optimization
+    import grpo
 
     def snapshot(policy):
         return {name: p.detach().clone() for name, p in policy.named_parameters()}
 
-    real, seen = optimization.parameter_groups, []
+    real, seen = grpo.parameter_groups, []
     monkeypatch.setattr(
-        optimization,
+        grpo,
         "parameter_groups",
         lambda policy, *a: seen.append((policy, snapshot(policy))) or real(policy, *a),
     )

@@ -214,7 +214,7 @@ def interrupt_often(folder, script):
     for _ in range(5):
         assert interrupt(1) == 130 and latest_complete(run) == steps()
     with pytest.MonkeyPatch.context() as patch:  # a save that would take an hour
-        patch.setattr("nanoground.training.run.save_checkpoint", lambda *_: time.sleep(3600))
+        patch.setattr("nanoground.training.checkpoints.save", lambda *_: time.sleep(3600))
         assert interrupt(2) == -signal.SIGINT
     assert os.waitpid(start(run), 0)[1] == 0
 
