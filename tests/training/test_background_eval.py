@@ -286,7 +286,8 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     data = tmp_path / "data"
-    prepare_data.main(["--source", "synthetic", "--num_scenes", "40", "--no-format_hint", "--output", str(data)])
+    scenes = ["--source", "synthetic", "--num_scenes", "40", "--shares", "60", "20", "20", "--no-format_hint"]
+    prepare_data.main([*scenes, "--output", str(data)])
     (tmp_path / "sums.py").write_text(CHECKSUM_REWARD)
     start = talkative_model(tmp_path)
 
