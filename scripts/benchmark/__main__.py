@@ -11,7 +11,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,18 +45,6 @@ def parse_args() -> argparse.Namespace:
     add("--rounds", type=int, default=1, help="turns that each side takes")
     add("--output", type=Path, help="also write every figure to this JSON file")
     return parser.parse_args()
-
-
-def matmul_rate() -> float:
-    """The best FLOP/s of a large matrix product, in the precision that training uses."""
-    size, device, dtype = (8192, "cuda", torch.bfloat16) if ON_GPU else (2048, "cpu", torch.float32)
-    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    seconds = []
-    for _ in range(8):
-        began = time.perf_counter()
-        (a @ b)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
-    return 2 * size**3 / min(seconds)
 
 
 def run_ours(side: str, work: Work) -> Result:
@@ -96,7 +83,7 @@ def measure_labelling(work: Work) -> Result:
     return results
 
 
-def measure(work: Work, rounds: int, rate: float) -> Result:
+def measure(work: Work, rounds: int) -> Result:
     ours, theirs = [], list[Result]([{}])
     for _ in range(rounds):  # TRL with the settings that worked in the round before
         theirs.append(run_trl(replace(work, **{k: v for k, v in theirs[-1].items() if k in ("vllm", "micro_batch")})))
@@ -109,8 +96,6 @@ def measure(work: Work, rounds: int, rate: float) -> Result:
         memory = spread([result["peak_gb"] for result in results], " GB")
         print(f"  {name}: {spread(seconds[name], ' s')}, {memory}, {results[0]['length']:.0f} tokens each")
     print("  our phases: " + ", ".join(f"{key[5:]} {median(ours, key):.2f}" for key in ours[0] if "time/" in key))
-    share = ours[0]["flops"] / median(ours, "time/train") / rate
-    print(f"  our training pass's linear layers reach {share:.0%} of the matmul rate")
     if failure:
         print(f"  no ratio: {failure}")
     else:
@@ -119,16 +104,16 @@ def measure(work: Work, rounds: int, rate: float) -> Result:
 
 
 def main() -> None:
-    args, rate = parse_args(), matmul_rate()
+    args = parse_args()
     hardware = f"{torch.cuda.get_device_name()}, bf16" if ON_GPU else f"CPU, {os.cpu_count()} cores, fp32"
-    print(f"{hardware}; matmul rate {rate / 1e9:.0f} GFLOP/s")
-    results: Result = {"hardware": hardware, "matmul_rate": rate}
+    print(hardware)
+    results: Result = {"hardware": hardware}
     saved: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for case in args.cases:
             print(CASES[case][0], flush=True)
             work = make_work(case, args, Path(tempfile.mkdtemp(dir=scratch)), saved)
-            results[case] = measure_labelling(work) if "label" in case else measure(work, args.rounds, rate)
+            results[case] = measure_labelling(work) if "label" in case else measure(work, args.rounds)
             if args.output:
                 args.output.write_text(json.dumps(results, indent=2))
 

@@ -21,7 +21,7 @@ import sft
 from nanoground.data.rows import batched, read_rows
 from nanoground.model.distributed import World
 from nanoground.model.logprobs import stock_batch
-from nanoground.model.policy import Policy, load_policy
+from nanoground.model.policy import load_policy
 from nanoground.model.samples import Sampling
 from nanoground.model.saving import save_model
 from nanoground.rollout.engine import Engine
@@ -61,23 +61,6 @@ def export(work: Work, scratch: Path) -> dict[str, Any]:
     return {"folder": str(folder)}
 
 
-def _count_first_step(counts: dict[str, float], folder: Path) -> None:
-    """During the warm-up step, count the FLOPs of the training pass's linear layers."""
-    real = Policy.run
-
-    def multiply(layer: Any, inputs: Any) -> None:
-        counts["flops"] += 2 * inputs[0].numel() * layer.out_features * (3 if torch.is_grad_enabled() else 1)
-
-    def run(policy: Any, model: Any, batch: Any) -> Any:
-        with ExitStack() as hooks:
-            if not (folder / METRICS).stat().st_size and (model is not policy.model or torch.is_grad_enabled()):
-                for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-                    hooks.enter_context(layer.register_forward_pre_hook(multiply))
-            return real(policy, model, batch)
-
-    Policy.run = run  # type: ignore[assignment]
-
-
 def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
     flags: list[Any] = ["--model", work.model, "--data", work.data, "--output_dir", folder / "run", "--save_steps", 0]
     flags += ["--max_steps", work.steps, "--learning_rate", LEARNING_RATE]
@@ -93,13 +76,11 @@ def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
 
 
 def ours(work: Work, folder: Path) -> dict[str, Any]:
-    counts = {"flops": 0.0}
-    _count_first_step(counts, folder / "run")
     with _profiling(work) if work.profile else ExitStack():
         lines = _train(work, folder, "--max_steps", work.steps + bool(work.profile))[1 : work.steps]
     times = {key: [line[key] for line in lines] for key in lines[0] if key.startswith("time/")}
     length = lines[-1].get("completions/mean_length") or lines[-1]["tokens"] / work.batch
-    return times | counts | {"peak_gb": lines[-1]["memory/peak_gb"], "length": length}
+    return times | {"peak_gb": lines[-1]["memory/peak_gb"], "length": length}
 
 
 @contextmanager
