@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+os.environ["USE_HUB_KERNELS"] = "0"  # the stock models that we compare with fetch nothing
 LONGEST_FIRST = [
     "test_vllm",
     "test_processes",

@@ -116,3 +116,9 @@ def test_the_2b_shape_has_the_published_models_size():
     with torch.device("meta"):
         model = hf.AutoModelForImageTextToText.from_config(config_and_processor("random:lfm3-vl-2b")[0])
     assert model.num_parameters() == pytest.approx(1.918e9, rel=0.001)
+
+
+def test_a_checkpoint_loads_without_the_hubs_kernels(tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    save_model(make_policy(LFM3), tmp_path / "model")
+    assert not make_policy(tmp_path / "model").model.use_kernels

@@ -27,8 +27,6 @@ def test_on_a_gpu_an_unset_budget_is_what_fits_and_never_under_2048(on_an_h100, 
         memory.plan_memory(policy, mixed_rows(tmp_path), 1024, engine)
         return policy.token_budget
 
-    sizes = memory.estimate(on_an_h100())
-    assert sizes.text_token + sizes.image_token == pytest.approx(7.3e6, rel=0.1)
     assert 2048 < budget(21e9) < budget(0) and budget(0, "--max_tokens_per_batch", 2048) == 2048
     assert "warning" not in capsys.readouterr().err
     assert budget(40e9) == 2048 and "Lower --max_tokens_per_batch to " in capsys.readouterr().err

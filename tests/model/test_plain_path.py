@@ -138,6 +138,7 @@ def test_a_model_that_is_blind_is_named_and_an_image_that_its_processor_refuses_
 
 def test_on_a_transformers_that_lacks_a_family_the_message_names_the_version(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "hf", SimpleNamespace(__version__="5.19.0"))
+    monkeypatch.setattr(registry, "TOO_NEW", ("lfm3",))
     (tmp_path / "config.json").write_text('{"model_type": "lfm3_vl"}')
     for name in (tmp_path, "random:lfm3-vl-2b"):
         with pytest.raises(UserError, match="needs transformers 5.23 or newer, and this is 5.19.0: pip install"):

@@ -87,7 +87,8 @@ def test_no_draft_changes_a_sample(tmp_path, monkeypatch, passes, model):
         hf.AutoModelForCausalLM.from_config(TEXT_MODELS[model](text_shape(tokenizer))).save_pretrained(tmp_path)
         tokenizer.save_pretrained(model := tmp_path)
     policy = make_policy(model)
-    perturb(policy.parameters(), 0.05)  # or the tied head repeats the last token
+    # Or the tied head repeats the last token. At 0.05, two of LFM3's logits tie at the edge of top-p.
+    perturb(policy.parameters(), 0.045)
     policy.encoder.stop_ids += range(100, 115)  # so that sequences, and whole groups, end at different times
     rows = mixed_rows(tmp_path) if policy.source.is_multimodal else [row(str(n), "Find it " * n) for n in (9, 1, 4)]
     prompts, engine = encode(policy, rows), make_engine(policy)
