@@ -9,7 +9,7 @@ from tests.gpu import simulator
 def card(monkeypatch):
     """The simulated GPU, as an A100 on which nothing has been counted."""
     assert simulator.card.process, "start pytest with -p tests.gpu.simulator"
-    for name in ("size", "capability", "storage", "waits", "attention"):
+    for name in ("size", "capability", "storage", "waits", "attention", "peak"):
         monkeypatch.setattr(simulator.card, name, vars(simulator.Card())[name])
     base._statistics.cache_clear()  # a test at real shapes leaves tensors without values
     monkeypatch.setattr(log, "plot_curves", lambda *_: None)

@@ -9,6 +9,7 @@ speed, fragmentation, NCCL or vLLM. It leans on torch's private parts: "Found no
 has gone round it.
 """
 
+import atexit
 import ctypes
 import os
 import runpy
@@ -310,6 +311,7 @@ def _keep_autograd_from_the_driver():
     header, has_primary_context = 2, 4  # in entries of 8 bytes
     table = (ctypes.c_void_p * 80).from_buffer_copy(ctypes.string_at(hooks[0] - 8 * header, 8 * 80))
     table[header + has_primary_context] = ctypes.cast(no, ctypes.c_void_p)
+    atexit.register(hooks.__setitem__, 0, hooks[0])  # torch uses the table after Python has freed ours
     hooks[0] = ctypes.addressof(table) + 8 * header
     _ALIVE.extend([table, no])
 
