@@ -121,8 +121,12 @@ def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = N
         for file in files:
             graded[file.name], summary = score_file(file, args, rewards)
             if "iou_f1" in summary:
-                found = score_as_detector(file, summary, reader, args.seed)
-                mistakes += likely_mistakes(found) if args.include_trained else []
+                views = [score_as_detector(file, summary, reader, args.seed)]
+                if args.include_trained and model and file.exhaustive:
+                    turned = copy(file)  # a model learns wrong labels by heart, but only in the views that it has seen
+                    turned.answers = dict(ask(model, turned, args, reader, upside_down=True))
+                    views.append(Detections(turned, reader, upside_down=True))
+                mistakes += likely_mistakes(*views) if args.include_trained else []
             scores[file.name] = summary
             for text in warnings_on(summary):
                 warn(f"{file.name}: {text}")
@@ -165,7 +169,9 @@ def load_model(args: flags.Args) -> "Predictor":
     return Predictor(args)
 
 
-def ask(model: "Predictor", file: DataFile, args: flags.Args, reader: AnswerReader) -> Iterator[tuple[str, Completion]]:
+def ask(
+    model: "Predictor", file: DataFile, args: flags.Args, reader: AnswerReader, upside_down: bool = False
+) -> Iterator[tuple[str, Completion]]:
     """Greedy answers by id; for a row with choices, the option with the highest summed log-probability."""
     picked = {row.id: row for row in file.rows if args.multiple_choice == "logprob" and read_choices(row)}
     rows = [row for row in file.rows if row.id not in picked]
@@ -182,7 +188,7 @@ def ask(model: "Predictor", file: DataFile, args: flags.Args, reader: AnswerRead
         ran = math.isfinite(best := max(logprobs))
         file.dropped += not ran
         yield row.id, Completion(read_choices(row)[logprobs.index(best)] if ran else "")
-    for number, (row, answer) in enumerate(asking.answers(model.stream)):
+    for number, (row, answer) in enumerate(asking.answers(lambda own: model.stream(own, upside_down))):
         if isinstance(answer, UserError) and number < len(rows):
             file.dropped += 1
             if file.dropped <= 3:

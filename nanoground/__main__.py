@@ -16,8 +16,7 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
         sys.exit(usage)
     sys.path.insert(0, str(STAGES))
-    script = str(STAGES / f"{sys.argv.pop(1)}.py")
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(STAGES / f"{sys.argv.pop(1)}.py"), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -36,10 +36,6 @@ SHARE, POSITIVE_SHARE = bounded(float, 0, 1), bounded(float, 0, 1, above=True)
 ADAM_BETA = bounded(float, 0, 0.999999)
 
 
-def transform_name(text: str) -> str:
-    return "colour" if text == "color" else text
-
-
 def shell_words(text: str) -> str:
     shlex.split(text)  # argparse reports the ValueError of an open quote
     return text
@@ -183,7 +179,8 @@ def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "trans
 
 def add_training_machinery(parser: Parser) -> None:
     add, more = parser.group("augmentation")
-    add("--image_transforms", nargs="+", type=transform_name, choices=IMAGE_TRANSFORMS, default=[], metavar="KIND",
+    add("--image_transforms", nargs="+", choices=IMAGE_TRANSFORMS, default=[], metavar="KIND",
+        type=lambda kind: kind.replace("color", "colour"),
         help="crop, flip, colour: drawn anew at each step, where they keep a row true")
     more("--image_transforms_strength", type=SHARE, default=0.5,
          help="from 0 to 1. At 1 a crop cuts up to 70%% of each side, and colours change by up to 60%%")

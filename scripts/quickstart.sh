@@ -74,4 +74,4 @@ stage evaluate.py "${score[@]}" --model random:lfm2-vl-tiny --output_dir "$out/e
 stage evaluate.py "${score[@]}" --model "$out/sft/best" --output_dir "$out/eval-sft" --baseline "$out/eval-start"
 stage evaluate.py "${score[@]}" --model "$out/grpo/best" --output_dir "$out/eval-grpo" --baseline "$out/eval-sft"
 
-"$PYTHON" "$ROOT/scripts/summary.py" "$out"
+PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" "$ROOT/scripts/summary.py" "$out"

@@ -1,4 +1,4 @@
-"""The quick start's closing table and its picture of boxes: `python scripts/summary.py OUT_DIR`."""
+"""The quick start's closing table and its picture of boxes: `python -m scripts.summary OUT_DIR`."""
 
 import json
 import sys
@@ -6,9 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
-import utils
+from nanoground import utils
 from nanoground.data.chats import text_of
 from nanoground.data.images import load_image
 from nanoground.data.rows import read_rows

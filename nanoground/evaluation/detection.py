@@ -41,7 +41,7 @@ class ClassNames:
 class Detections:
     """The boxes that predict.py would give for a file's questions, best first, matched to the labels."""
 
-    def __init__(self, file: DataFile, reader: AnswerReader):
+    def __init__(self, file: DataFile, reader: AnswerReader, upside_down: bool = False):
         self.file, self.names = file, ClassNames(file.classes or ())
         self.labels = [label for own in file.labels.values() for label in own]
         self.boxes: list[Box] = []
@@ -54,6 +54,8 @@ class Detections:
             if (targets := read_targets(row, reader.tags)) is not None:
                 unreadable = self._add(row, targets, reader)
                 self.unreadable += [unreadable] * (number >= len(file.rows))
+        for box in self.boxes if upside_down else ():  # the model saw the photos so
+            box.bbox = [box.bbox[0], round(1 - box.bbox[3], 6), box.bbox[2], round(1 - box.bbox[1], 6)]
         self.unscored = sum(box.score is None for box in self.boxes) * self.scored  # beside boxes that have a score
         self.scored &= not self.unscored
         self.targets = [label for label in self.labels if not (label.crowd or label.difficult)]

@@ -11,7 +11,7 @@ from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from nanoground.data.classes import is_tiled
@@ -82,7 +82,8 @@ def _chunks(policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int)
 class _Prompts:
     rows: Sequence[Row]
     encoder: PromptEncoder
-    photo: dict[str, Image.Image | str] = field(default_factory=dict)  # the latest one tiled, or what is wrong with it
+    upside_down: bool = False
+    photo: dict[str, Image.Image | str] = field(default_factory=dict)  # the latest one, or what is wrong with it
 
     def __getitem__(self, asks: Sequence[Ask]) -> Encoded:
         image = cache(self._image)
@@ -96,27 +97,27 @@ class _Prompts:
         return results
 
     def _image(self, path: str, tile: Window | None) -> EncodedImage:
-        image = self.encoder.encode_image(path, lambda _: self._decoded(path).crop(tile) if tile else load_image(path))
+        image = self.encoder.encode_image(path, lambda _: self._decoded(path, tile))
         image.path += f"#{tile}" if tile else ""  # the tree takes images of one path for the same pixels
         return image
 
-    def _decoded(self, path: str) -> Image.Image:
+    def _decoded(self, path: str, tile: Window | None) -> Image.Image:
         """Once for all of a photo's tiles, which may fill several chunks."""
         if path not in self.photo:
             self.photo.clear()
             try:
-                self.photo[path] = load_image(path)
+                self.photo[path] = ImageOps.flip(load_image(path)) if self.upside_down else load_image(path)
             except UserError as error:
                 self.photo[path] = str(error)
         if isinstance(photo := self.photo[path], str):
             raise UserError(photo)
-        return photo
+        return photo.crop(tile) if tile else photo
 
 
-def _encoded(policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int = 0) -> Iterator[Encoded]:
-    chunks = _chunks(policy, rows, numbers, tile_size)
+def _encoded(policy: Policy, prompts: _Prompts, numbers: range, tile_size: int = 0) -> Iterator[Encoded]:
+    chunks = _chunks(policy, prompts.rows, numbers, tile_size)
     with tqdm(desc="answers", total=len(numbers), leave=False, delay=2, disable=not policy.world.is_main) as bar:
-        for chunk in prefetch(_Prompts(rows, policy.encoder), chunks, policy.loader_workers):
+        for chunk in prefetch(prompts, chunks, policy.loader_workers):
             yield chunk
             bar.update(sum(ask.last for ask in chunk))
 
@@ -140,15 +141,17 @@ def _completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -> C
 
 
 def _answers(
-    engine: Engine, rows: Sequence[Row], numbers: range, limit: int, reader: AnswerReader
+    engine: Engine, rows: Sequence[Row], numbers: range, limit: int, reader: AnswerReader, upside_down: bool = False
 ) -> Iterator[Completion | UserError]:
     """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
     policy = engine.policy
     pending: dict[int, dict] = defaultdict(dict)  # by row and tile
-    for chunk in _encoded(policy, rows, numbers, policy.settings.tile_size):
+    for chunk in _encoded(policy, _Prompts(rows, policy.encoder, upside_down), numbers, policy.settings.tile_size):
         results: dict[Ask, Any] = dict(chunk)
+        ready = {ask: one for ask, one in chunk.items() if isinstance(one, Prompt)}
+        boxed = {ask for ask, one in ready.items() if '"bbox"' in one.row.solution or "[]" in one.row.solution}
         for of_boxes in (True, False):  # only boxes are ended where they loop: a table of zeros may be right
-            prompts = {ask: one for ask, one in chunk.items() if isinstance(one, Prompt) and _of_boxes(one) == of_boxes}
+            prompts = {ask: one for ask, one in ready.items() if (ask in boxed) == of_boxes}
             sampling = Sampling(limit, end_loops=of_boxes)
             for ask, sample in zip(prompts, engine.generate(list(prompts.values()), sampling) if prompts else ()):
                 results[ask] = _completion(policy.encoder, sample, sampling)
@@ -158,10 +161,6 @@ def _answers(
                 own = pending.pop(ask.number)
                 errors = [one for one in own.values() if isinstance(one, UserError)]
                 yield errors[0] if errors else join(own, reader) if ask.tile else result
-
-
-def _of_boxes(prompt: Prompt) -> bool:
-    return '"bbox"' in prompt.row.solution or "[]" in prompt.row.solution
 
 
 def generate_answers(engine: Engine, rows: Sequence[Row], args: Args) -> tuple[list[str], int]:
@@ -208,8 +207,9 @@ class Predictor:
             self._check(self.engine, rows)
         return self.engine
 
-    def stream(self, rows: Sequence[Row]) -> Iterator[Completion | UserError]:
-        return _answers(self._started(rows), rows, range(len(rows)), self.args.max_completion_length, self.reader)
+    def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Completion | UserError]:
+        limit = self.args.max_completion_length
+        return _answers(self._started(rows), rows, range(len(rows)), limit, self.reader, upside_down)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
         asks = next(_chunks(self.policy, rows, range(len(rows))[:CHECKED_ROWS], self.settings.tile_size), [])
@@ -228,7 +228,7 @@ class Predictor:
             raise UserError("a server gives no log-probs of options; give --multiple_choice generate")
         policy = self.policy
         sums = [[-float("inf")] * len(choices) for choices in options]
-        for chunk in _encoded(policy, rows, range(len(rows))):
+        for chunk in _encoded(policy, _Prompts(rows, policy.encoder), range(len(rows))):
             _count_as_wrong(rows, {ask.number: one for ask, one in chunk.items()})
             prompts = {ask.number: one for ask, one in chunk.items() if isinstance(one, Prompt)}
             places = [(i, j) for i in prompts for j in range(len(options[i]))]

@@ -10,7 +10,19 @@ from nanoground.evaluation.detection import Detections
 from nanoground.utils import iou
 
 
-def likely_mistakes(found: Detections) -> list[dict[str, Any]]:
+def likely_mistakes(*views: Detections) -> list[dict[str, Any]]:
+    """Those of each view of the same photos. A place is listed for the first view that doubts it."""
+    lines, listed = [], defaultdict[str, list](list)  # by photo
+    for view in views:
+        for one in _doubts(view):
+            place = (one["labelled"] or one["predicted"])["bbox"]
+            if all(earlier is view or iou(place, old) < 0.5 for earlier, old in listed[one["image"]]):
+                listed[one["image"]].append((view, place))
+                lines.append(one)
+    return lines
+
+
+def _doubts(found: Detections) -> list[dict[str, Any]]:
     """Boxes with no label, labels with no box, and pairs of the two in one place. `suspicion` ranks them."""
     if any(len(row.images) != 1 for row in found.file.rows):  # a line names one photo
         return []
@@ -40,10 +52,8 @@ def likely_mistakes(found: Detections) -> list[dict[str, Any]]:
             label = next((x for x in labels[box.image] if missed.get(id(x)) and iou(x.bbox, box.bbox) >= 0.5), None)
             suspicion += missed.pop(id(label), 0)
             lines.append(line("swapped_class" if label else "no_label", suspicion, box, label))
-    for label in found.targets:
-        if missed.get(id(label)) and label.photo not in found.unfinished:
-            lines.append(line("not_found", missed[id(label)], None, label))
-    return lines
+    lost = [label for label in found.targets if missed.get(id(label)) and label.photo not in found.unfinished]
+    return lines + [line("not_found", missed[id(label)], None, label) for label in lost]
 
 
 def _apart(one: Box, others: Sequence[Box]) -> float:

@@ -47,8 +47,7 @@ def choose_panels(keys: list[str]) -> dict[str, list[str]]:
     panels = {}
     for title, patterns in PANELS.items():
         # `eval/test/reward/iou_f1` is no IoU-F1 of a file: a `*` stands for one part of a key.
-        shown = [k for p in patterns for k in keys if fnmatchcase(k, p) and k.count("/") == p.count("/")]
-        if shown:
+        if shown := [k for p in patterns for k in keys if fnmatchcase(k, p) and k.count("/") == p.count("/")]:
             panels[title] = shown
     known = [*NOT_PLOTTED.split(), *(key for shown in panels.values() for key in shown)]
     return panels | {key: [key] for key in keys if not any(fnmatchcase(key, pattern) for pattern in known)}

@@ -54,10 +54,6 @@ def run_ours(side: str, work: Work) -> Result:
     return result
 
 
-def median(results: list[Result], key: str) -> float:
-    return statistics.median(value for result in results for value in result[key])
-
-
 def spread(values: list[float], unit: str) -> str:
     """The median of the rounds, and their range."""
     return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
@@ -95,7 +91,8 @@ def measure(work: Work, rounds: int) -> Result:
     for name, results in sides.items():
         memory = spread([result["peak_gb"] for result in results], " GB")
         print(f"  {name}: {spread(seconds[name], ' s')}, {memory}, {results[0]['length']:.0f} tokens each")
-    print("  our phases: " + ", ".join(f"{key[5:]} {median(ours, key):.2f}" for key in ours[0] if "time/" in key))
+    phases = {key[5:]: [value for result in ours for value in result[key]] for key in ours[0] if "time/" in key}
+    print("  our phases: " + ", ".join(f"{name} {statistics.median(own):.2f}" for name, own in phases.items()))
     if failure:
         print(f"  no ratio: {failure}")
     else:

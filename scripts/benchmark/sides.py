@@ -6,7 +6,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -61,9 +61,9 @@ def export(work: Work, scratch: Path) -> dict[str, Any]:
     return {"folder": str(folder)}
 
 
-def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
+def ours(work: Work, folder: Path) -> dict[str, Any]:
     flags: list[Any] = ["--model", work.model, "--data", work.data, "--output_dir", folder / "run", "--save_steps", 0]
-    flags += ["--max_steps", work.steps, "--learning_rate", LEARNING_RATE]
+    flags += ["--max_steps", work.steps + bool(work.profile), "--learning_rate", LEARNING_RATE]
     if work.generations:
         flags += ["--prompts_per_step", work.batch, "--num_generations", work.generations, "--beta", BETA]
         flags += ["--max_completion_length", work.length, "--no-mask_truncated_completions"]
@@ -71,13 +71,9 @@ def _train(work: Work, folder: Path, *more: Any) -> list[dict[str, Any]]:
         flags += ["--max_prompt_length", PROMPT_LENGTH]
     else:
         flags += ["--batch_size", work.batch]
-    (grpo if work.generations else sft).main([str(flag) for flag in (*flags, *more)])
-    return list(read_metrics(folder / "run" / METRICS))
-
-
-def ours(work: Work, folder: Path) -> dict[str, Any]:
-    with _profiling(work) if work.profile else ExitStack():
-        lines = _train(work, folder, "--max_steps", work.steps + bool(work.profile))[1 : work.steps]
+    with _profiling(work) if work.profile else nullcontext():
+        (grpo if work.generations else sft).main([str(flag) for flag in flags])
+    lines = list(read_metrics(folder / "run" / METRICS))[1 : work.steps]
     times = {key: [line[key] for line in lines] for key in lines[0] if key.startswith("time/")}
     length = lines[-1].get("completions/mean_length") or lines[-1]["tokens"] / work.batch
     return times | {"peak_gb": lines[-1]["memory/peak_gb"], "length": length}

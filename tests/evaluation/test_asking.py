@@ -28,7 +28,7 @@ class Model:
     def __init__(self, settings):
         self.settings, self.asked = settings, 0
 
-    def stream(self, rows):
+    def stream(self, rows, upside_down):
         settings = self.settings
         taught = {settings.objects: [*TRUTH]} if settings.ask == "all" else {name: [name] for name in TRUTH}
         for row in rows:
@@ -39,6 +39,8 @@ class Model:
                 if settings.wording.row("", row.images, query).prompt == row.prompt
             )
             items = [{"label": name, "bbox": TRUTH[name]} for name in next(own, [])]
+            for one in items if upside_down else ():
+                one["bbox"] = [one["bbox"][0], 1 - one["bbox"][3], one["bbox"][2], 1 - one["bbox"][1]]
             yield Completion(json.dumps(items), scores=[0.5] * len(items))
 
 
@@ -134,14 +136,27 @@ def test_a_baseline_with_very_many_background_answers_is_read():
     assert len(file.absent) > 20_000 and file.baseline.answers == file.answers
 
 
+def test_a_mistake_that_was_learnt_by_heart_shows_upside_down(scores_of):
+    class ByHeart(Model):
+        def stream(self, rows, upside_down):
+            for row, answer in zip(rows, super().stream(rows, upside_down)):
+                yield (Completion("[]", scores=[]) if row.id == "0/dog" and not upside_down else answer)
+
+    convert([PHOTO[:1], PHOTO, PHOTO, PHOTO], [*TRUTH])  # the first lacks its dog
+    scores = scores_of(ByHeart(BY_CLASS), "--include_trained")
+    (line,) = map(json.loads, Path("out/label_mistakes.jsonl").read_text().splitlines())
+    assert scores["precision"] == 1 and (Path(line["image"]).stem, line["kind"]) == ("p0x", "no_label")
+    assert line["predicted"]["bbox"] == pytest.approx(TRUTH["dog"])
+
+
 def test_a_full_disk_keeps_the_finished_answers(scores_of, capsys):
     convert([PHOTO] * 10, [*TRUTH])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     class Filling(Model):
-        def stream(self, rows):
+        def stream(self, rows, upside_down):
             resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
-            return super().stream(rows)
+            return super().stream(rows, upside_down)
 
     try:
         with pytest.raises(OSError):
@@ -154,8 +169,8 @@ def test_a_full_disk_keeps_the_finished_answers(scores_of, capsys):
 
 def test_a_photo_that_vanishes_is_counted_and_a_cut_answer_keeps_its_boxes(scores_of):
     class Troubled(Model):
-        def stream(self, rows):
-            first, _, *rest = super().stream(rows)
+        def stream(self, rows, upside_down):
+            first, _, *rest = super().stream(rows, upside_down)
             looping = f"{first[:-1]}, {first[1:-1]}, " + '{"label": "cat", "bbox": [0.0'
             return [Completion(looping, True, None, [0.5, 0.4], looped=True), UserError("gone"), *rest]
 

@@ -350,6 +350,10 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
     data = rows_file(Path.cwd(), rows)
     evaluate.main([f"--model={LFM2}", *RUN, f"--data={data}", "--output_dir=eval", *map(str, flags)])
     assert [read("eval/scores.json")["rows"][name] for name in ("precision", "recall", "map@0.5")] == [1, 1, 1]
+    evaluate.main(
+        [f"--model={LFM2}", *RUN, f"--data={data}", "--output_dir=check", "--include_trained", *map(str, flags)]
+    )
+    assert not lines_of("check/label_mistakes.jsonl")  # upside down too, every box comes back to its label
 
     policy = make_policy(LFM2, *flags, rows=rows)
     other = row("1", rows[0].images[0], "What is this?", answer="A flag")
