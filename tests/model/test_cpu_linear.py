@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from copy import deepcopy
 
 import pytest
@@ -46,3 +48,21 @@ def test_a_model_gives_the_stock_log_probs_and_gradient(tmp_path, monkeypatch, m
         results.append((values, gradient(policy.model)))
     (stock, stock_gradient), (ours, our_gradient) = results
     assert gap(ours, stock) < 1e-4 and relative_error(our_gradient, stock_gradient) < 1e-4
+
+
+MANY_SHAPES = """
+import psutil, torch
+from nanoground.model import cpu_linear
+
+cpu_linear.speed_up(layer := torch.nn.Linear(512, 1024))
+for rows in range(400, 100, -1):
+    layer.zero_grad()
+    layer(torch.randn(rows, 512, requires_grad=True)).sum().backward()
+    print(psutil.Process().memory_info().rss / 1e6)
+"""
+
+
+def test_memory_stops_growing_though_every_step_has_a_new_shape():
+    output = subprocess.run([sys.executable, "-c", MANY_SHAPES], capture_output=True, text=True, check=True).stdout
+    megabytes = list(map(float, output.split()))
+    assert megabytes[-1] - megabytes[60] < 100
