@@ -206,7 +206,7 @@ def main(argv: list[str] | None = None) -> None:
         source = SOURCES[args.source][0](args, output.resolve() / "images", tally)
         reading = tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False)
         splitter = Splitter(reading, spool, not args.skip_image_check, tally)
-        splitter.exclude(args.exclude)
+        excluded_photos = splitter.exclude(args.exclude)
         if args.keep_splits:
             splitter.follow_own_splits(args.val_as_test)
         members = splitter.assign(dealt_shares(args, splitter.own.values()), args.seed)
@@ -234,7 +234,7 @@ def main(argv: list[str] | None = None) -> None:
             "own_splits": splitter.own,
             "splits": splits,
             "notes": notes,
-            "excluded_photos": splitter.excluded_photos,
+            "excluded_photos": excluded_photos,
             **tally.report(),
         }
         write_json(output / "summary.json", summary)

@@ -49,7 +49,6 @@ class Splitter:
         self.spool, self.check_images, self.tally = spool, check_images, tally
         self.numbers: dict[str, int] = {}  # of the photos, by path
         self.own: dict[str, str] = {}  # the data set's own splits that are followed, and what each is used as
-        self.excluded_photos: dict[str, str] = {}
         self.notes: list[str] = []
         self.offsets, self.places = array("q"), []  # of each example: where it is in the spool, and its own split
         answered, uses, entries, frames = bytearray(), array("q"), bytearray(), set()
@@ -101,8 +100,8 @@ class Splitter:
         for example in self.load(indices):
             self.tally.skip(example.task, reason, f"{example.where}: {', '.join(example.images)}")
 
-    def exclude(self, files: Sequence[str]) -> None:
-        """Leave out the examples that show a photo of these evaluation files."""
+    def exclude(self, files: Sequence[str]) -> dict[str, str]:
+        """Leave out the examples that show a photo of these evaluation files. Returns each such photo's row there."""
         rows = {image: row.where for file in files for row in read_rows(file, False) for image in row.images}
         views, paths = fingerprints.every_view(rows, self.check_images)
         if unknown := rows.keys() - {path for path, view in zip(paths, views) if view["file_size"] or view["name"]}:
@@ -113,8 +112,8 @@ class Splitter:
         theirs, ours = fingerprints.copies(views, self.photos)
         where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
         found = np.isin(self.original, list(where))
-        self.excluded_photos = {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
         self._leave_out(self.user[found[self.used]], EXCLUDED)
+        return {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
 
     def follow_own_splits(self, val_as_test: bool) -> None:
         """Unless there is only one. Of the copies of a photo, those in the last of train, val and test stay."""
