@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from nanoground.model.families import base
@@ -12,5 +14,6 @@ def card(monkeypatch):
     for name in ("size", "capability", "storage", "waits", "attention", "peak"):
         monkeypatch.setattr(simulator.card, name, vars(simulator.Card())[name])
     base._statistics.cache_clear()  # a test at real shapes leaves tensors without values
+    gc.collect()  # or earlier tests' tensors count as held, and are freed at any moment
     monkeypatch.setattr(log, "plot_curves", lambda *_: None)
     return simulator.card

@@ -1,6 +1,5 @@
 """The peak of live tensors in a micro-batch at a real model's shape: on the simulated GPU, with no values."""
 
-import gc
 from copy import copy
 from unittest.mock import patch
 
@@ -48,7 +47,6 @@ class Step:
     """A policy as it stands in a GRPO run's second step, with the reference, gradients and Adam's moments."""
 
     def __init__(self, folder, model, *flags):
-        gc.collect()
         card.storage, card.size, self.folder, self.others = META, 1e15, folder, card.held
         with (
             patch.object(loading.ModelSource, "load", _load_without_values),
