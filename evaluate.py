@@ -24,7 +24,7 @@ from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.images import check_image
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.data.wording import labels_of
-from nanoground.errors import UserError, run_main, warn
+from nanoground.errors import UserError, require, run_main, warn
 from nanoground.evaluation import predictions
 from nanoground.evaluation.answers import AnswerReader, Completion, count_causes, count_readings, explain
 from nanoground.evaluation.asking import Asking
@@ -153,6 +153,8 @@ def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = N
 
 def leave_out_trained(files: Sequence[DataFile], model: str) -> None:
     photos = TrainedPhotos.load(model)
+    if photos.photos["area"].any():  # they have perceptual hashes
+        require("imagehash", "leaving out copies of the photos that the model trained on", "ImageHash")
     for file in files:
         rows = file.rows + file.absent
         file.leave_out({row.id for row, seen in zip(rows, photos.seen(rows)) if seen})

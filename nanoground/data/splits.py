@@ -105,10 +105,10 @@ class Splitter:
         rows = {image: row.where for file in files for row in read_rows(file, False) for image in row.images}
         views, paths = fingerprints.every_view(rows, self.check_images)
         if unknown := rows.keys() - {path for path, view in zip(paths, views) if view["file_size"] or view["name"]}:
-            warn(
-                f"--exclude: {len(unknown):,} of its {len(rows):,} photos were not read and have no COCO id, "
-                f"so copies of them cannot be recognised (first: {min(unknown)})"
-            )
+            unread = f"--exclude: {len(unknown):,} of its {len(rows):,} photos were not read and have no COCO id"
+            if self.check_images:
+                raise UserError(f"{unread}, so copies would stay. Restore them, or drop their rows: {min(unknown)}")
+            warn(f"{unread}, so only their paths are matched")
         theirs, ours = fingerprints.copies(views, self.photos)
         where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
         found = np.isin(self.original, list(where))

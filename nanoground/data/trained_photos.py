@@ -25,11 +25,10 @@ def model_file(model: str, name: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(model, name))
-    except errors.EntryNotFoundError:  # also offline, where the cache has none
+    except (errors.EntryNotFoundError, errors.HFValidationError):  # also offline, or a path that loading will refuse
         return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        warn(f"{model}: could not look for its {name} ({type(error).__name__}), so it is taken to have none")
-        return None
+    except errors.HfHubHTTPError as error:  # cached weights would still load, and without their settings or record
+        raise UserError(f"cannot load the model {model}: the hub refused its {name}. {error}") from None
 
 
 def store_beside(rows_file: Path, photos: np.ndarray) -> None:
@@ -64,9 +63,6 @@ class TrainedPhotos:
     def __init__(self) -> None:
         self.photos = np.zeros(0, FINGERPRINT)
 
-    def __len__(self) -> int:
-        return len(self.photos)
-
     @classmethod
     def load(cls, model: str | Path) -> "TrainedPhotos":
         """Empty for a model that has no record."""
@@ -88,7 +84,7 @@ class TrainedPhotos:
 
     def seen(self, rows: Sequence[Row]) -> list[bool]:
         """For each row, whether it shows a recorded photo, or a resized, re-saved, mirrored or turned copy of one."""
-        if not self:
+        if not self.photos.size:
             return [False] * len(rows)
         images = [row.images for row in rows]
         views, paths = every_view(path for own in images for path in own)

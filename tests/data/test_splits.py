@@ -13,6 +13,7 @@ from nanoground.data.examples import Example, Tally, to_row
 from nanoground.data.fingerprints import coco_id
 from nanoground.data.rows import write_rows
 from nanoground.data.splits import Splitter
+from nanoground.errors import UserError
 from tests.data_helpers import by_id, counts, detailed, photo, prepare, voc_xml, write
 from tests.generated_mgrounding import box, record
 
@@ -174,10 +175,15 @@ def test_exclude_knows_a_photo_by_content_and_by_coco_id(tmp_path, capsys):
     Image.open(folder / "renamed.png").resize((80, 40)).save(tmp_path / "e.jpg", quality=90)
     held = [tmp_path / "e.jpg", tmp_path / "COCO_train2014_000000000309.jpg", tmp_path / "lost.jpg"]
     write_rows(tmp_path / "eval.jsonl", [to_row(Example("0", "t", list(map(str, held)), [], "cat"))])
-    splits, summary = prepare(tmp_path / "out", "voc", "--input", folder, "--exclude", tmp_path / "eval.jsonl")
+    flags = ["voc", "--input", folder, "--exclude", tmp_path / "eval.jsonl"]
+    with pytest.raises(UserError, match="1 of its 3 photos were not read .* copies would stay.*lost.jpg"):
+        prepare(tmp_path / "out", *flags)
+    assert "000000000309/cat" not in by_id(prepare(tmp_path / "by_name", *flags, "--skip_image_check")[0])
+    assert "only their paths are matched" in capsys.readouterr().err
+    detailed(tmp_path / "lost.jpg", 9)
+    splits, summary = prepare(tmp_path / "out", *flags)
     assert sorted(by_id(splits)) == ["000000000310/cat", "309/cat"]
     assert counts(summary) == {"row whose photo is in an evaluation file": 2}
-    assert "1 of its 3 photos were not read" in capsys.readouterr().err
 
 
 def test_only_coco_names_carry_a_coco_id():

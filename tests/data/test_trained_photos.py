@@ -1,6 +1,8 @@
 import shutil
+from unittest.mock import Mock
 
 import pytest
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 from PIL import Image, ImageOps
 
 from nanoground.data import trained_photos
@@ -39,16 +41,24 @@ def test_every_kind_of_copy_is_seen_and_no_other_photo(tmp_path):
 
 def test_the_record_passes_from_stage_to_stage(tmp_path):
     rows = rows_of(*(detailed(tmp_path / f"{i}.jpg", i) for i in range(3)))
-    assert not TrainedPhotos.load(tmp_path) and not TrainedPhotos.load("random:lfm2-vl-tiny")
+    assert not TrainedPhotos.load(tmp_path).photos.size and not TrainedPhotos.load("random:lfm2-vl-tiny").photos.size
     assert TrainedPhotos().seen(rows) == [False] * 3
     for stage in (rows[:1], rows[:2]):
         record = TrainedPhotos.load(tmp_path)
         record.add(stage)
         record.save(tmp_path)
-    assert len(record := TrainedPhotos.load(tmp_path)) == 2 and record.seen(rows) == [True, True, False]
+    assert (record := TrainedPhotos.load(tmp_path)).photos.size == 2 and record.seen(rows) == [True, True, False]
     write(tmp_path / trained_photos.FILE, "cut")
     with pytest.raises(UserError, match="trained_photos.npy: damaged"):
         TrainedPhotos.load(tmp_path)
+
+
+def test_a_record_that_the_hub_refuses_is_not_taken_for_none(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=EntryNotFoundError("no such file")))
+    assert not TrainedPhotos.load("owner/model").photos.size
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=GatedRepoError("log in", response=Mock())))
+    with pytest.raises(UserError, match="owner/model: the hub refused its trained_photos.npy. log in"):
+        TrainedPhotos.load("owner/model")
 
 
 def test_stored_fingerprints_spare_the_photos_unless_the_rows_were_edited(tmp_path, monkeypatch):
@@ -59,7 +69,7 @@ def test_stored_fingerprints_spare_the_photos_unless_the_rows_were_edited(tmp_pa
     with monkeypatch.context() as patch:
         patch.delattr(trained_photos, "fingerprint")
         record = record_of(read_rows(tmp_path / "out/sft.parquet"))
-    assert len(record) == len(splits["sft"]) / 8 and all(record.seen(splits["sft"]))
+    assert record.photos.size == len(splits["sft"]) / 8 and all(record.seen(splits["sft"]))
     assert not any(record.seen(splits["grpo"] + splits["test"]))
     write_rows(tmp_path / "out/sft.parquet", splits["test"])
     assert all(record_of(read_rows(tmp_path / "out/sft.parquet")).seen(splits["test"]))

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,6 +121,15 @@ def test_photos_that_a_model_trained_on_are_left_out(scores_of, capsys):
     train_on("all", 0, 1, 2, 3)
     with pytest.raises(UserError, match="all rows of test.* --include_trained"):
         scores_of(Model(BY_CLASS), folder="all", out="none")
+
+
+def test_no_score_is_given_where_copies_of_trained_photos_could_not_be_recognised(scores_of, monkeypatch):
+    convert([PHOTO] * 4, [*TRUTH], "--negatives", "0")
+    train_on("model", 0)
+    monkeypatch.setitem(sys.modules, "imagehash", None)
+    with pytest.raises(UserError, match="that the model trained on needs ImageHash: pip install ImageHash"):
+        scores_of(Model(BY_CLASS))
+    assert scores_of(Model(BY_CLASS), "--include_trained", out="whole")["n"] == 8
 
 
 def test_a_baseline_with_very_many_background_answers_is_read():
