@@ -35,17 +35,18 @@ from nanoground.evaluation.grading import grade, read_choices
 from nanoground.evaluation.mistakes import likely_mistakes
 from nanoground.evaluation.report import build_report, draw_answer
 from nanoground.evaluation.scores import FORMAT_VERSION, Graded, difference, format_scores, summarize, warnings_on
-from nanoground.files import fresh_output, write_json
+from nanoground.parser import Args, Parser, check_flags
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from nanoground.training.eval_jobs import worker_requests
+from nanoground.writing import fresh_output, write_json
 
 if TYPE_CHECKING:
     from nanoground.evaluation.inference import Predictor
 
 
 # fmt: off
-def build_parser() -> flags.Parser:
-    parser = flags.Parser(__doc__, usage="(--model MODEL | --predictions FILE) --data FILE --output_dir DIR [flags]")
+def build_parser() -> Parser:
+    parser = Parser(__doc__, usage="(--model MODEL | --predictions FILE) --data FILE --output_dir DIR [flags]")
     add, more = parser.group("whose answers, to which questions")
     add("--model", help="a hub name, a folder, or random:lfm2-vl-tiny")
     add("--predictions", type=Path, metavar="FILE", help='JSON Lines of {"id", "completion"}; needs no photos')
@@ -82,7 +83,7 @@ def build_parser() -> flags.Parser:
 # fmt: on
 
 
-def evaluate_files(args: flags.Args, folder: Path, model: "Predictor | None" = None) -> None:
+def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -> None:
     # 1. Everything that can be wrong with the input, before the model loads.
     rewards = Rewards(args)
     rewards.progress.restore(args.model)  # of the run that staged these weights, if one did
@@ -165,14 +166,14 @@ def leave_out_trained(files: Sequence[DataFile], model: str) -> None:
             )
 
 
-def load_model(args: flags.Args) -> "Predictor":
+def load_model(args: Args) -> "Predictor":
     from nanoground.evaluation.inference import Predictor  # imports torch
 
     return Predictor(args)
 
 
 def ask(
-    model: "Predictor", file: DataFile, args: flags.Args, reader: AnswerReader, upside_down: bool = False
+    model: "Predictor", file: DataFile, args: Args, reader: AnswerReader, upside_down: bool = False
 ) -> Iterator[tuple[str, Completion]]:
     """Greedy answers by id; for a row with choices, the option with the highest summed log-probability."""
     picked = {row.id: row for row in file.rows if args.multiple_choice == "logprob" and read_choices(row)}
@@ -198,7 +199,7 @@ def ask(
         yield row.id, Completion("") if isinstance(answer, UserError) else answer
 
 
-def score_file(file: DataFile, args: flags.Args, rewards: Rewards) -> tuple[list[Graded], dict[str, Any]]:
+def score_file(file: DataFile, args: Args, rewards: Rewards) -> tuple[list[Graded], dict[str, Any]]:
     """Each row's answer with its metrics, and the file's entry in scores.json."""
     graded = grade(file.rows, [file.answers.get(row.id, "") for row in file.rows], rewards, args.lenient)
     scores = summarize(graded, args.seed)
@@ -235,7 +236,7 @@ def score_as_detector(file: DataFile, summary: dict[str, Any], reader: AnswerRea
     return found
 
 
-def answer_query(args: flags.Args, folder: Path) -> None:
+def answer_query(args: Args, folder: Path) -> None:
     """Ask one question, worded as the model was trained, and draw the answer."""
     photos = [os.path.abspath(path) for path in args.image]
     for photo in photos:
@@ -264,7 +265,7 @@ def answer_query(args: flags.Args, folder: Path) -> None:
     print(f"see {folder / 'report.html'}")
 
 
-def work(args: flags.Args) -> None:
+def work(args: Args) -> None:
     """--worker: score each model that a trainer sends."""
     engine = None
     for args.model, folder in worker_requests():
@@ -277,7 +278,7 @@ def work(args: flags.Args) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    flags.check_flags(args)
+    check_flags(args)
     if args.worker and args.data:
         return work(args)
     if args.image or args.query is not None:

@@ -13,19 +13,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nanoground import flags, load_detector
+from nanoground import load_detector
 from nanoground.errors import UserError, run_main
-from nanoground.files import fresh_output
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
+from nanoground.parser import Parser
 from nanoground.rollout.openai_engine import request_messages
 from nanoground.training.model_card import SCALES, code_block
+from nanoground.writing import fresh_output
 
 LONGEST_SIDE, MOST_TOKENS = 1024, 576  # llama.cpp tiles a photo with a longer side, as one of 16:9 has with more tokens
 
 
-def build_parser() -> flags.Parser:
-    parser = flags.Parser(__doc__, "--model MODEL --llama_cpp CHECKOUT --output_dir DIR [--quantize TYPE]")
+def build_parser() -> Parser:
+    parser = Parser(__doc__, "--model MODEL --llama_cpp CHECKOUT --output_dir DIR [--quantize TYPE]")
     add, _ = parser.group("a model in, GGUF out")
     add("--model", required=True, help="a hub name, or a folder such as a run's best/ or an adapter's")
     add("--llama_cpp", required=True, type=Path, metavar="CHECKOUT", help="the folder with convert_hf_to_gguf.py")

@@ -27,6 +27,7 @@ from nanoground.model.distributed import World, full_tensor
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Sample, Sampling
 from nanoground.model.trainable import TrainablePolicy
+from nanoground.parser import Args, Parser
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from nanoground.rollout.engine import Engine, check_engine
 from nanoground.rollout.start import start_engine
@@ -39,8 +40,8 @@ DEFAULT_REWARDS = ("format:0.1", "auto_ciou_f1:1.0")  # CIoU-F1; with labels whe
 
 
 # fmt: off
-def build_parser() -> flags.Parser:
-    parser = flags.Parser(__doc__, usage="--data FILE --output_dir DIR [flags]")
+def build_parser() -> Parser:
+    parser = Parser(__doc__, usage="--data FILE --output_dir DIR [flags]")
     add = parser.add_argument
     add("--model", default="LiquidAI/LFM2.5-VL-1.6B", help="a hub name or a folder; usually the final/ of sft.py")
     add("--data", required=True, help="rows, in parquet or JSON Lines")
@@ -155,7 +156,7 @@ def grpo_loss(
 # ---- The loop
 
 
-def train(args: flags.Args) -> None:
+def train(args: Args) -> None:
     with Run("grpo", __file__, args, DEFAULT_REWARDS) as run:  # the checked data, and the output folder
         if run.finished:
             return
@@ -280,7 +281,7 @@ def is_flat(group: list[Sample]) -> bool:
     return len({sample.reward for sample in rewarded(group)}) < 2
 
 
-def compare(samples: list[Sample], world: World, meter: Meter, args: flags.Args) -> None:
+def compare(samples: list[Sample], world: World, meter: Meter, args: Args) -> None:
     """Set .advantage and .weight. Both stay 0 where they do not apply. `gather` joins all processes' lists."""
     step_rewards = torch.tensor(world.gather([sample.reward for sample in rewarded(samples)]), dtype=torch.float64)
     groups = groups_of(samples, args.num_generations)
@@ -297,7 +298,7 @@ def compare(samples: list[Sample], world: World, meter: Meter, args: flags.Args)
     meter.set(tokens=sum(step_lengths))
 
 
-def has_gradient(sample: Sample, args: flags.Args) -> bool:
+def has_gradient(sample: Sample, args: Args) -> bool:
     """Others are not run. A term that you add to the loss, if it acts where the advantage is 0, must be named here."""
     return sample.weight > 0 and (sample.advantage != 0 or args.beta > 0)
 

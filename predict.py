@@ -18,11 +18,12 @@ from nanoground.errors import UserError, run_main, warn
 from nanoground.evaluation import exports
 from nanoground.evaluation.answers import explain
 from nanoground.evaluation.detector import Counts, Detector, add_detector_flags, find_photos
-from nanoground.files import fresh_output, replacing, write_json
+from nanoground.parser import Parser
+from nanoground.writing import fresh_output, replacing, write_json
 
 
-def build_parser() -> flags.Parser:
-    parser = flags.Parser(__doc__, "--model MODEL --images PHOTO_OR_FOLDER ... --output_dir DIR [flags]")
+def build_parser() -> Parser:
+    parser = Parser(__doc__, "--model MODEL --images PHOTO_OR_FOLDER ... --output_dir DIR [flags]")
     add, more = parser.group("photos in, boxes out")
     add("--images", required=True, nargs="+", action="extend", metavar="PHOTO_OR_FOLDER", help="with their subfolders")
     add("--query", nargs="+", action="extend", default=[], help="what to find (default: the checkpoint's classes)")

@@ -29,10 +29,11 @@ from nanoground.data.rows import Row, write_rows
 from nanoground.data.splits import HELD_OUT, Splitter
 from nanoground.data.trained_photos import store_beside
 from nanoground.errors import UserError, require, run_main, warn
-from nanoground.files import fresh_output, write_json
-from nanoground.flags import COUNT, NON_NEGATIVE, SHARE, Parser, bounded
+from nanoground.flags import COUNT, NON_NEGATIVE, SHARE, bounded
+from nanoground.parser import Parser
 from nanoground.sources import chat_boxes, chats, coco, frames, mgrounding, qa, synthetic, voc, yolo
 from nanoground.sources.detection import NEGATIVES, DetectionSet
+from nanoground.writing import fresh_output, write_json
 
 GROUNDING_TASKS = ["refer", "multi", "absent", "multi_image"]
 

@@ -18,9 +18,9 @@ from nanoground.data.examples import Example, Tally, to_row
 from nanoground.data.images import check_image
 from nanoground.data.rows import write_rows
 from nanoground.errors import UserError, run_main
-from nanoground.files import cache_folder, fresh_output, write_json
-from nanoground.flags import Parser
+from nanoground.parser import Parser
 from nanoground.sources import migbench, refcoco
+from nanoground.writing import cache_folder, fresh_output, write_json
 
 READERS = {"refcoco": refcoco.read, "migbench": migbench.read}
 SETTINGS = ("first_expression", "expressions", "format_hint", "question_first")  # the flags that shape the rows

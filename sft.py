@@ -20,6 +20,7 @@ from nanoground.errors import run_main
 from nanoground.model.distributed import full_tensor
 from nanoground.model.samples import Sample
 from nanoground.model.trainable import TrainablePolicy
+from nanoground.parser import Args, Parser
 from nanoground.rewards.weighted import add_reward_flags
 from nanoground.training.metrics import Meter
 from nanoground.training.optimization import accelerator_options, lr_schedule, parameter_groups, sum_gradients
@@ -27,8 +28,8 @@ from nanoground.training.run import Run
 
 
 # fmt: off
-def build_parser() -> flags.Parser:
-    parser = flags.Parser(__doc__, usage="--data FILE --output_dir DIR [flags]")
+def build_parser() -> Parser:
+    parser = Parser(__doc__, usage="--data FILE --output_dir DIR [flags]")
     add = parser.add_argument
     add("--model", default="LiquidAI/LFM2.5-VL-1.6B", help="a hub name, a folder, or random:lfm2-vl-tiny")
     add("--data", required=True, help="rows, in parquet or JSON Lines")
@@ -69,7 +70,7 @@ def cross_entropy(logp: Tensor, mask: Tensor, step_tokens: int) -> Tensor:
     return -(logp * mask).sum() / max(step_tokens, 1)
 
 
-def train(args: flags.Args) -> None:
+def train(args: Args) -> None:
     with Run("sft", __file__, args) as run:  # the checked data, and the output folder: checkpoints, log and scores
         if run.finished:
             return

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from nanoground import flags
 from nanoground.errors import UserError
+from nanoground.parser import Parser
 
 if TYPE_CHECKING:
     from nanoground.evaluation.detector import Detector
 
 
-class _Keywords(flags.Parser):
+class _Keywords(Parser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 

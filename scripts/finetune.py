@@ -20,8 +20,9 @@ from pathlib import Path
 
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError, run_main
-from nanoground.files import locked, read_json, sha256, write_json
+from nanoground.reading import read_json, sha256
 from nanoground.sources.photo_index import files_under
+from nanoground.writing import locked, write_json
 
 RECORD = "stages.json"  # the digest of what each stage was started with
 LAST_FILE = {"sft.py": "final", "grpo.py": "final", "evaluate.py": "scores.json", "predict.py": "summary.json"}

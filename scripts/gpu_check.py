@@ -15,10 +15,10 @@ from torch import Tensor
 
 import grpo
 from nanoground.errors import UserError, run_main
-from nanoground.flags import Args
 from nanoground.model.families.registry import SHAPES, TOO_NEW
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.trainable import TrainablePolicy
+from nanoground.parser import Args
 from nanoground.rollout.start import start_engine
 from nanoground.training.metrics import METRICS, read_metrics
 from nanoground.training.run import Run

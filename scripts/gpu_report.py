@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from nanoground.errors import UserError, run_main
-from nanoground.files import write_json
 from nanoground.model.devices import refuse_unusable_gpus
+from nanoground.writing import write_json
 from scripts.benchmark.data import mixed_data
 from scripts.benchmark.processes import Result, run_process, run_side, run_trl
 from scripts.benchmark.sides import ON_GPU, Work

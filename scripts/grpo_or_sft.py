@@ -15,8 +15,10 @@ from statistics import mean
 import sft
 from nanoground import flags
 from nanoground.errors import UserError, run_main, warn
-from nanoground.files import locked, read_json
+from nanoground.parser import Args, as_words
+from nanoground.reading import read_json
 from nanoground.training.curves import read_curves
+from nanoground.writing import locked
 from scripts.finetune import claim, extra, stage
 
 BOTH = "lora_rank lora_alpha lora_vision load_in_4bit freeze gradient_checkpointing precision image_transforms"
@@ -25,13 +27,13 @@ RATE_SHARES = {"sft": 1 / 10, "grpo": 1 / 50}  # of the first SFT's peak; 1/50 i
 SHOWN = ("iou_f1", "accuracy", "reward", "map@0.5:0.95", "recall")  # the first that the rows have decides
 
 
-def train(args: flags.Args, script: str, name: str, steps: int) -> list[float]:
+def train(args: Args, script: str, name: str, steps: int) -> list[float]:
     """Returns the seconds of each step."""
     first = sft.build_parser().parse_args(["--data", "", "--output_dir", ""])
     if (record := args.model.resolve().parent / "run.json").exists() and read_json(record)["stage"] == "sft":
         vars(first).update(read_json(record)["flags"])
     own = ["batch_size", "weight_decay", "adam_beta2"] if script == "sft" else []
-    words = flags.as_words(first, BOTH.split() + own) + ["--resume", f"--seed={first.seed + 1}"]  # for new crops
+    words = as_words(first, BOTH.split() + own) + ["--resume", f"--seed={first.seed + 1}"]  # for new crops
     words += [f"--learning_rate={first.learning_rate * RATE_SHARES[script]:.3g}"]
     words += ["--prompts_per_step=8", "--num_generations=8"] if script == "grpo" else []
     words += [*extra("FLAGS", "TRAIN_FLAGS", f"{script.upper()}_FLAGS"), f"--max_steps={steps}"]
@@ -39,7 +41,7 @@ def train(args: flags.Args, script: str, name: str, steps: int) -> list[float]:
     return list(read_curves(args.output_dir / name / "metrics.jsonl")["time/step"].values())
 
 
-def score(args: flags.Args, name: str, model: Path, *more: str | Path) -> dict:
+def score(args: Args, name: str, model: Path, *more: str | Path) -> dict:
     stage(args.output_dir / name, "evaluate.py", "--model", model, "--data", args.eval_data, *more, *extra("FLAGS"))
     return read_json(args.output_dir / name / "scores.json")[args.eval_data.stem]
 
@@ -70,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--eval_data", type=Path, required=True, help="validation rows; the test rows stay unseen")
     parser.add_argument("--output_dir", type=Path, required=True, help="a new folder")
     parser.add_argument("--steps", type=flags.COUNT, default=200, help="of GRPO; SFT gets their time (default: 200)")
-    args = parser.parse_args(argv, flags.Args())
+    args = parser.parse_args(argv, Args())
     if missing := [path for path in (args.model, args.data, args.eval_data) if not path.exists()]:
         raise UserError(f"{missing[0]}: no such file or folder")
     claim(out := args.output_dir)

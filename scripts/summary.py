@@ -10,7 +10,7 @@ from nanoground import utils
 from nanoground.data.chats import text_of
 from nanoground.data.images import load_image
 from nanoground.data.rows import read_rows
-from nanoground.files import read_records
+from nanoground.reading import read_records
 
 STAGES = {"start": "untrained", "sft": "after SFT", "grpo": "after GRPO"}
 METRICS = ("acc@0.5", "acc@0.75", "iou_f1", "parse_rate")

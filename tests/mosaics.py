@@ -10,7 +10,7 @@ from pathlib import Path
 from defusedxml import ElementTree
 from PIL import Image
 
-from nanoground.files import fresh_output, write_json
+from nanoground.writing import fresh_output, write_json
 
 WIDTH, HEIGHT, LABEL = 640, 480, "WBC"
 

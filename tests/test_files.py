@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nanoground.errors import UserError
-from nanoground.files import fresh_output, read_records, write_json
+from nanoground.reading import read_records
+from nanoground.writing import fresh_output, write_json
 
 RECORDS = [{"id": "café \u2028 猫", "n": 1.5}, {"id": "b", "list": [1, {"x": None}]}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -93,7 +94,7 @@ def test_an_array_holds_what_json_lines_can(tmp_path):
 
 
 def test_a_large_array_is_read_by_the_fast_parser(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanoground.files._LARGE_FILE", 0)
+    monkeypatch.setattr("nanoground.reading._LARGE_FILE", 0)
     (tmp_path / "a.json").write_text(json.dumps(RECORDS)[:-1] + ', {"a": nope}]')
     with pytest.raises(UserError, match="not valid JSON .*lexical error"):
         list(read_records(tmp_path / "a.json"))

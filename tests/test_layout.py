@@ -10,7 +10,7 @@ from tests.train_helpers import ROOT
 
 # A folder imports only from the lines above its own.
 LAYERS = [
-    {"errors", "files", "flags", "redact", "utils"},
+    {"errors", "flags", "parser", "reading", "redact", "utils", "writing"},
     {"data"},
     {"rewards", "sources"},
     {"model"},

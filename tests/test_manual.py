@@ -19,7 +19,7 @@ import prepare_data
 import prepare_evals
 import sft
 from nanoground.data.rows import read_rows, write_rows
-from nanoground.flags import check_flags
+from nanoground.parser import check_flags
 from tests.data_helpers import photo, voc_xml, write
 from tests.train_helpers import LFM2, ROOT, metrics
 

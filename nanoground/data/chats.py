@@ -6,7 +6,7 @@ from typing import Any
 
 from nanoground.data.targets import check_target
 from nanoground.errors import UserError
-from nanoground.files import check_unicode, excerpt, parse_json
+from nanoground.reading import check_unicode, excerpt, parse_json
 
 MAX_ROW_CHARS = 1_000_000
 HOW_TO_GIVE_IMAGES = 'An image is a part of a message\'s content: {"type": "image", "image": PATH}'

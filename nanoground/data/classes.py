@@ -9,7 +9,7 @@ from nanoground.data.phrasings import listed_in
 from nanoground.data.rows import Row, as_written
 from nanoground.data.wording import MOST_CLASSES, labels_of
 from nanoground.errors import UserError
-from nanoground.files import read_json
+from nanoground.reading import read_json
 
 DETECTION_TASKS = ("voc", "coco", "yolo")  # their labels name every object, so what has no box is absent
 

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from nanoground.data.images import holds_image
-from nanoground.files import data_name
+from nanoground.reading import data_name
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 QUESTION_COLUMNS = ("prompt", "problem", "instruction", "query", "question", "prefix")

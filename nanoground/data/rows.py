@@ -22,7 +22,8 @@ from nanoground.data.layouts import how_to_convert, images_flag, is_another_trai
 from nanoground.data.paths import ImageFinder, relative_to
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError, warn
-from nanoground.files import check_unicode, excerpt, read_json, read_table, replacing
+from nanoground.reading import check_unicode, excerpt, read_json, read_table
+from nanoground.writing import replacing
 
 IMAGE_CHECK_SECONDS = 30  # for each of two passes: that the photos exist, and that they decode
 _BLOCK = 32  # rows that are compressed together

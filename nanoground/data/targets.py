@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nanoground.errors import UserError
-from nanoground.files import excerpt
+from nanoground.reading import excerpt
 
 DECIMALS = 4
 OVERSHOOT = 0.1  # a box may reach this share of the photo beyond an edge, and is clipped

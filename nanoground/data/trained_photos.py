@@ -11,7 +11,7 @@ import numpy as np
 from nanoground.data.fingerprints import FINGERPRINT, copies, every_view, fingerprint, in_threads, unread
 from nanoground.data.rows import Row, Rows, batched
 from nanoground.errors import UserError, warn
-from nanoground.files import sha256
+from nanoground.reading import sha256
 
 FILE = "trained_photos.npy"
 HASHING_SECONDS = 300  # the other processes wait meanwhile, and would give up after ten minutes

@@ -12,7 +12,7 @@ from nanoground.data.wording import Classes, classes_listed, labels_of, query_of
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import Completion
 from nanoground.evaluation.scores import photo_of
-from nanoground.files import read_json
+from nanoground.reading import read_json
 
 
 @dataclass

@@ -17,6 +17,7 @@ from nanoground.evaluation.answers import Completion
 from nanoground.evaluation.boxes import detections
 from nanoground.evaluation.detection import ClassNames
 from nanoground.evaluation.inference import Predictor
+from nanoground.parser import Args, Parser, check_flags
 from nanoground.sources.photo_index import files_under
 from nanoground.utils import valid_box
 
@@ -24,7 +25,7 @@ Line = dict[str, Any]  # of detections.jsonl
 NAMED = 20  # bad photos that are named on the terminal
 
 
-def add_detector_flags(parser: flags.Parser) -> None:
+def add_detector_flags(parser: Parser) -> None:
     add, more = parser.group("the answers")
     add("--model", required=True, help="a hub name, or a folder such as a run's best/")
     add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, or 256)")
@@ -88,8 +89,8 @@ class _Rows(Sequence[Row]):
 
 
 class Detector:
-    def __init__(self, args: flags.Args):
-        flags.check_flags(args)
+    def __init__(self, args: Args):
+        check_flags(args)
         self.args, self.predictor = args, Predictor(args)
         self.settings = self.predictor.settings
         self.classes, self.names = list(self.settings.classes), ClassNames(self.settings.classes)

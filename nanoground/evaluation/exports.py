@@ -14,7 +14,7 @@ from nanoground.evaluation.answers import Reading
 from nanoground.evaluation.detector import Line
 from nanoground.evaluation.report import build_report
 from nanoground.evaluation.scores import Graded
-from nanoground.files import replacing
+from nanoground.writing import replacing
 
 CUT = "the answer did not end, so boxes may be missing"
 

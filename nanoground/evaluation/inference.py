@@ -22,13 +22,13 @@ from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
 from nanoground.evaluation.tiles import Window, cover, join
-from nanoground.flags import Args
 from nanoground.model.distributed import World
 from nanoground.model.loading import ModelSource
 from nanoground.model.policy import Policy, load_policy
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
 from nanoground.model.settings import Settings
+from nanoground.parser import Args
 from nanoground.rewards.text import Tags
 from nanoground.rollout.engine import Engine, check_engine, logprob_gap
 from nanoground.rollout.openai_engine import OpenAIEngine

@@ -17,9 +17,10 @@ from nanoground.evaluation.answers import Completion
 from nanoground.evaluation.confidence import FOUR_NUMBERS, to_score
 from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.scores import FORMAT_VERSION
-from nanoground.files import excerpt, read_table, replacing
-from nanoground.flags import Args
+from nanoground.parser import Args
+from nanoground.reading import excerpt, read_table
 from nanoground.rewards.sampled import Sampled
+from nanoground.writing import replacing
 
 BOXES_IN = {"unit": "bbox", "pixels": "pixels", "thousandths": "bbox_2d"}  # each scale's box format
 

@@ -16,10 +16,10 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from nanoground.errors import UserError
-from nanoground.files import read_json, sha256
 from nanoground.model import random_models
 from nanoground.model.families.base import Family
 from nanoground.model.families.registry import check_version, family_of
+from nanoground.reading import read_json, sha256
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "base.json"  # beside an adapter whose base is a folder: the way there, and the hash of its weights

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from nanoground.errors import UserError
-from nanoground.files import write_json
-from nanoground.flags import Args
 from nanoground.model.distributed import full_tensor
 from nanoground.model.loading import BASE_RECORD, QUANTIZED_MARK, ModelSource, hash_weights
 from nanoground.model.stored_adapters import load_adapter, read_config
+from nanoground.parser import Args
+from nanoground.writing import write_json
 
 TRAINED, REFERENCE = "default", "reference"
 

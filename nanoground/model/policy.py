@@ -9,7 +9,6 @@ from torch import nn
 
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, require
-from nanoground.flags import Args
 from nanoground.model import cpu_linear
 from nanoground.model.distributed import World
 from nanoground.model.loading import ModelSource, compute_dtype
@@ -18,6 +17,7 @@ from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Prompt, Sample
 from nanoground.model.settings import Settings
 from nanoground.model.tree import patch_for_trees
+from nanoground.parser import Args
 
 if TYPE_CHECKING:
     from nanoground.model.lora import Adapters

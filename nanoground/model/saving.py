@@ -10,10 +10,10 @@ from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from nanoground.files import checked_write
 from nanoground.model.distributed import full_tensor
 from nanoground.model.policy import Policy
 from nanoground.model.settings import FILE as SETTINGS_FILE
+from nanoground.writing import checked_write
 
 
 def stock_weights(policy: Policy, stored_names: bool = True) -> Iterator[tuple[str, Tensor]]:

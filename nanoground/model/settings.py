@@ -12,8 +12,8 @@ from nanoground.data.rows import Row, Rows
 from nanoground.data.trained_photos import model_file
 from nanoground.data.wording import NativePrompt, Wording, query_of, sample, wording_of
 from nanoground.errors import UserError, warn
-from nanoground.files import write_json
-from nanoground.flags import Args
+from nanoground.parser import Args
+from nanoground.writing import write_json
 
 FILE = "nanoground.json"
 FORMAT_VERSION = 1  # of nanoground.json, run.json and a checkpoint's state.json

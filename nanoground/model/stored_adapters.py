@@ -20,8 +20,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from nanoground.errors import UserError, warn
-from nanoground.files import read_json
 from nanoground.model.loading import ADAPTER_CONFIG
+from nanoground.reading import read_json
 
 # The options under which a layer still computes W x + scale · B A x. Any other must be at its default.
 PLAIN_OPTIONS = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode r

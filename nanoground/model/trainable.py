@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer as Block
 
 from nanoground.data.rows import Row, as_written
 from nanoground.errors import UserError, require
-from nanoground.flags import PARTS, Args
+from nanoground.flags import PARTS
 from nanoground.model.distributed import World, shard
 from nanoground.model.loading import ModelSource
 from nanoground.model.logprobs import MicroBatch, Scores
@@ -20,6 +20,7 @@ from nanoground.model.policy import Policy
 from nanoground.model.settings import Settings
 from nanoground.model.tree import compile_layers
 from nanoground.model.trial import trial_run
+from nanoground.parser import Args
 
 
 class TrainablePolicy(Policy):

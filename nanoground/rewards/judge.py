@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from nanoground.errors import UserError, warn
-from nanoground.flags import COUNT, NATURAL, POSITIVE, Args, Parser
+from nanoground.flags import COUNT, NATURAL, POSITIVE
+from nanoground.parser import Args, Parser
 from nanoground.rewards.endpoints import CallFailed, named_failures, openai_client
 from nanoground.rewards.verdicts import read_verdict
 

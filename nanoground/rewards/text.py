@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nanoground.errors import UserError
-from nanoground.flags import Args
+from nanoground.parser import Args
 from nanoground.rewards.sampled import is_thinking
 
 THINK_START, THINK_END = "<think>", "</think>"  # as chat templates write them

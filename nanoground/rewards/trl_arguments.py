@@ -18,8 +18,9 @@ from nanoground.data.chats import image_paths, text_of
 from nanoground.data.images import load_image
 from nanoground.data.rows import Row
 from nanoground.errors import warn
-from nanoground.files import read_json, write_json
+from nanoground.reading import read_json
 from nanoground.rewards.sampled import Exchange, exchange_of
+from nanoground.writing import write_json
 
 TRL_OWN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 TRL_GIVEN = (*TRL_OWN, "solution", "id", "task", "images", "image")

@@ -17,7 +17,7 @@ from nanoground.data.rows import Row, as_written
 from nanoground.data.targets import closing_tag
 from nanoground.data.wording import Classes
 from nanoground.errors import UserError, require, warn
-from nanoground.flags import Args, Parser
+from nanoground.parser import Args, Parser
 from nanoground.rewards.calls import TRL_HINT, Given, Reward, call_all
 from nanoground.rewards.judge import Judge, add_judge_flags
 from nanoground.rewards.reward_model import RewardModel

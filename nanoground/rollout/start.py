@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from nanoground.errors import UserError
-from nanoground.flags import Args
 from nanoground.model.policy import Policy
+from nanoground.parser import Args
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.rollout.vllm_engine import VllmEngine, architectures, cache_bytes

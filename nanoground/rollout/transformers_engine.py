@@ -10,13 +10,13 @@ import transformers as hf
 from torch import Tensor
 
 from nanoground.data.rows import batched
-from nanoground.flags import Args
 from nanoground.model.devices import upload
 from nanoground.model.families.base import refusing
 from nanoground.model.logprobs import LOGITS_PER_CHUNK, run_decoder, sampled_as_text, split, stock_batch
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.saving import stock_weights
+from nanoground.parser import Args
 from nanoground.rollout.cache import Cache, Leaves, Trunks
 from nanoground.rollout.drafts import START, Drafter
 from nanoground.rollout.engine import Engine

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from nanoground.files import cache_folder
-from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.samples import LOOP, Prompt, Sample, Sampling
 from nanoground.model.saving import save_config, stock_weights
+from nanoground.parser import Args
 from nanoground.rollout.engine import Engine, check_prompt
+from nanoground.writing import cache_folder
 
 WORKING_MEMORY = 2e9  # bytes of vLLM's share, for its activations and CUDA graphs
 

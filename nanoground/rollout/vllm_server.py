@@ -14,10 +14,10 @@ from typing import Any
 
 from nanoground.data.images import data_url
 from nanoground.errors import UserError
-from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.saving import save_model
+from nanoground.parser import Args
 from nanoground.rewards.endpoints import CallFailed, named_failures, openai_client
 from nanoground.rollout.engine import Engine, check_prompt
 from nanoground.rollout.vllm_engine import sampling_parameters

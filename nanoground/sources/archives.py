@@ -15,7 +15,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from nanoground.errors import UserError, warn
-from nanoground.files import locked
+from nanoground.writing import locked
 
 _REST = "rest-of-archive"
 

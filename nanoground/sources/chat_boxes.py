@@ -12,7 +12,7 @@ from nanoground.data.chats import REASONING, image_paths, text_of, text_part
 from nanoground.data.examples import Tally, has_hint
 from nanoground.data.targets import WrongScale, four_numbers, has_area, to_number
 from nanoground.errors import UserError
-from nanoground.files import excerpt
+from nanoground.reading import excerpt
 from nanoground.sources.frames import Frame, frame_of, stated_size
 from nanoground.sources.notations import BARE_BOX, FOUR, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
 from nanoground.sources.tables import parsed

@@ -8,7 +8,7 @@ from typing import Any
 from nanoground.data.chats import REASONING, role_named, text_part
 from nanoground.data.layouts import ANSWER_COLUMNS, CHAT_COLUMNS, QUESTION_COLUMNS
 from nanoground.errors import UserError
-from nanoground.files import excerpt, parse_json
+from nanoground.reading import excerpt, parse_json
 from nanoground.sources.tables import parsed
 
 _TEXT_KINDS = (None, "text", "input_text", "output_text")

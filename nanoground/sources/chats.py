@@ -14,7 +14,7 @@ from nanoground.data.rows import column_type, to_id
 from nanoground.data.splits import SPLIT_NAMES
 from nanoground.data.targets import WrongScale
 from nanoground.errors import UserError
-from nanoground.files import check_unicode, excerpt
+from nanoground.reading import check_unicode, excerpt
 from nanoground.sources import tables
 from nanoground.sources.chat_boxes import BoxReader
 from nanoground.sources.chat_layouts import place_images, take_chat

@@ -11,7 +11,7 @@ from nanoground.data.rows import to_id
 from nanoground.data.splits import HELD_OUT, OWN_SPLITS, split_named
 from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
-from nanoground.files import excerpt, read_json
+from nanoground.reading import excerpt, read_json
 from nanoground.sources.detection import Annotation, Photo, is_true
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
 from nanoground.sources.photo_index import PhotoIndex, files_under

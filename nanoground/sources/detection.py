@@ -19,9 +19,9 @@ from nanoground.data.paths import MOVED, common_tail, is_stale, path_parts, rela
 from nanoground.data.splits import HELD_OUT, Splitter
 from nanoground.data.targets import Box, has_area
 from nanoground.errors import UserError
-from nanoground.files import write_json
 from nanoground.sources.class_names import wanted_classes
 from nanoground.sources.frames import frame_of
+from nanoground.writing import write_json
 
 UNLABELLED = "photo that nobody labelled; --unlabelled_as_background says that such photos show nothing"
 NEGATIVES = 0.5

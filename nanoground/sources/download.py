@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from nanoground.errors import UserError
-from nanoground.files import locked
+from nanoground.writing import locked
 
 ATTEMPTS = 5  # in a row that bring no new byte
 RETRY_SECONDS = 2.0

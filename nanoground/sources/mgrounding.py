@@ -11,11 +11,12 @@ from nanoground.data.fingerprints import stable_hash
 from nanoground.data.splits import EXCLUDED
 from nanoground.data.targets import format_target
 from nanoground.errors import UserError
-from nanoground.files import cache_folder, read_records
+from nanoground.reading import read_records
 from nanoground.sources import turns
 from nanoground.sources.archives import find_folder, seven_zip, unpack
 from nanoground.sources.download import HubRepo, is_hub_name
 from nanoground.sources.turns import Unreadable
+from nanoground.writing import cache_folder
 
 HUB_NAME = "Michael4933/MGrounding-630k"
 MANIFEST = "MGrounding-630k.json"

@@ -10,7 +10,7 @@ from nanoground.data.examples import Example, Tally, naming
 from nanoground.data.paths import MOVED, ImageFinder
 from nanoground.data.targets import OVERSHOOT, Box, four_numbers, has_area
 from nanoground.errors import UserError
-from nanoground.files import data_name, excerpt, read_records
+from nanoground.reading import data_name, excerpt, read_records
 from nanoground.sources import turns
 from nanoground.sources.archives import unpack
 from nanoground.sources.download import HubRepo, is_hub_name

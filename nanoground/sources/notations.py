@@ -8,7 +8,7 @@ from typing import Any
 
 from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
-from nanoground.files import excerpt
+from nanoground.reading import excerpt
 
 Y_FIRST = "box_2d"  # Gemini's and Gemma's key: y1, x1, y2, x2 in 0-1000
 _KEYS = dict.fromkeys(("bbox", "bbox_2d", "box", "bounding_box", "position"), "bbox") | {Y_FIRST: Y_FIRST}

@@ -14,7 +14,7 @@ from nanoground.data.examples import Example, Tally
 from nanoground.data.splits import SPLIT_NAMES
 from nanoground.data.targets import check_target
 from nanoground.errors import UserError
-from nanoground.files import check_unicode, excerpt
+from nanoground.reading import check_unicode, excerpt
 from nanoground.sources import tables
 
 _USUAL_NAMES = {

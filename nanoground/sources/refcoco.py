@@ -15,7 +15,7 @@ from nanoground.data.fingerprints import coco_id
 from nanoground.data.images import image_size
 from nanoground.data.targets import Box, four_numbers, has_area
 from nanoground.errors import UserError, warn
-from nanoground.files import data_name, excerpt, parse_json
+from nanoground.reading import data_name, excerpt, parse_json
 from nanoground.sources import tables
 from nanoground.sources.archives import unpack
 from nanoground.sources.download import download

@@ -26,7 +26,7 @@ from nanoground.data.layouts import images_flag
 from nanoground.data.paths import MOVED, ImageFinder, find_image
 from nanoground.data.splits import SPLIT_NAMES
 from nanoground.errors import UserError, require
-from nanoground.files import check_column_names, check_unicode, excerpt, is_parquet, open_text, read_table
+from nanoground.reading import check_column_names, check_unicode, excerpt, is_parquet, open_text, read_table
 from nanoground.sources.download import brief, is_hub_name
 
 Table = Any  # a `datasets.Dataset`, or the path of a file

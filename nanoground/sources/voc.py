@@ -14,7 +14,7 @@ from nanoground.data.paths import path_parts
 from nanoground.data.splits import OWN_SPLITS, SPLIT_NAMES, split_named
 from nanoground.data.targets import to_number
 from nanoground.errors import UserError, require
-from nanoground.files import read_lines
+from nanoground.reading import read_lines
 from nanoground.sources.detection import Annotation, Photo, is_true, photo_ids
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
 from nanoground.sources.photo_index import PhotoIndex, files_under

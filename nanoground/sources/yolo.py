@@ -14,7 +14,7 @@ from nanoground.data.paths import MOVED, ImageFinder, ignoring_case
 from nanoground.data.splits import split_named
 from nanoground.data.targets import is_far_outside, to_number
 from nanoground.errors import UserError
-from nanoground.files import excerpt, read_lines
+from nanoground.reading import excerpt, read_lines
 from nanoground.sources.detection import Annotation, Photo, photo_ids
 from nanoground.sources.photo_index import files_under
 from nanoground.sources.yolo_config import Config, read_config

@@ -9,7 +9,7 @@ from typing import Any
 from nanoground.data.examples import Tally
 from nanoground.data.splits import OWN_SPLITS, SPLIT_NAMES, split_named
 from nanoground.errors import UserError, require
-from nanoground.files import check_unicode, excerpt, open_text, read_lines
+from nanoground.reading import check_unicode, excerpt, open_text, read_lines
 from nanoground.sources.photo_index import files_under
 
 _YAML = (".yaml", ".yml")

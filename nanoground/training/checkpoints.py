@@ -17,11 +17,12 @@ from safetensors.torch import load_file, save_file
 from torch.optim import Optimizer
 
 from nanoground.errors import UserError, warn
-from nanoground.files import checked_write, sha256
 from nanoground.model.distributed import World, distribute_like, full_tensor, local_shard
 from nanoground.model.saving import collect, save_model, write_tensors
 from nanoground.model.settings import NewerFormat, read_versioned, write_versioned
 from nanoground.model.trainable import TrainablePolicy
+from nanoground.reading import sha256
+from nanoground.writing import checked_write
 
 STATE, MOMENTS = "state.json", "optimizer.safetensors"
 CARD = "README.md"  # the user's to edit, so it has no checksum

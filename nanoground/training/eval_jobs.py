@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from nanoground.errors import UserError, warn
-from nanoground.flags import Args, Parser, add_model_flags, add_rollout_flags, as_words
+from nanoground.flags import add_model_flags, add_rollout_flags
+from nanoground.parser import Args, Parser, as_words
 from nanoground.rewards.weighted import add_reward_flags
 from nanoground.utils import STAGES
 

@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from nanoground.errors import UserError, require, warn
-from nanoground.flags import Args
 from nanoground.model.samples import Sample
+from nanoground.parser import Args
 from nanoground.redact import without_secrets
 from nanoground.rewards.weighted import Rewards
 from nanoground.training.curves import deciding_key, plot_curves

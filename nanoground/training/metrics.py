@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoground.files import replacing
 from nanoground.model.distributed import World
 from nanoground.model.samples import Sample
 from nanoground.rewards.weighted import Rewards
 from nanoground.utils import parse_boxes
+from nanoground.writing import replacing
 
 Line = dict[str, Any]
 METRICS = "metrics.jsonl"

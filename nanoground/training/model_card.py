@@ -6,9 +6,9 @@ import shlex
 from pathlib import Path
 
 from nanoground.data.wording import SLOT, Wording
-from nanoground.flags import as_words
 from nanoground.model.policy import Policy
 from nanoground.model.settings import read_versioned
+from nanoground.parser import as_words
 from nanoground.training.checkpoints import CARD
 from nanoground.training.metrics import METRICS, read_metrics
 from nanoground.training.run_folder import RECORD

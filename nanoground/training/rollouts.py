@@ -9,10 +9,10 @@ from typing import Any
 
 from nanoground.evaluation.grading import read_targets
 from nanoground.evaluation.page import build_page, cut, drawable, question_of, thumbnail
-from nanoground.files import replacing
 from nanoground.model.samples import Sample
 from nanoground.rewards.weighted import Rewards
 from nanoground.utils import parse_boxes
+from nanoground.writing import replacing
 
 PAGE_BYTES = 5_000_000
 CORNERS = ("minX", "minY", "maxX", "maxY")  # wandb's names

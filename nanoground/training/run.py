@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from nanoground.data.rows import data_hashes, read_rows
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.errors import UserError
-from nanoground.files import checked_write, locked, sha256
-from nanoground.flags import Args, check_flags
 from nanoground.model.distributed import World, local_shard
 from nanoground.model.memory import naming_out_of_memory, plan_memory
 from nanoground.model.saving import save_model
 from nanoground.model.trainable import TrainablePolicy
+from nanoground.parser import Args, check_flags
+from nanoground.reading import sha256
 from nanoground.rewards.trl_arguments import Progress
 from nanoground.rewards.weighted import Rewards
 from nanoground.rollout.engine import Engine
@@ -31,6 +31,7 @@ from nanoground.training.metrics import Meter
 from nanoground.training.model_card import write_card
 from nanoground.training.optimization import NonFiniteGuard
 from nanoground.training.validation import Validation
+from nanoground.writing import checked_write, locked
 
 
 class Run(ExitStack):

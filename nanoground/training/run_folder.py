@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nanoground.errors import UserError, warn
-from nanoground.flags import Args
 from nanoground.model.settings import read_versioned, write_versioned
+from nanoground.parser import Args
 from nanoground.redact import MASK, without_secrets
 from nanoground.training.checkpoints import NOTHING_DELETED, PARTIAL, STATE, find_damage, latest_complete
 from nanoground.training.metrics import METRICS, read_metrics

@@ -14,8 +14,8 @@ from nanoground.data.rows import Row, Rows
 from nanoground.data.transform_rules import boxes_in, image_of
 from nanoground.data.transforms import Transforms, move_boxes
 from nanoground.errors import UserError, warn
-from nanoground.flags import Args
 from nanoground.model.policy import Policy
+from nanoground.parser import Args
 
 SMALLEST_BATCH, MOST_EPOCHS = 8, 30
 EVALUATIONS, LEAST_EVAL_STEPS = 10, 20  # in a short run

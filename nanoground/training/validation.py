@@ -26,9 +26,9 @@ from nanoground.errors import UserError, warn
 from nanoground.evaluation.grading import score
 from nanoground.evaluation.inference import generate_answers
 from nanoground.evaluation.scores import DETECTION_METRICS
-from nanoground.flags import Args
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
+from nanoground.parser import Args
 from nanoground.rewards.weighted import Rewards
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.start import start_engine

@@ -8,7 +8,7 @@ import pytest
 
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
-from nanoground.flags import Parser
+from nanoground.parser import Parser
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from tests.stages.test_utils import A, B, answer
 

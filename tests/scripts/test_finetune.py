@@ -15,7 +15,7 @@ from PIL import Image
 
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
-from nanoground.flags import check_flags
+from nanoground.parser import check_flags
 from scripts import finetune
 from tests.data_helpers import write
 from tests.train_helpers import LFM2, ROOT, metrics

@@ -15,7 +15,7 @@ import grpo
 import prepare_data
 import prepare_evals
 import sft
-from nanoground.flags import check_flags
+from nanoground.parser import check_flags
 from scripts import ready
 
 ROOT = Path(__file__).parents[2]

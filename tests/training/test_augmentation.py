@@ -10,8 +10,8 @@ import sft
 from nanoground.data.targets import format_target
 from nanoground.data.transforms import View
 from nanoground.errors import UserError
-from nanoground.flags import check_flags
 from nanoground.model.tree import number_features
+from nanoground.parser import check_flags
 from nanoground.rewards.weighted import Rewards
 from nanoground.training import log
 from nanoground.training.loader import DataOrder, Loader

@@ -16,8 +16,8 @@ import grpo
 import prepare_data
 import sft
 from nanoground.errors import UserError
-from nanoground.flags import check_flags
 from nanoground.model.saving import save_model
+from nanoground.parser import check_flags
 from nanoground.training.eval_jobs import SlurmJob, Worker, evaluate_flags, worker_devices
 from nanoground.training.validation import EvalQueue
 from tests.train_helpers import make_policy, perturb
@@ -51,7 +51,7 @@ def talkative_model(folder):
 STAND_IN = f"""
 import json, os, sys, time
 sys.path.insert(0, {str(ROOT)!r})
-from nanoground.files import write_json
+from nanoground.writing import write_json
 from nanoground.training.eval_jobs import worker_requests
 
 for weights, folder in worker_requests():
