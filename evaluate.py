@@ -109,10 +109,8 @@ def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -
     try:
         # 2. The model's answers.
         if args.model:
-            model = model or load_model(args)
-            if "max_completion_length" not in args.typed and not model.settings.tile_size:
-                longest = max(len(row.solution) for file in files for row in file.rows)  # no more tokens than this
-                args.max_completion_length = max(args.max_completion_length, longest)
+            longest = max(len(row.solution) for file in files for row in file.rows)  # no more tokens than this
+            model = model or load_model(args, longest)
             for file in files:
                 for row_id, answer in ask(model, file, args, reader):
                     predictions.add_answer(answers, file, row_id, answer)
@@ -166,10 +164,10 @@ def leave_out_trained(files: Sequence[DataFile], model: str) -> None:
             )
 
 
-def load_model(args: Args) -> "Predictor":
+def load_model(args: Args, longest_target: int = 0) -> "Predictor":
     from nanoground.evaluation.inference import Predictor  # imports torch
 
-    return Predictor(args)
+    return Predictor(args, longest_target)
 
 
 def ask(
@@ -182,7 +180,7 @@ def ask(
         print(f"{file.name}: asking {len(absent):,} questions about absent classes (--no-ask_absent does not)")
     # A question in the file's own words cannot be taken apart.
     asking = Asking(rows + absent, model.settings, reader, args.reword and not file.wording.question)
-    file.asked = asking.describe() | {"max_completion_length": args.max_completion_length}
+    file.asked = asking.describe() | {"max_completion_length": model.max_completion_length}
     if as_written := [row for row, wanted in zip(rows, asking.wanted) if not wanted and labels_of(row)]:
         model.settings.warn_of_mismatch(as_written, f"{file.name}, in {len(as_written):,} rows,", args)
 

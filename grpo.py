@@ -166,7 +166,7 @@ def train(args: Args) -> None:
         groups = parameter_groups(policy, args.vision_lr_scale, args.weight_decay)
         adamw = torch.optim.AdamW(groups, betas=(args.adam_beta1, args.adam_beta2), fused=True)
         optimizer = run.restore(policy, adamw, accelerator)  # with --resume, from the newest checkpoint
-        engine = start_engine(policy, args)  # vLLM, in this process; --rollout can choose a server or transformers
+        engine = start_engine(policy, args, args.max_completion_length)  # vLLM, unless --rollout says otherwise
         loader = run.begin(engine)
         G = args.num_generations
         sampling = Sampling(

@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # 3. The other files; summary.json last.
     counts = replace(detector.counts, photos=done, boxes=boxes)
-    notes = describe(counts, other_files, args.lenient, args.max_completion_length)
+    notes = describe(counts, other_files, args.lenient, detector.predictor.max_completion_length)
     notes += [f"The run was stopped after {done:,} of {len(photos):,} photos."] if stopped else []
     for text in notes:
         warn(text)

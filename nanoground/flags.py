@@ -65,8 +65,8 @@ def add_model_flags(parser: Parser) -> None:
     _, more = parser.group("compute")
     more("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto",
          help="of the arithmetic; trained weights stay fp32. auto: bf16 on a GPU that has it, else fp16; fp32 on a CPU")
-    more("--max_tokens_per_batch", type=COUNT, default=2048,
-         help="tokens in a micro-batch; changes only memory and speed. Unset, a trainer on a GPU takes as many as fit")
+    more("--max_tokens_per_batch", type=COUNT,
+         help="tokens in a micro-batch; changes only memory and speed. Unset: 2,048, or as many as fit a trainer")
     more("--max_prompt_length", type=COUNT, default=8192, help="longer prompts are dropped and counted, never cut")
     more("--logprob_path", choices=("tree", "plain"), default="tree", help="the token tree, or padded rows")
     more("--dataloader_num_workers", type=NATURAL, help="processes that prepare images (default: 4 on a GPU, else 1)")

@@ -69,7 +69,7 @@ def agreements(args: Args) -> list[Check]:
     on_gpu = policy.world.device.type == "cuda"
     if on_gpu and find_spec("vllm") and args.rollout in ("auto", "vllm") and not policy.source.quantized:
         args.rollout, args.vllm_sleep = "vllm", True
-    engine, exact = start_engine(policy, args), policy.dtype == torch.float32
+    engine, exact = start_engine(policy, args, args.max_completion_length), policy.dtype == torch.float32
     limit = 1e-3 if exact else args.max_logprob_gap
     sampling = Sampling(min(32, args.max_completion_length), n=2, temperature=1.0)
 

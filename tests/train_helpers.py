@@ -76,7 +76,8 @@ def make_policy(model=LFM2, *flags, rows=None):
 
 
 def make_engine(policy, *flags):
-    return start_engine(policy, parse(policy.args.model, *flags))
+    args = parse(policy.args.model, *flags)
+    return start_engine(policy, args, args.max_completion_length or 256)
 
 
 def encode(policy, rows):

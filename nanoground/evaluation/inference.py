@@ -34,6 +34,7 @@ from nanoground.rollout.engine import Engine, check_engine, logprob_gap
 from nanoground.rollout.openai_engine import OpenAIEngine
 from nanoground.rollout.start import start_engine
 
+ROOM_TO_THINK = 2048  # tokens, for a thinking model that has no stored length
 CHUNK_PROMPTS, CHUNK_PIXELS = 128, 40_000_000  # a pixel is held in up to 10 bytes, and a worker is two chunks ahead
 CHECKED_ROWS, CHECKED_TOKENS = 8, 64  # on which the engine is compared with the model: enough to reach the digits
 
@@ -163,11 +164,11 @@ def _answers(
                 yield errors[0] if errors else join(own, reader) if ask.tile else result
 
 
-def generate_answers(engine: Engine, rows: Sequence[Row], args: Args) -> tuple[list[str], int]:
+def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags) -> tuple[list[str], int]:
     """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
-    world, limit = engine.policy.world, args.max_completion_length
+    world = engine.policy.world
     numbers = range(world.rank, len(rows), world.size)
-    own = dict(zip(numbers, _answers(engine, rows, numbers, limit, AnswerReader(Tags.of(args), False)), strict=True))
+    own = dict(zip(numbers, _answers(engine, rows, numbers, limit, AnswerReader(tags, False)), strict=True))
     by_row = dict(world.gather([(i, one) for i, one in own.items() if isinstance(one, Completion)]))
     if (cut := sum(text.truncated and not text.looped for text in by_row.values())) and world.is_main:
         warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {limit}")
@@ -177,13 +178,20 @@ def generate_answers(engine: Engine, rows: Sequence[Row], args: Args) -> tuple[l
 class Predictor:
     """A model, loaded for evaluation."""
 
-    def __init__(self, args: Args):
+    def __init__(self, args: Args, longest_target: int = 0):
+        """`longest_target` is the most tokens that a right answer can have, where the answers are known."""
         self.reader, self.args = AnswerReader(Tags.of(args), args.lenient), args
         native = ModelSource(args.model, args.seed).family.native_prompt()
-        if args.native_prompt is None and not args.box_format and not Settings.of(args, native=native).tuned:
-            args.native_prompt = bool(native)
-        self.policy = load_policy(args, World())
-        self.settings = self.policy.settings
+        settings = Settings.of(args, native=native)
+        if native and args.native_prompt is None and not args.box_format and not settings.tuned:
+            settings = replace(settings, native_prompt=True, box_format=native.box_format)
+        self.policy = load_policy(args, World(), settings)
+        self.settings = settings
+        thinks = self.policy.encoder.template.thinks and not settings.tuned
+        room = ROOM_TO_THINK if thinks else settings.max_completion_length
+        if not settings.tile_size:
+            room = max(room, longest_target)
+        self.max_completion_length: int = args.max_completion_length or room
         self.engine: Engine | None = None
 
     def adopt(self, engine: Engine | None) -> None:
@@ -203,19 +211,23 @@ class Predictor:
 
     def _started(self, rows: Sequence[Row]) -> Engine:
         if self.engine is None:
-            self.engine = OpenAIEngine(self.policy) if self.args.server_url else start_engine(self.policy, self.args)
+            self.engine = (
+                OpenAIEngine(self.policy)
+                if self.args.server_url
+                else start_engine(self.policy, self.args, self.max_completion_length)
+            )
             self._check(self.engine, rows)
         return self.engine
 
     def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Completion | UserError]:
-        limit = self.args.max_completion_length
+        limit = self.max_completion_length
         return _answers(self._started(rows), rows, range(len(rows)), limit, self.reader, upside_down)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
         asks = next(_chunks(self.policy, rows, range(len(rows))[:CHECKED_ROWS], self.settings.tile_size), [])
         chunk = _Prompts(rows, self.policy.encoder)[asks[:CHECKED_ROWS]]
         prompts = [one for one in chunk.values() if isinstance(one, Prompt)]
-        samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.args.max_completion_length)))
+        samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.max_completion_length)))
         if not self.args.server_url:
             check_engine(self.policy, samples, self.args.max_logprob_gap)
         elif (gap := logprob_gap(self.policy, samples)) > self.args.max_logprob_gap:

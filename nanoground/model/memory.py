@@ -102,7 +102,7 @@ def plan_memory(policy: TrainablePolicy, rows: Sequence[Row], completion_tokens:
     """
     args, world = policy.args, policy.world
     sizes, room = estimate(policy, engine_bytes), capacity(world)
-    if world.device.type == "cuda" and "max_tokens_per_batch" not in args.typed:
+    if world.device.type == "cuda" and args.max_tokens_per_batch is None:
         policy.token_budget = max(policy.token_budget, sizes.budget(room))
         world.print(f"micro-batches of {policy.token_budget:,} tokens (--max_tokens_per_batch)")
     if not world.is_main:

@@ -22,7 +22,7 @@ from nanoground.parser import Args
 if TYPE_CHECKING:
     from nanoground.model.lora import Adapters
 
-ROOM_TO_THINK = 2048  # tokens, for a thinking model that has no stored length
+DEFAULT_TOKEN_BUDGET = 2048  # tokens in a micro-batch, where nothing says how many fit
 
 
 class Policy(nn.Module):
@@ -40,7 +40,7 @@ class Policy(nn.Module):
             raise UserError(f"--image_splitting does not apply to {self.family.config.model_type}")
         self.family.configure(settings.image_splitting, args.min_image_tokens, args.max_image_tokens)
         self.on_tree = self.family.on_tree and args.logprob_path == "tree"
-        self.token_budget: int = args.max_tokens_per_batch
+        self.token_budget: int = args.max_tokens_per_batch or DEFAULT_TOKEN_BUDGET
         self.dtype = compute_dtype(args.precision, world.device)
         self.model = self.load_base(torch.float32 if in_fp32 else self.dtype)
         stop_ids = self.model.generation_config.eos_token_id
@@ -92,13 +92,11 @@ class Policy(nn.Module):
         return (4 if self.world.device.type == "cuda" else 1) if asked is None else asked
 
 
-def load_policy(args: Args, world: World) -> Policy:
-    """--model, to answer with."""
+def load_policy(args: Args, world: World, settings: Settings | None = None) -> Policy:
+    """Loads --model for inference. Without `settings`, it takes the checkpoint's own and the flags."""
     source = ModelSource(args.model, args.seed)
-    policy = Policy(args, world, source, Settings.of(args, native=source.family.native_prompt()))
-    thinks = policy.encoder.template.thinks and not policy.settings.tuned
-    room = ROOM_TO_THINK if thinks else policy.settings.max_completion_length
-    args.max_completion_length = args.max_completion_length or room
+    settings = settings or Settings.of(args, native=source.family.native_prompt())
+    policy = Policy(args, world, source, settings)
     if source.adapter:
         require("peft", "LoRA")
         from nanoground.model.lora import Adapters

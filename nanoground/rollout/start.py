@@ -18,8 +18,6 @@ from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.rollout.vllm_engine import VllmEngine, architectures, cache_bytes
 from nanoground.rollout.vllm_server import ServerEngine
 
-ENGINES = {"vllm": VllmEngine, "vllm-server": ServerEngine, "transformers": TransformersEngine}
-
 
 def _gpu_unfit_for_vllm(policy: Policy, memory_share: float) -> str | None:
     if "+" not in metadata.version("vllm") and not str(torch.version.cuda).startswith("13"):
@@ -55,7 +53,7 @@ def _choose(policy: Policy, memory_share: float) -> tuple[str, str]:
     return "vllm", "it is installed and runs on this device"
 
 
-def start_engine(policy: Policy, args: Args) -> Engine:
+def start_engine(policy: Policy, args: Args, max_completion_length: int) -> Engine:
     share, auto = args.vllm_gpu_memory_utilization, args.rollout == "auto"
     if args.rollout == "vllm" and (unsupported := _vllm_unsupported_reason(policy, share)):
         raise UserError(f"--rollout vllm: {unsupported}. Use --rollout transformers")
@@ -65,7 +63,9 @@ def start_engine(policy: Policy, args: Args) -> Engine:
         if args.vllm_sleep and (name != "vllm" or policy.world.device.type != "cuda"):
             raise UserError("--vllm_sleep needs vLLM on a GPU" + f" ({reason})" * (auto and name != "vllm"))
         policy.world.print(f"rollouts: {name} ({reason})")
-        return ENGINES[name](policy, args)
+        if name == "vllm":
+            return VllmEngine(policy, args, max_completion_length)
+        return ServerEngine(policy, args) if name == "vllm-server" else TransformersEngine(policy, args)
     except Exception as error:
         # Of several processes, the others may be waiting inside vLLM for this one.
         if not auto or name != "vllm" or args.vllm_sleep or policy.world.size > 1:

@@ -95,7 +95,7 @@ def _config_folder(policy: Policy) -> Path:
 class VllmEngine(Engine):
     slow_to_start = True
 
-    def __init__(self, policy: Policy, args: Args):
+    def __init__(self, policy: Policy, args: Args, max_completion_length: int):
         super().__init__(policy)
         self.args, world = args, policy.world
         self.on_cpu = world.device.type == "cpu"
@@ -126,7 +126,7 @@ class VllmEngine(Engine):
             load_format="dummy",
             dtype=policy.dtype,
             seed=policy.args.seed,
-            max_model_len=min(longest, policy.args.max_prompt_length + args.max_completion_length),
+            max_model_len=min(longest, policy.args.max_prompt_length + max_completion_length),
             max_num_seqs=args.rollout_batch_size,
             enable_prefix_caching=True,
             logprobs_mode="raw_logprobs",

@@ -58,7 +58,7 @@ class Validation:
         if args.eval_mode != "sync":
             world.on_main(self._choose_runner)
         elif sets and self.owns_engine:  # now, so that an engine which cannot start costs no training
-            self.engine = start_engine(policy, args)
+            self.engine = start_engine(policy, args, args.max_completion_length)
             self.engine.sleep()
             self.held_bytes = self.engine.held_bytes + rewards.load_models()
 
@@ -106,7 +106,9 @@ class Validation:
             self.engine.load_weights(self.policy)
         line: Line = {}
         for stem, rows in self.sets.items():
-            completions, dropped = generate_answers(self.engine, rows, self.policy.args)
+            completions, dropped = generate_answers(
+                self.engine, rows, self.policy.args.max_completion_length, self.rewards.tags
+            )
             scores = self.policy.world.on_main(lambda: score(rows, completions, self.rewards))  # noqa: B023
             line |= {f"eval/{stem}/{name}": value for name, value in (scores | {"dropped": dropped}).items()}
         self.queue.results[step] = line

@@ -115,7 +115,7 @@ def label(work: Work, _: Path) -> dict[str, Any]:
         return engine.generate([prompt], Sampling(length, temperature=1.0))[0].ids
 
     ways: dict[str, Any] = {"ours": partial(through, TransformersEngine(policy, args)), "stock generate": generate}
-    ways |= {"vLLM": partial(through, VllmEngine(policy, args))} if work.vllm else {}
+    ways |= {"vLLM": partial(through, VllmEngine(policy, args, work.length))} if work.vllm else {}
     results: dict[str, Any] = {name: [] for name in ways}
     for pair in batched(list[Any](policy.encoder.encode_all(read_rows(work.data))), 2):
         for name, way in ways.items():

@@ -26,6 +26,7 @@ from nanoground.data.chats import text_of
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.evaluation import inference
+from nanoground.rewards.text import Tags
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.training.checkpoints import find_damage
 from tests.train_helpers import LFM2, QWEN, QWEN3, encode, make_engine, make_policy, photo, row, rows_file, train
@@ -358,7 +359,7 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
     policy = make_policy(LFM2, *flags, rows=rows)
     other = row("1", rows[0].images[0], "What is this?", answer="A flag")
     answering(lambda prompt: white(prompt) if prompt.row.task else prompt.images[0].path)
-    (tiled, whole), _ = inference.generate_answers(make_engine(policy), [*rows, other], policy.args)
+    (tiled, whole), _ = inference.generate_answers(make_engine(policy), [*rows, other], 256, Tags.of(policy.args))
     assert same([list(np.array([300, 200] * 2) * item["bbox"]) for item in json.loads(tiled)], boxes)
     assert whole == other.images[0]
 
