@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 
 from nanoground.data.fingerprints import FINGERPRINT, copies, every_view, fingerprint, in_threads, unread
 from nanoground.data.rows import Row, Rows, batched
-from nanoground.errors import UserError, warn
+from nanoground.errors import UserError, require, warn
 from nanoground.reading import sha256
 
 FILE = "trained_photos.npy"
@@ -59,19 +60,30 @@ def _of_rows(rows: Sequence[Row]) -> np.ndarray:
     return np.frombuffer(b"".join(entries), FINGERPRINT)
 
 
+class Overlap(NamedTuple):
+    """Rows that are to be scored, sorted by what a model's record says of their photos."""
+
+    held_out: list[Row]  # to be scored
+    trained: list[Row]  # left out, since a photo of theirs is proven to be trained on
+    lookalikes: list[Row]  # those of `held_out` with a photo that resembles a trained one, without proof
+
+
 class TrainedPhotos:
-    def __init__(self) -> None:
-        self.photos = np.zeros(0, FINGERPRINT)
+    """The fingerprints of the photos that a model has trained on."""
+
+    def __init__(self, photos: np.ndarray | None = None) -> None:
+        self.photos = np.zeros(0, FINGERPRINT) if photos is None else photos
 
     @classmethod
-    def load(cls, model: str | Path) -> "TrainedPhotos":
-        """Empty for a model that has no record."""
+    def load(cls, model: str | Path, training_rows: Sequence[Row] = ()) -> "TrainedPhotos":
+        """Returns the model's record, if it has one, with the photos of the rows that it is about to train on."""
         record = cls()
         if path := model_file(str(model), FILE):
             try:
-                record.photos = np.load(path).astype(FINGERPRINT, casting="no")
+                record = cls(np.load(path).astype(FINGERPRINT, casting="no"))
             except (OSError, ValueError, TypeError, EOFError) as error:
                 raise UserError(f"{path}: damaged ({error}). Without the file, no photo counts as trained on") from None
+        record.add(training_rows)
         return record
 
     def add(self, rows: Sequence[Row]) -> None:
@@ -81,6 +93,24 @@ class TrainedPhotos:
 
     def save(self, folder: str | Path) -> None:
         np.save(Path(folder) / FILE, self.photos)
+
+    def hold_out(self, rows: Sequence[Row], file_name: str, added_rows: Sequence[Row] = ()) -> Overlap:
+        """Sorts a file's rows into those to score and those trained on. Raises if none of `rows` is left to score.
+
+        `added_rows` are questions that evaluation adds to the file. They are sorted too, but cannot stand in for it.
+        """
+        if self.photos["area"].any():
+            require("imagehash", "leaving out copies of the photos that the model trained on", "ImageHash")
+        all_rows = [*rows, *added_rows]
+        seen = self.seen(all_rows)
+        if all(seen[: len(rows)]):
+            raise UserError(
+                f"the model has trained on the photos of all rows of {file_name}, so their score would say nothing "
+                "about new photos. Give held-out rows, or --include_trained."
+            )
+        held_out = [row for row, is_trained in zip(all_rows, seen) if not is_trained]
+        trained = [row for row, is_trained in zip(all_rows, seen) if is_trained]
+        return Overlap(held_out, trained, lookalikes=[])
 
     def seen(self, rows: Sequence[Row]) -> list[bool]:
         """For each row, whether it shows a recorded photo, or a resized, re-saved, mirrored or turned copy of one."""

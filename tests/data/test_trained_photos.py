@@ -18,8 +18,15 @@ def rows_of(*paths):
 
 
 def record_of(rows):
-    (record := TrainedPhotos()).add(rows)
-    return record
+    return TrainedPhotos.load("random:lfm2-vl-tiny", rows)
+
+
+def test_a_file_with_no_held_out_row_is_refused(tmp_path):
+    rows = rows_of(*(detailed(tmp_path / f"{i}.jpg", i) for i in range(3)))
+    record = record_of(rows[:1])
+    assert record.hold_out(rows[:2], "val", added_rows=rows[2:]) == (rows[1:], rows[:1], [])
+    with pytest.raises(UserError, match="all rows of val.* --include_trained"):
+        record.hold_out(rows[:1], "val", added_rows=rows[1:])
 
 
 def test_every_kind_of_copy_is_seen_and_no_other_photo(tmp_path):
