@@ -41,7 +41,17 @@ def reaches(overlap: float, threshold: float) -> float:
 
 def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards, lenient: bool = False) -> list[Graded]:
     """Each row's own metrics. A file's scores are their means. Only the box metrics see clipped or repaired boxes."""
-    tags = rewards.tags
+    graded = _grade_without_rewards(rows, completions, rewards.tags, lenient)
+    rewards = _rewards_for(graded, rewards)
+    if rewards.names:
+        totals, values = rewards(completions, list(rows))
+        for i, one in enumerate(graded):
+            own = {"reward": totals[i]} | {f"reward/{name}": column[i] for name, column in values.items()}
+            one.metrics |= {name: value for name, value in own.items() if value is not None and not math.isnan(value)}
+    return graded
+
+
+def _grade_without_rewards(rows: Sequence[Row], completions: list[str], tags: Tags, lenient: bool) -> list[Graded]:
     reader, classes = AnswerReader(tags, lenient), Classes(rows)
     graded = []
     for row, completion in zip(rows, completions, strict=True):
@@ -54,14 +64,28 @@ def grade(rows: Sequence[Row], completions: list[str], rewards: Rewards, lenient
             picked, right = answer.strip(), tags.read(row.solution).strip()
             metrics["accuracy"] = float(picked == right) if picked in choices else exact_match([picked], [right])[0]
         graded.append(Graded(row, completion, targets, reading, metrics, labels))
-    if all(one.targets is None for one in graded):
-        rewards = rewards.or_else("exact_match")
-    if rewards.names:
-        totals, values = rewards(completions, list(rows))
-        for i, one in enumerate(graded):
-            own = {"reward": totals[i]} | {f"reward/{name}": column[i] for name, column in values.items()}
-            one.metrics |= {name: value for name, value in own.items() if value is not None and not math.isnan(value)}
     return graded
+
+
+def _rewards_for(graded: Sequence[Graded], rewards: Rewards) -> Rewards:
+    """Returns the rewards that score a file. A file with no boxes and no --reward gets `exact_match`."""
+    has_boxes = any(answer.targets is not None for answer in graded)
+    return rewards if has_boxes else rewards.or_else("exact_match")
+
+
+def metric_names(rows: Sequence[Row], rewards: Rewards) -> list[str]:
+    """Returns the names of the metrics that an evaluation of these rows will have. It calls no model and no reward.
+
+    They are the keys of `score` beside "n", and stand at the top of the file's entry in scores.json too. A user's
+    reward is listed even though it may return None for every row, which only calling it would show.
+    """
+    graded = _grade_without_rewards(rows, [""] * len(rows), rewards.tags, lenient=False)
+    names = [name for answer in graded for name in answer.metrics]
+    rewards = _rewards_for(graded, rewards)
+    for reward in rewards.rewards:
+        if reward.reads != "boxes" or any(rewards._applies(reward, row) for row in rows):
+            names += ["reward", f"reward/{reward.name}"]
+    return list(dict.fromkeys(names))
 
 
 def score(rows: Sequence[Row], completions: list[str], rewards: Rewards) -> dict[str, float]:

@@ -48,8 +48,9 @@ class Model:
 @pytest.fixture
 def scores_of(monkeypatch):
     def run(model, *flags, out="out", folder="model"):
-        def load(args):
-            args.max_completion_length = args.max_completion_length or model.settings.max_completion_length
+        def load(args, longest_target):
+            room = max(model.settings.max_completion_length, longest_target)
+            model.max_completion_length = args.max_completion_length or room
             return model
 
         Path(folder).mkdir(exist_ok=True)

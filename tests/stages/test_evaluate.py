@@ -259,12 +259,12 @@ def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
 
 def test_options_are_ranked_in_the_tag_that_the_model_was_trained_with(monkeypatch):
     class Model:
-        settings, stream = Settings(), None
+        settings, stream, max_completion_length = Settings(), None, 4
 
         def option_logprobs(self, rows, options):
             return [[-float(option != "<answer>B</answer>") for option in own] for own in options]
 
-    monkeypatch.setattr(evaluate, "load_model", lambda args: Model())
+    monkeypatch.setattr(evaluate, "load_model", lambda args, longest_target: Model())
     write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])
     evaluate.main([*MODEL, "--data", "test.jsonl", "--output_dir", "out"])
     assert scores_in("out")["test"]["accuracy"] == 1
