@@ -15,8 +15,9 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, groupby
 from typing import Any
 
-Box = Sequence[float]  # x1, y1, x2, y2
-Similarity = Callable[[Box, Box], float]
+Corners = Sequence[float]  # x1, y1, x2, y2
+Box = Corners
+Similarity = Callable[[Corners, Corners], float]
 Labels = bool | Collection[str]  # whether labels must match; in place of True, the names of the classes
 
 # ---- Parsing
@@ -39,7 +40,7 @@ def _bare_array(text: str) -> list | None:
     return value if isinstance(value, list) else None
 
 
-def valid_box(item: Any) -> Box | None:
+def valid_box(item: Any) -> Corners | None:
     """An item's box if it is four finite numbers in 0-1 with x2 > x1 and y2 > y1, else None."""
     box = item.get("bbox") if isinstance(item, dict) else None
     if not isinstance(box, list) or len(box) != 4:
@@ -53,14 +54,14 @@ def valid_box(item: Any) -> Box | None:
 # ---- Two boxes
 
 
-def iou(a: Box, b: Box) -> float:
+def iou(a: Corners, b: Corners) -> float:
     """Intersection over union."""
     overlap = max(0.0, min(a[2], b[2]) - max(a[0], b[0])) * max(0.0, min(a[3], b[3]) - max(a[1], b[1]))
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - overlap
     return overlap / union if overlap > 0 else 0.0
 
 
-def ciou(a: Box, b: Box) -> float:
+def ciou(a: Corners, b: Corners) -> float:
     """Complete IoU (Zheng et al. 2020): IoU, less penalties for distant centres and for another aspect ratio."""
     overlap = iou(a, b)
     distance = math.hypot(a[0] + a[2] - b[0] - b[2], a[1] + a[3] - b[1] - b[3]) / 2
@@ -70,29 +71,55 @@ def ciou(a: Box, b: Box) -> float:
     return overlap - (distance / diagonal) ** 2 - alpha * v
 
 
+def centre_inside(box: Corners, target: Corners) -> float:
+    """Returns 1 if the centre of `box` lies in `target` or on its edge, else 0."""
+    x = round((box[0] + box[2]) / 2, 9)  # without rounding, the centre of 0.1 and 0.2 would lie beyond 0.15
+    y = round((box[1] + box[3]) / 2, 9)
+    return float(target[0] <= x <= target[2] and target[1] <= y <= target[3])
+
+
+def find_class(label: Any, classes: Collection[str]) -> str | None:
+    """Returns the class that a label names, or None. Outer spaces and case do not count.
+
+    An exact spelling wins, so that classes such as "K" and "k" stay apart.
+    """
+    if not isinstance(label, str):
+        return None
+    label = label.strip()
+    if label in classes:
+        return label
+    return next((name for name in classes if name.strip().casefold() == label.casefold()), None)
+
+
 def pair_score(predicted: Any, target: Any, similarity: Similarity = iou, labels: Labels = False) -> float:
-    """How well one predicted item fits one target, in 0-1. An invalid box, or one in another image, scores 0."""
-    a, b = valid_box(predicted), valid_box(target)
-    if a is None or b is None:
+    """Returns how well one predicted item fits one target, in 0-1.
+
+    An invalid box scores 0. So does a box in another image or, where `labels` count, one of another class.
+    """
+    predicted_box = valid_box(predicted)
+    target_box = valid_box(target)
+    if predicted_box is None or target_box is None or not _in_targets_image(predicted, target):
         return 0.0
-    wanted, given = target.get("image_id"), predicted.get("image_id")
-    if wanted is not None and (given != wanted or isinstance(given, bool)):
-        return 0.0
-    if labels and not _same_label(_label(predicted), _label(target), () if labels is True else labels):
-        return 0.0
-    return min(1.0, max(0.0, similarity(a, b)))
+    score = min(1.0, max(0.0, similarity(predicted_box, target_box)))
+    if score and labels:
+        wanted = _label(target)
+        classes = () if labels is True else labels
+        if wanted is None or find_class(predicted.get("label"), [wanted, *classes]) != wanted:
+            return 0.0
+    return score
+
+
+def _in_targets_image(predicted: dict, target: dict) -> bool:
+    """Returns whether the predicted item has the target's `image_id`. A target without one matches any."""
+    if target.get("image_id") is None:
+        return True
+    image_id = predicted.get("image_id")
+    return image_id == target["image_id"] and not isinstance(image_id, bool)  # in Python, True == 1
 
 
 def _label(item: dict) -> str | None:
     label = item.get("label")
     return label.strip() if isinstance(label, str) else None
-
-
-def _same_label(given: str | None, wanted: str | None, classes: Collection[str]) -> bool:
-    """But for case, unless the given label is a class of its own, as k may be beside K."""
-    if given is None or wanted is None:
-        return False
-    return given == wanted or (given.casefold() == wanted.casefold() and given not in classes)
 
 
 # ---- Two answers
@@ -115,6 +142,18 @@ def matched_f1(predicted: list | None, targets: list, similarity: Similarity = i
 
         matched = sum(scores[i][j] for i, j in zip(*linear_sum_assignment(scores, maximize=True)))
     return 2 * matched / (len(predicted) + len(targets))
+
+
+def click(predicted: list | None, targets: list) -> float:
+    """Returns 1 if the centre of the first predicted box lies in a target, else 0. With no target, `[]` scores 1.
+
+    This is how GUI benchmarks score a model that answers with boxes. Labels and the box's size do not count.
+    """
+    if predicted is None:
+        return 0.0
+    if not predicted or not targets:
+        return float(not predicted and not targets)
+    return max(pair_score(predicted[0], target, centre_inside) for target in targets)
 
 
 # ---- Rewards
@@ -145,6 +184,15 @@ def labeled_ciou_f1_reward(completions: Sequence[str], solution: Sequence[str], 
     return [_f1(text, answer, ciou, names or ()) for text, answer, names in rows]
 
 
+def click_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
+    """Returns 1 for each completion whose first box has its centre in a target, else 0."""
+    rewards = []
+    for completion, answer in zip(completions, solution, strict=True):
+        targets = parse_boxes(answer)
+        rewards.append(0.0 if targets is None else click(parse_boxes(completion), targets))
+    return rewards
+
+
 def _f1(text: str, solution: str, similarity: Similarity, classes: Collection[str] | None = None) -> float:
     if (targets := parse_boxes(solution)) is None:
         return 0.0
@@ -157,6 +205,7 @@ BOX_REWARDS: dict[str, Callable[..., list[float]]] = {
     "iou_f1": iou_f1_reward,
     "ciou_f1": ciou_f1_reward,
     "labeled_ciou_f1": labeled_ciou_f1_reward,
+    "click": click_reward,
 }
 
 # ---- LFM2-VL's image tokens

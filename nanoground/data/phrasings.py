@@ -34,6 +34,7 @@ QUESTIONS = (
 )
 
 EVERY_OBJECT = "every object ("
+OWN_WORDS_TASK = "own_words"  # the task of a row whose whole question is a user's text, which also labels its boxes
 
 # box format: (the key of the box, the scale of its numbers)
 _BOX_FORMATS = {

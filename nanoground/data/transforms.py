@@ -28,6 +28,7 @@ from nanoground.errors import UserError
 MAX_CUT, MAX_JITTER, MAX_HUE = 0.7, 0.6, 0.1
 MIN_VISIBLE = 0.5  # of a box's area, for it to stay
 MIN_IN_TILE = 0.25  # of a box's area or the tile's. Pieces are taught too, as evaluation joins them across the seams
+TILE_OVERLAP = 0.2  # the least share of their side by which the tiles overlap that cover a photo for inference
 ON_AN_OBJECT = 0.5  # the share of tiles that are placed on one. The others lie anywhere, and may be empty
 
 Bbox = Sequence[float]

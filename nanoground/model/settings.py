@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from nanoground.data.box_formats import BoxFormat
+from nanoground.data.chats import text_of
 from nanoground.data.classes import declared_classes, target_labels
 from nanoground.data.rows import Row, Rows
 from nanoground.data.trained_photos import model_file
@@ -88,6 +90,17 @@ class Settings:
     @property
     def wording(self) -> Wording:
         return Wording(**{one.name: vars(self)[one.name] for one in fields(Wording)})
+
+    def question_row(self, row_id: str, images: Sequence[str], query: str) -> Row:
+        """Returns a row that asks this model for `query` on these images, in the wording that it was taught."""
+        return self.wording.row(row_id, images, query)
+
+    def prompt_text(self, row: Row) -> str:
+        """Returns a row's last question as the model reads it: in any native prompt, and in its box format."""
+        messages = self.native.reword(row) if self.native and self.native_prompt else row.messages
+        sizes = [(1000, 1000)] * len(row.images)  # no photo is opened; only a box inside a question needs its size
+        (question,) = BoxFormat(self.box_format, self.box_decimals).to_model(messages[-2:-1], sizes)
+        return text_of(question)
 
     def warn_of_mismatch(self, rows: Sequence[Row], name: str, args: Args) -> None:
         """A model that is asked otherwise than it was taught can get every answer wrong."""

@@ -104,6 +104,37 @@ def test_classes_that_differ_only_in_case_stay_apart():
     assert utils.labeled_ciou_f1_reward([right, swapped], [right] * 2) == [1, 0]
 
 
+def test_a_label_names_the_class_of_its_own_spelling_or_else_the_first_of_another_case():
+    classes = ["Straße", "K", "k", "red Car", "Red car"]
+    labels = ["STRASSE", " k ", "K", "RED CAR", "Red car", "red", 7, None]
+    expected = ["Straße", "k", "K", "red Car", "Red car", None, None, None]
+    assert [utils.find_class(label, classes) for label in labels] == expected
+
+
+@pytest.mark.parametrize(
+    ("completion", "solution", "expected"),
+    [
+        (answer([0.2, 0.3, 0.21, 0.31], label="any words"), answer(A), 1),
+        (answer([0, 0, 0.7, 1]), answer(A), 1),
+        (answer([0.1, 0.1, 0.2, 0.2]), answer([0.05, 0.05, 0.15, 0.15]), 1),  # on the corner
+        (answer([0.3, 0.2, 0.52, 0.6]), answer(A), 0),  # it overlaps, but its centre is right of the target
+        (answer([0.1, 0.5, 0.4, 0.72]), answer(A), 0),
+        (answer(A, B), answer(A), 1),
+        (answer(B, A), answer(A), 0),
+        (answer([0.4, 0.6, 0.1, 0.2], A), answer(A), 0),
+        (answer(A, image_id=0), answer(A, image_id=1), 0),
+        (answer(B), answer(A, B), 1),
+        (answer([0, 0.8, 0.1, 0.9]), answer(A, B), 0),
+        ("[]", answer(A), 0),
+        ("[]", "[]", 1),
+        (answer(A), "[]", 0),
+        ("nothing", "[]", 0),
+    ],
+)
+def test_a_click_is_the_centre_of_the_first_box(completion, solution, expected):
+    assert one(utils.BOX_REWARDS["click"], completion, solution) == expected
+
+
 @seeded
 @given(st.lists(boxes, min_size=1, max_size=4), st.lists(boxes, min_size=1, max_size=4))
 def test_the_matching_is_the_best_of_all(predicted, targets):
