@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers as hf
 
+import evaluate
 from nanoground.data.images import load_image
 from nanoground.data.wording import Wording
-from nanoground.model.distributed import World
-from nanoground.model.policy import ROOM_TO_THINK, load_policy
+from nanoground.evaluation.inference import ROOM_TO_THINK, Predictor
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample, Sampling
 from nanoground.model.saving import save_model
@@ -26,7 +26,6 @@ from tests.train_helpers import (
     make_engine,
     make_policy,
     mixed_rows,
-    parse,
     perturb,
     photo,
     relative_error,
@@ -106,10 +105,8 @@ def test_its_native_prompt_and_its_thinking(tmp_path):
     assert encoder.tokenizer.decode(prompt.answer) == answer
     assert json.loads(encoder.decode(Sample(prompt, prompt.answer)).partition("</think>")[2]) == json.loads(BOX)
 
-    args = parse(LFM3)
-    args.max_completion_length = None
-    load_policy(args, World())
-    assert args.max_completion_length == ROOM_TO_THINK
+    args = evaluate.build_parser().parse_args(["--model", LFM3, "--data", "unread", "--output_dir", "unwritten"])
+    assert Predictor(args).max_completion_length == ROOM_TO_THINK
 
 
 def test_the_2b_shape_has_the_published_models_size():
