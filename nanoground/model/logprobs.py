@@ -1,5 +1,6 @@
 """Log-probabilities of chosen tokens, a micro-batch at a time: over the token tree, or over padded rows."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -55,8 +56,13 @@ class MicroBatch:
 
     @cached_property
     def engine_logp(self) -> Tensor:
-        """[B, T] the rollout engine's raw log-probs."""
-        return self._upload([one.logprobs + [0.0] * (self.mask.shape[1] - len(one.logprobs)) for one in self.samples])
+        """[B, T] the rollout engine's raw log-probs; 0 on padding. NaN for a sample that no engine drew."""
+        width = self.mask.shape[1]
+        rows = []
+        for sample in self.samples:
+            logprobs = sample.logprobs or [math.nan] * len(sample.scored)
+            rows.append(logprobs + [0.0] * (width - len(logprobs)))
+        return self._upload(rows)
 
     def _upload(self, values: list) -> Tensor:
         return upload(np.array(values, dtype=np.float32), self.device)

@@ -3,9 +3,10 @@ import math
 import pytest
 import torch
 
+import grpo
 from nanoground.errors import UserError
-from nanoground.model.samples import Sampling
-from nanoground.rollout.engine import check_engine
+from nanoground.model.samples import Sample, Sampling
+from nanoground.rollout.engine import check_engine, logprob_gap
 from tests.train_helpers import TEXT, encode, gap, logprobs, make_engine, make_policy, row, rows_file, train
 
 
@@ -34,3 +35,19 @@ def test_nan_passes_no_comparison():
         check_engine(policy, samples, 0.1)
     with pytest.raises(AssertionError, match="not finite"):
         gap([[0.0], [math.nan]], [[0.0], [0.0]])
+
+
+def test_a_sample_that_no_engine_drew_has_a_correction_of_1_and_stays_out_of_the_gap():
+    policy = make_policy(TEXT)
+    (prompt,) = encode(policy, [row("0", "Find it")])
+    drawn = make_engine(policy).generate([prompt], Sampling(9, n=2, temperature=1.0))
+    for sample in drawn:
+        sample.logprobs = [logprob - 0.05 for logprob in sample.logprobs]
+    samples = [*drawn, Sample(prompt, prompt.answer), Sample(prompt, [40, 41])]  # longer and shorter than those
+    assert logprob_gap(policy, samples) == pytest.approx(0.05, abs=1e-4)
+
+    (batch,) = policy.micro_batches(samples)
+    correction = grpo.rollout_correction(policy(batch).raw_logp, batch.engine_logp, 3)
+    for sample, values, mask in zip(batch.samples, correction, batch.mask, strict=True):
+        expected = pytest.approx(math.exp(0.05), abs=1e-4) if sample in drawn else 1.0
+        assert values[mask].tolist() == [expected] * len(sample.ids)
