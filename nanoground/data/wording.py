@@ -1,4 +1,8 @@
-"""How a row puts its question, read back from the row; and a model's native way to put it."""
+"""Reads from rows how their questions are worded, and words new questions in the same way.
+
+A query is what to find, such as "red car". A question is the text that the model reads, such as "Find red car."
+A model that is asked in other words than it was trained on can get every answer wrong.
+"""
 
 import json
 import re
@@ -12,194 +16,254 @@ from nanoground.data.box_formats import json_objects, rewrite_objects
 from nanoground.data.chats import image_part, text_of, text_part
 from nanoground.data.rows import Row, Rows
 
-SLOT = "{label}"
+SLOT = "{label}"  # the place of the query in a question's template
 SAMPLED_ROWS = 256
-MOST_CLASSES = 100  # in rows with no summary. More labels than this are referring expressions
+MOST_CLASSES = 100  # rows with more labels than this are taken for referring expressions, unless a summary says not
 
 T = TypeVar("T")
 
+
+def _question_pattern(template: str) -> re.Pattern[str]:
+    """Returns a pattern that matches a template's questions, with the query as its group."""
+    pattern = re.escape(template)
+    # A query that ends in ? or ! gets no full stop after it.
+    pattern = pattern.replace(re.escape(SLOT + "."), r"(.+?)(?:\.|(?<=[?!]))")
+    return re.compile(pattern.replace(re.escape(SLOT), "(.+)"))
+
+
+_QUESTIONS = [_question_pattern(template) for template in phrasings.QUESTIONS]
+_SHORT_QUESTION = re.compile(phrasings.short_question("(.+)"))
+# The longest hint comes first, since one hint may begin with another.
 _HINTS = sorted((phrasings.format_hint(*kind) for kind in phrasings.HINT_KINDS), key=len, reverse=True)
-_QUESTIONS = [
-    re.compile(re.escape(one).replace(re.escape(SLOT + "."), r"(.+?)(?:\.|(?<=[?!]))").replace(re.escape(SLOT), "(.+)"))
-    for one in phrasings.QUESTIONS
-]
-_SHORT = re.compile(phrasings.short_question("(.+)"))
 
 
 @dataclass(frozen=True)
 class Wording:
-    format_hint: bool = True
-    question_first: bool = False
-    question: str | None = ""  # the rows' own, with SLOT where it names what to find. "": ours. None: not known
-    ask: str = "class"  # or "all": one question for the objects of every class
-    system: str = ""  # the rows' own system message
-    objects: str = ""  # with "all", what our question asks for: every object of a list of classes
+    """How a file's rows put their questions: all that is needed to word a new one alike."""
+
+    format_hint: bool = True  # a sentence about the answer's format opens the question
+    question_first: bool = False  # the text stands before the images
+    # The template that most rows share, with SLOT for the query. "" stands for the templates of phrasings.py, and
+    # None means that the rows share no template.
+    question: str | None = ""
+    ask: str = "class"  # or "all": one question asks for the objects of every class
+    system: str = ""  # the rows' system message
+    objects: str = ""  # with ask="all", the query that lists the classes: "every object (cat, dog)"
 
     def row(self, row_id: str, images: Sequence[str], query: str, answer: str = "[]") -> Row:
-        """A new row that asks for `query` in this wording."""
+        """Returns a new row that asks for `query` in this wording."""
         if self.question:
             text = self.question.replace(SLOT, query)
+        elif self.format_hint:
+            text = phrasings.question(0, query)
         else:
-            text = phrasings.question(0, query) if self.format_hint else phrasings.short_question(query)
+            text = phrasings.short_question(query)
         if self.format_hint:
-            text = f"{phrasings.format_hint(0, len(images) > 1)}\n{text}"
-        return Row(row_id, _chat(self.system, text, images, self.question_first, answer), where=row_id)
+            hint = phrasings.format_hint(0, several_images=len(images) > 1)
+            text = f"{hint}\n{text}"
+        messages = _chat(self.system, text, images, self.question_first, answer)
+        return Row(row_id, messages, where=row_id)
 
     def at_once(self, queries: Sequence[str], classes: Sequence[str]) -> bool:
-        """Whether a model that was taught this wording and these classes gets its one question, or one a query."""
+        """Returns whether one question covers all `queries`: the model was taught to find all its `classes` at once."""
         return self.ask == "all" and set(queries) <= set(classes)
 
     def differences(self, taught: "Wording") -> list[str]:
-        """In words, how rows in this wording differ from what a model was taught."""
-        found = []
+        """Returns a phrase for each way in which this wording differs from the one that a model was taught."""
+        phrases = []
         if self.question_first != taught.question_first:
-            found.append(f"the question comes {'before' if self.question_first else 'after'} the image")
+            phrases.append(f"the question comes {'before' if self.question_first else 'after'} the image")
         if self.format_hint != taught.format_hint:
-            found.append(f"the question opens with {'a' if self.format_hint else 'no'} format hint")
+            phrases.append(f"the question opens with {'a' if self.format_hint else 'no'} format hint")
         if self.ask != taught.ask:
-            found.append(f"they were made with --ask {self.ask}")
+            phrases.append(f"they were made with --ask {self.ask}")
         if self.objects and taught.objects and self.objects != taught.objects:
-            found.append(f"they do not ask for {taught.objects:.200}")
+            phrases.append(f"they do not ask for {taught.objects:.200}")
         if None not in (self.question, taught.question) and self.question != taught.question:
-            found.append(f"the question is not {taught.question or phrasings.QUESTIONS[0]!r:.200}")
+            phrases.append(f"the question is not {taught.question or phrasings.QUESTIONS[0]!r:.200}")
         if taught.system and self.system != taught.system:
-            found.append("they lack its system message")
-        return found
+            phrases.append("they lack its system message")
+        return phrases
 
 
 @dataclass(frozen=True)
 class NativePrompt:
-    """How a model's makers taught it to give boxes."""
+    """The prompt and the answer format with which a model's makers taught it to give boxes."""
 
-    question: str  # with SLOT
+    question: str  # a template, with SLOT for the query
     box_format: str
-    keys: tuple[str, ...]  # of a box, in the order in which the model writes them
+    keys: tuple[str, ...]  # a box's keys, in the order in which the model writes them
     system: str = ""
 
     def reword(self, row: Row) -> list[dict]:
-        """The row's messages in this prompt. Only a question of ours can be taken apart; any other stays."""
-        if (query := query_of(row)) is None:
+        """Returns the row's messages in this prompt. A row whose query cannot be read out of it stays as it is."""
+        query = query_of(row)
+        if query is None:
             return row.messages
-        answer = rewrite_objects(row.solution, lambda item, source: self._ordered(item, source, len(row.images)))
-        system = self.system or system_of(row)
-        return _chat(system, self.question.replace(SLOT, phrasings.listed_in(query)), row.images, False, answer)
+        question = self.question.replace(SLOT, phrasings.listed_in(query))
+        answer = rewrite_objects(row.solution, lambda item, source: self._native_item(item, source, len(row.images)))
+        return _chat(self.system or system_of(row), question, row.images, question_first=False, answer=answer)
 
-    def _ordered(self, item: dict, source: str, num_images: int) -> str:
+    def _native_item(self, item: dict, source: str, num_images: int) -> str:
+        """Returns the JSON of a box with its keys in the native order. Any other object keeps its `source` text."""
         if "bbox" not in item:
             return source
-        item = {"image_id": 0} | item if "image_id" in self.keys and num_images == 1 else item
-        return json.dumps({key: item[key] for key in (*self.keys, *item) if key in item}, ensure_ascii=False)
+        if "image_id" in self.keys and num_images == 1:
+            item = {"image_id": 0} | item
+        native_keys = {key: item[key] for key in self.keys if key in item}
+        return json.dumps(native_keys | item, ensure_ascii=False)
 
 
 def _chat(system: str, question: str, images: Sequence[str], question_first: bool, answer: str) -> list[dict]:
-    parts = [image_part(path) for path in images]
-    parts.insert(0 if question_first else len(parts), text_part(question))
-    turns = [("system", [text_part(system)])] if system else []
-    return [
-        {"role": role, "content": content}
-        for role, content in (*turns, ("user", parts), ("assistant", [text_part(answer)]))
-    ]
+    """Returns the messages of a chat with one question and its answer."""
+    image_parts = [image_part(path) for path in images]
+    parts = [text_part(question), *image_parts] if question_first else [*image_parts, text_part(question)]
+    messages = [{"role": "system", "content": [text_part(system)]}] if system else []
+    messages.append({"role": "user", "content": parts})
+    messages.append({"role": "assistant", "content": [text_part(answer)]})
+    return messages
+
+
+# ---- Reading one row
 
 
 def system_of(row: Row) -> str:
+    """Returns the text of the row's system message, or "" if it has none."""
     return text_of(row.messages[0]) if row.messages[0]["role"] == "system" else ""
 
 
 def labels_of(row: Row) -> list[str]:
-    """Those of its target boxes, once each."""
-    boxes = (item for item, _, _ in json_objects(row.solution) if "bbox" in item)
-    return list(dict.fromkeys(item["label"] for item in boxes if isinstance(item.get("label"), str)))
+    """Returns the distinct labels of the row's target boxes, in their order."""
+    labels = [item.get("label") for item, _, _ in json_objects(row.solution) if "bbox" in item]
+    return list(dict.fromkeys(label for label in labels if isinstance(label, str)))
 
 
-def _question(row: Row) -> tuple[bool, str]:
-    """Whether the last question has our format hint, and the rest of it."""
+def _hint_of(row: Row) -> str:
+    """Returns the built-in format hint that the row's last question holds, or ""."""
     text = text_of(row.messages[-2])
-    hint = next((hint for hint in _HINTS if hint in text), "")
-    return bool(hint), text.replace(hint + "\n", "", 1) if hint else text
+    return next((hint for hint in _HINTS if hint in text), "")
+
+
+def question_of(row: Row) -> str:
+    """Returns the row's last question, without its format hint."""
+    text = text_of(row.messages[-2])
+    hint = _hint_of(row)
+    return text.replace(hint + "\n", "", 1) if hint else text
+
+
+def _has_one_turn(row: Row) -> bool:
+    return sum(message["role"] == "user" for message in row.messages) == 1
 
 
 def query_of(row: Row) -> str | None:
-    """What a row of one turn asks for, if the question is in our wording."""
-    hinted, text = _question(row)
-    found = next(filter(None, (one.fullmatch(text) for one in (_QUESTIONS if hinted else [_SHORT]))), None)
-    if not found or sum(message["role"] == "user" for message in row.messages) > 1:
+    """Returns what the row asks to find: "cat" for "Where is cat?". None unless it has one turn, in a known wording."""
+    if not _has_one_turn(row):
         return None
-    labels = [label.removesuffix(".") for label in labels_of(row)]
-    # "Find the cat in this picture", "Detect all objects" and "Find x" are other questions, whatever they look like.
-    ours = labels == [found[1].removesuffix(".")] if labels else "[]" in row.solution
-    return found[1] if ours or found[1].startswith(phrasings.EVERY_OBJECT) else None
+    question = question_of(row)
+    patterns = _QUESTIONS if _hint_of(row) else [_SHORT_QUESTION]
+    matches = (pattern.fullmatch(question) for pattern in patterns)
+    match = next(filter(None, matches), None)
+    if not match:
+        return None
+    query = match[1]
+    if query.startswith(phrasings.EVERY_OBJECT):
+        return query
+    # "Find the cat in this picture" and "Find x" fit a template too. A real query is also the label of the boxes.
+    if labels := labels_of(row):
+        is_the_label = len(labels) == 1 and labels[0].removesuffix(".") == query.removesuffix(".")
+        return query if is_the_label else None
+    return query if "[]" in row.solution else None
 
 
 def classes_listed(row: Row) -> list[str]:
-    """Those that our question for several classes names; none for any other question."""
+    """Returns the classes that a question made with `--ask all` lists. Any other question lists none."""
     query = query_of(row) or ""
     return phrasings.listed_in(query).split(", ") if query.startswith(phrasings.EVERY_OBJECT) else []
 
 
-def _frame(row: Row) -> Wording:
-    """All of a row's wording but the question's own words."""
+def _layout_of(row: Row) -> Wording:
+    """Returns the row's wording without its template: the hint, the order of text and images, the system message."""
     parts = next(message for message in row.messages if message["role"] == "user")["content"]
     question_first = parts[0]["type"] == "text" and parts[-1]["type"] == "image"
-    return Wording(_question(row)[0], question_first, None, system=system_of(row))
+    return Wording(bool(_hint_of(row)), question_first, question=None, system=system_of(row))
 
 
-def _template(row: Row) -> str | None:
-    """The question with SLOT in the place of its one label, which may be the stem of a plural. "" if it is ours."""
+def _template_of(row: Row) -> str | None:
+    """Returns the question with SLOT in place of its one label: "" for a built-in template, None if it has none."""
     if query_of(row) is not None:
         return ""
-    text, labels = _question(row)[1], labels_of(row)
-    for end in ("(?![a-z0-9])", "") if len(labels) == 1 and labels[0].strip() else ():
-        template, count = re.subn(f"(?<![a-z0-9]){re.escape(labels[0])}{end}", SLOT, text, flags=re.IGNORECASE)
+    labels = labels_of(row)
+    if len(labels) != 1 or not labels[0].strip():
+        return None
+    word_start = f"(?<![a-z0-9]){re.escape(labels[0])}"
+    whole_word = word_start + "(?![a-z0-9])"
+    for pattern in (whole_word, word_start):  # the second finds "car" in "cars"
+        template, count = re.subn(pattern, SLOT, question_of(row), flags=re.IGNORECASE)
         if count:
             return template
     return None
 
 
-def _of_most(values: list[T]) -> T | None:
-    """The value that over half have."""
-    return next((value for value, count in Counter(values).most_common(1) if count > len(values) / 2), None)
+# ---- Reading a file
 
 
 def sample(rows: Sequence[Row]) -> list[Row]:
-    """Some rows from all over a file, without a look at the disk."""
+    """Returns up to SAMPLED_ROWS evenly spaced rows. Their photos are not looked for on the disk."""
     row_at = rows.as_written if isinstance(rows, Rows) else rows.__getitem__
-    return [row_at(i) for i in range(0, len(rows), 1 + len(rows) // SAMPLED_ROWS)]
+    return [row_at(index) for index in range(0, len(rows), 1 + len(rows) // SAMPLED_ROWS)]
+
+
+def _majority(values: list[T]) -> T | None:
+    """Returns the value that makes up over half of the list, or None."""
+    return next((value for value, count in Counter(values).most_common(1) if count > len(values) / 2), None)
 
 
 def wording_of(rows: Sequence[Row]) -> Wording:
-    """That of most rows. A question of their own counts only if over half of them share it."""
+    """Returns the wording that most of the rows have. A template counts only if over half of them share it."""
     rows = sample(rows)
     rows = [row for row in rows if row.images] or rows
-    frame = Counter(map(_frame, rows)).most_common(1)[0][0]
+    layout, _ = Counter(map(_layout_of, rows)).most_common(1)[0]
     rows = [row for row in rows if labels_of(row)] or rows  # only a label shows where a question names its object
-    template = _of_most([_template(row) for row in rows])
+
+    template = _majority([_template_of(row) for row in rows])
     if template == "":
-        query = _of_most([query_of(row) for row in rows]) or ""
-        at_once = query.startswith(phrasings.EVERY_OBJECT)
-        return replace(frame, question="", ask="all", objects=query) if at_once else replace(frame, question="")
-    if text := _of_most([_question(row)[1] for row in rows]):
-        labels = {label for row in rows for label in labels_of(row)}
-        covered = {label for row in rows if _question(row)[1] == text for label in labels_of(row)}
-        if len(covered) > 1 or (covered and covered == labels and not template):  # one question, whatever is there
-            return replace(frame, question=text, ask="all")
-    return replace(frame, question=template)
+        query = _majority([query_of(row) for row in rows]) or ""
+        if query.startswith(phrasings.EVERY_OBJECT):
+            return replace(layout, question="", ask="all", objects=query)
+        return replace(layout, question="")
+
+    question = _majority([question_of(row) for row in rows])
+    if question and _asks_for_all_classes(question, rows, has_template=template is not None):
+        return replace(layout, question=question, ask="all")
+    return replace(layout, question=template)
+
+
+def _asks_for_all_classes(question: str, rows: Sequence[Row], has_template: bool) -> bool:
+    """Returns whether a question that most rows share asks for whatever is there, as "Detect all objects" does."""
+    all_labels = {label for row in rows for label in labels_of(row)}
+    its_labels = {label for row in rows if question_of(row) == question for label in labels_of(row)}
+    if len(its_labels) == 1:  # "Where is it?" asks for everything in a file of cats, but "Where is the cat?" does not
+        return its_labels == all_labels and not has_template
+    return len(its_labels) > 1
 
 
 class Classes:
-    """Which of a file's rows ask for several classes at once. There a box is right only with the right label."""
+    """Tells which rows of a file ask for several classes at once. In those, a box needs the right label too."""
 
     def __init__(self, rows: Sequence[Row]):
         self.names = {label for row in sample(rows) for label in labels_of(row)}
         wording = wording_of(rows) if len(self.names) > 1 else Wording()
-        # One row cannot show that "Detect all objects" is such a question, where its photo holds only cats.
-        self.question = wording.question if wording.ask == "all" and wording.question else None
+        # A row whose photo holds only cats cannot show that "Detect all objects" is such a question. The file can.
+        self.question_for_all = wording.question if wording.ask == "all" and wording.question else None
 
     def asks_for_several(self, row: Row) -> bool:
+        """Returns whether the row's question asks for more than one class."""
         if listed := classes_listed(row):
             return len(listed) > 1
         # With several images, or with very many labels, a label is a description, which other words may give too.
-        of_classes = len(row.images) == 1 and len(self.names) <= MOST_CLASSES
-        return of_classes and (len(labels_of(row)) > 1 or _question(row)[1] == self.question)
+        labels_are_classes = len(row.images) == 1 and len(self.names) <= MOST_CLASSES
+        return labels_are_classes and (len(labels_of(row)) > 1 or question_of(row) == self.question_for_all)
 
     def names_for(self, row: Row) -> set[str]:
+        """Returns the class names that an answer to this row may use: the file's, and those of the row itself."""
         return {*self.names, *classes_listed(row), *labels_of(row)}

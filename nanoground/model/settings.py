@@ -1,4 +1,4 @@
-"""How a model was trained to read and write. It travels with every checkpoint, as nanoground.json."""
+"""Holds how a model was trained to read and write. The settings travel with every checkpoint, as nanoground.json."""
 
 import json
 import os
@@ -20,14 +20,15 @@ from nanoground.writing import write_json
 FILE = "nanoground.json"
 FORMAT_VERSION = 1  # of nanoground.json, run.json and a checkpoint's state.json
 SET_BY_FLAGS = ("box_format", "box_decimals", "system_prompt", "image_splitting", "native_prompt", "tile_size")
+NOT_STORED = ("tuned", "native")
 
 
 class NewerFormat(UserError):
-    pass
+    """A file was written by a later release, in a format that this one cannot read."""
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    """A JSON file that this project wrote, less its format version."""
+    """Reads a JSON file that `write_versioned` wrote, checks its format version, and returns the other keys."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = content.pop("format_version")
@@ -39,57 +40,76 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    """Writes `content` as JSON, together with this release's format version."""
     write_json(path, {"format_version": FORMAT_VERSION, **content})
 
 
 @dataclass(frozen=True)
 class Settings:
+    """How to show a model its photos, word its questions and read its boxes."""
+
     box_format: str = "bbox"
     box_decimals: int = 4
     system_prompt: str = ""
     image_splitting: bool = False
     tile_size: int = 0
-    max_completion_length: int = 256  # room for the training rows' answers
-    # How the training rows were worded, so that a new question can be worded alike. See `Wording`.
+    max_completion_length: int = 256  # tokens that the training rows' answers need
+    # The fields of `Wording`: how the training rows were worded.
     format_hint: bool = True
     question_first: bool = False
     question: str | None = None
     ask: str = "class"
     system: str = ""
     objects: str = ""
-    classes: Sequence[str] = ()
-    native_prompt: bool = False
-    # Not stored: whether this project trained the model, and the native prompt of its family.
-    tuned: bool = field(default=False, compare=False)
-    native: NativePrompt | None = field(default=None, compare=False)
+
+    classes: Sequence[str] = ()  # what predict.py looks for when it gets no query
+    native_prompt: bool = False  # whether questions are put in the native prompt
+    tuned: bool = field(default=False, compare=False)  # whether this project trained the model
+    native: NativePrompt | None = field(default=None, compare=False)  # the native prompt of the model's family
 
     @staticmethod
     def of(args: Args, rows: Sequence[Row] = (), native: NativePrompt | None = None) -> "Settings":
-        """The model's own settings, then the flags that were given, then the wording of the training rows."""
+        """Returns the settings stored with --model, overridden by the flags, and then by any training `rows`."""
         path = model_file(args.model, FILE)
         stored = Settings(**read_versioned(path), tuned=True) if path else Settings()
-        given = {name: value for name, value in vars(args).items() if name in SET_BY_FLAGS and value is not None}
-        settings = replace(stored, **given, native=native)
-        if settings.native_prompt:
-            if not native:
-                raise UserError(f"--native_prompt: none is known for {args.model}")
-            if given.get("box_format", native.box_format) != native.box_format:
-                raise UserError(f"the native prompt of {args.model} asks for --box_format {native.box_format}")
-            settings = replace(settings, box_format=native.box_format)
+        settings = replace(stored, native=native)._with_flags(args)
         if not rows:
             return settings
         file = rows.path if isinstance(rows, Rows) else None
         if os.environ.get("RANK", "0") == "0":
             settings.warn_of_mismatch(rows, file or "the rows", args)
+        return settings._trained_on(rows, file)
+
+    def _with_flags(self, args: Args) -> "Settings":
+        """Returns a copy in which each flag that was given replaces its setting."""
+        given = {name: value for name, value in vars(args).items() if name in SET_BY_FLAGS and value is not None}
+        settings = replace(self, **given)
+        if not settings.native_prompt:
+            return settings
+        if not self.native:
+            raise UserError(f"--native_prompt: none is known for {args.model}")
+        native_format = self.native.box_format
+        if given.get("box_format", native_format) != native_format:
+            raise UserError(f"the native prompt of {args.model} asks for --box_format {native_format}")
+        return replace(settings, box_format=native_format)
+
+    def _trained_on(self, rows: Sequence[Row], file: str | None) -> "Settings":
+        """Returns a copy that remembers the wording and the classes of these training rows."""
         wording = wording_of(rows)
-        classes: Sequence[str] | None = declared_classes(file, wording.objects)
-        if not classes and (classes := target_labels(rows)) is not None and set(classes) <= set(stored.classes):
-            classes = stored.classes  # a later stage's rows may lack a rare class
-        return replace(settings, **asdict(wording), classes=classes or (), tuned=True)
+        classes = declared_classes(file, wording.objects) or self._classes_from_labels(rows)
+        return replace(self, **asdict(wording), classes=classes or (), tuned=True)
+
+    def _classes_from_labels(self, rows: Sequence[Row]) -> Sequence[str] | None:
+        """Returns the labels of the rows' boxes, or None if they are too many to be classes."""
+        labels = target_labels(rows)
+        if labels is not None and set(labels) <= set(self.classes):
+            return self.classes  # a later stage's rows may lack a rare class
+        return labels
 
     @property
     def wording(self) -> Wording:
-        return Wording(**{one.name: vars(self)[one.name] for one in fields(Wording)})
+        """The wording of the training rows."""
+        return Wording(**{setting.name: vars(self)[setting.name] for setting in fields(Wording)})
 
     def question_row(self, row_id: str, images: Sequence[str], query: str) -> Row:
         """Returns a row that asks this model for `query` on these images, in the wording that it was taught."""
@@ -103,23 +123,28 @@ class Settings:
         return text_of(question)
 
     def warn_of_mismatch(self, rows: Sequence[Row], name: str, args: Args) -> None:
-        """A model that is asked otherwise than it was taught can get every answer wrong."""
-        some = sample(rows)
-        ours = sum(query_of(row) is not None for row in some)
-        if self.native_prompt and ours < len(some):
+        """Warns if the rows, which the warning calls `name`, are worded otherwise than the model was taught.
+
+        Such a model can get every answer wrong, and nothing else would say why.
+        """
+        sampled_rows = sample(rows)
+        rewordable = sum(query_of(row) is not None for row in sampled_rows)
+        if self.native_prompt and rewordable < len(sampled_rows):
             warn(
-                f"{name}: about {1 - ours / len(some):.0%} of the questions are in words of their own, "
+                f"{name}: about {1 - rewordable / len(sampled_rows):.0%} of the questions are in words of their own, "
                 "which --native_prompt leaves as they are"
             )
         if not self.tuned:
-            if ours and self.native and args.native_prompt is None and not args.model.startswith("random:"):
+            knows_native_prompt = self.native and not args.model.startswith("random:")
+            if rewordable and knows_native_prompt and args.native_prompt is None:
                 warn(f"{name} is not worded in the native prompt of {args.model}; --native_prompt rewords it")
-        elif any(row.images for row in some):
-            theirs = wording_of(rows)
-            if self.native_prompt:  # which takes only what is asked for from the rows
-                theirs = replace(self.wording, ask=theirs.ask, objects=theirs.objects)
-            if differences := theirs.differences(self.wording):
+        elif any(row.images for row in sampled_rows):
+            wording = wording_of(rows)
+            if self.native_prompt:  # the native prompt takes only the query from a row
+                wording = replace(self.wording, ask=wording.ask, objects=wording.objects)
+            if differences := wording.differences(self.wording):
                 warn(f"{name} asks otherwise than the model was trained, and is not reworded: {'; '.join(differences)}")
 
     def save(self, folder: Path) -> None:
-        write_versioned(folder / FILE, {name: v for name, v in vars(self).items() if name not in ("tuned", "native")})
+        """Writes the settings into a model's folder."""
+        write_versioned(folder / FILE, {name: value for name, value in vars(self).items() if name not in NOT_STORED})
