@@ -49,6 +49,12 @@ class Wording:
     ask: str = "class"  # or "all": one question asks for the objects of every class
     system: str = ""  # the rows' system message
     objects: str = ""  # with ask="all", the query that lists the classes: "every object (cat, dog)"
+    own_words: bool = False  # the rows come from `--source refer`: the query is the whole question
+
+    @property
+    def has_own_template(self) -> bool:
+        """Whether the rows share a question of the user's making, such as "Box the {label}, please"."""
+        return bool(self.question) and not self.own_words
 
     def row(self, row_id: str, images: Sequence[str], query: str, answer: str = "[]") -> Row:
         """Returns a new row that asks for `query` in this wording."""
@@ -62,7 +68,7 @@ class Wording:
             hint = phrasings.format_hint(0, several_images=len(images) > 1)
             text = f"{hint}\n{text}"
         messages = _chat(self.system, text, images, self.question_first, answer)
-        return Row(row_id, messages, where=row_id)
+        return Row(row_id, messages, phrasings.OWN_WORDS_TASK if self.own_words else "", where=row_id)
 
     def at_once(self, queries: Sequence[str], classes: Sequence[str]) -> bool:
         """Returns whether one question covers all `queries`: the model was taught to find all its `classes` at once."""
@@ -80,7 +86,8 @@ class Wording:
         if self.objects and taught.objects and self.objects != taught.objects:
             phrases.append(f"they do not ask for {taught.objects:.200}")
         if None not in (self.question, taught.question) and self.question != taught.question:
-            phrases.append(f"the question is not {taught.question or phrasings.QUESTIONS[0]!r:.200}")
+            template = repr(taught.question or phrasings.QUESTIONS[0])
+            phrases.append(f"the question is not {'the query alone' if taught.question == SLOT else template:.200}")
         if taught.system and self.system != taught.system:
             phrases.append("they lack its system message")
         return phrases
@@ -155,11 +162,18 @@ def _has_one_turn(row: Row) -> bool:
     return sum(message["role"] == "user" for message in row.messages) == 1
 
 
+def is_in_own_words(row: Row) -> bool:
+    """Returns whether the row's whole question is its query, as in the rows of `--source refer`."""
+    return row.task == phrasings.OWN_WORDS_TASK and _has_one_turn(row)
+
+
 def query_of(row: Row) -> str | None:
     """Returns what the row asks to find: "cat" for "Where is cat?". None unless it has one turn, in a known wording."""
     if not _has_one_turn(row):
         return None
     question = question_of(row)
+    if is_in_own_words(row):
+        return question
     patterns = _QUESTIONS if _hint_of(row) else [_SHORT_QUESTION]
     matches = (pattern.fullmatch(question) for pattern in patterns)
     match = next(filter(None, matches), None)
@@ -190,6 +204,8 @@ def _layout_of(row: Row) -> Wording:
 
 def _template_of(row: Row) -> str | None:
     """Returns the question with SLOT in place of its one label: "" for a built-in template, None if it has none."""
+    if is_in_own_words(row):
+        return SLOT
     if query_of(row) is not None:
         return ""
     labels = labels_of(row)
@@ -223,6 +239,8 @@ def wording_of(rows: Sequence[Row]) -> Wording:
     rows = sample(rows)
     rows = [row for row in rows if row.images] or rows
     layout, _ = Counter(map(_layout_of, rows)).most_common(1)[0]
+    if _majority([is_in_own_words(row) for row in rows]):
+        return replace(layout, question=SLOT, own_words=True)
     rows = [row for row in rows if labels_of(row)] or rows  # only a label shows where a question names its object
 
     template = _majority([_template_of(row) for row in rows])
@@ -245,6 +263,23 @@ def _asks_for_all_classes(question: str, rows: Sequence[Row], has_template: bool
     if len(its_labels) == 1:  # "Where is it?" asks for everything in a file of cats, but "Where is the cat?" does not
         return its_labels == all_labels and not has_template
     return len(its_labels) > 1
+
+
+def names_its_labels(rows: Sequence[Row]) -> bool:
+    """Returns whether most questions hold their boxes' label. "Click Save", with a box labelled "object", does not."""
+    return _majority([_template_of(row) is not None for row in sample(rows) if labels_of(row)]) is not False
+
+
+def example_query(rows: Sequence[Row], wording: Wording) -> str:
+    """Returns a query from which `wording` makes one of the rows' real questions. A plain row is preferred."""
+    candidates = sample(rows)
+    candidates.sort(key=lambda row: (_has_one_turn(row), len(row.images) == 1, bool(labels_of(row))), reverse=True)
+    if wording.question is None:
+        return question_of(candidates[0])
+    for row in candidates:
+        if _template_of(row) == wording.question:
+            return query_of(row) or next(iter(labels_of(row)), "")
+    return ""  # the rows share one whole question, which has no place for a query
 
 
 class Classes:

@@ -9,18 +9,33 @@ from typing import Any
 
 from nanoground.data.box_formats import BoxFormat
 from nanoground.data.chats import text_of
-from nanoground.data.classes import declared_classes, target_labels
+from nanoground.data.classes import DETECTION_TASKS, declared_classes, target_labels
 from nanoground.data.rows import Row, Rows
 from nanoground.data.trained_photos import model_file
-from nanoground.data.wording import NativePrompt, Wording, query_of, sample, wording_of
+from nanoground.data.wording import (
+    SLOT,
+    NativePrompt,
+    Wording,
+    classes_listed,
+    example_query,
+    is_in_own_words,
+    names_its_labels,
+    query_of,
+    question_of,
+    sample,
+    system_of,
+    wording_of,
+)
 from nanoground.errors import UserError, warn
 from nanoground.parser import Args
+from nanoground.utils import find_class
 from nanoground.writing import write_json
 
 FILE = "nanoground.json"
 FORMAT_VERSION = 1  # of nanoground.json, run.json and a checkpoint's state.json
 SET_BY_FLAGS = ("box_format", "box_decimals", "system_prompt", "image_splitting", "native_prompt", "tile_size")
 NOT_STORED = ("tuned", "native")
+NO_TILES = '--tile_size is only for classes: one tile cannot tell which is "the second button" or "the largest car".'
 
 
 class NewerFormat(UserError):
@@ -61,7 +76,9 @@ class Settings:
     ask: str = "class"
     system: str = ""
     objects: str = ""
+    own_words: bool = False
 
+    example_query: str = ""  # a query of the training rows, for the model card
     classes: Sequence[str] = ()  # what predict.py looks for when it gets no query
     native_prompt: bool = False  # whether questions are put in the native prompt
     tuned: bool = field(default=False, compare=False)  # whether this project trained the model
@@ -74,11 +91,16 @@ class Settings:
         stored = Settings(**read_versioned(path), tuned=True) if path else Settings()
         settings = replace(stored, native=native)._with_flags(args)
         if not rows:
+            if settings.own_words and settings.tile_size != stored.tile_size and settings.tile_size:
+                raise UserError(f"{args.model} was taught questions in your own words, on whole photos. {NO_TILES}")
             return settings
         file = rows.path if isinstance(rows, Rows) else None
         if os.environ.get("RANK", "0") == "0":
             settings.warn_of_mismatch(rows, file or "the rows", args)
-        return settings._trained_on(rows, file)
+        settings = settings._trained_on(rows, file)
+        if settings.own_words and not args.tile_size:
+            return replace(settings, tile_size=0)  # an earlier stage may have used tiles, but these rows will not
+        return settings
 
     def _with_flags(self, args: Args) -> "Settings":
         """Returns a copy in which each flag that was given replaces its setting."""
@@ -96,8 +118,10 @@ class Settings:
     def _trained_on(self, rows: Sequence[Row], file: str | None) -> "Settings":
         """Returns a copy that remembers the wording and the classes of these training rows."""
         wording = wording_of(rows)
-        classes = declared_classes(file, wording.objects) or self._classes_from_labels(rows)
-        return replace(self, **asdict(wording), classes=classes or (), tuned=True)
+        classes = declared_classes(file, wording.objects) or self._classes_from_labels(rows) or ()
+        if wording.question is None and not names_its_labels(rows):
+            classes = ()  # the model was never asked for these labels
+        return replace(self, **asdict(wording), classes=classes, example_query=example_query(rows, wording), tuned=True)
 
     def _classes_from_labels(self, rows: Sequence[Row]) -> Sequence[str] | None:
         """Returns the labels of the rows' boxes, or None if they are too many to be classes."""
@@ -111,9 +135,38 @@ class Settings:
         """The wording of the training rows."""
         return Wording(**{setting.name: vars(self)[setting.name] for setting in fields(Wording)})
 
-    def question_row(self, row_id: str, images: Sequence[str], query: str) -> Row:
-        """Returns a row that asks this model for `query` on these images, in the wording that it was taught."""
-        return self.wording.row(row_id, images, query)
+    def question_row(self, row_id: str, images: Sequence[str], query: str, like: Row | None = None) -> Row:
+        """Returns a row that asks this model for `query` on these images, in the wording that it was taught.
+
+        Where the training questions were in free words, the query is the whole question. `like` is a data row that
+        the new one replaces, and whose system message, task and columns it keeps.
+        """
+        query = find_class(query, self.classes) or query
+        wording = replace(self.wording, question=SLOT) if self._is_whole_question(query) else self.wording
+        if like and not wording.system:
+            wording = replace(wording, system=system_of(like))
+        row = wording.row(row_id, images, query)
+        if like:
+            row = replace(row, columns=like.columns, where=like.where)
+        if self.own_words or (like and is_in_own_words(like)):
+            return row  # its task says whether it is in own words, and it is never tiled
+        return replace(row, task=like.task if like else DETECTION_TASKS[0])  # --tile_size applies to detection tasks
+
+    def query_in(self, row: Row) -> str | None:
+        """Returns the query that asks this model what a data row asks. None means: ask the row as it is written."""
+        query = query_of(row)
+        if query is None or (is_in_own_words(row) and not self.tuned):
+            return None
+        if self._is_whole_question(query) and not classes_listed(row):
+            return question_of(row)
+        return query
+
+    def _is_whole_question(self, query: str) -> bool:
+        """Returns whether the model was taught no template that the query could go into.
+
+        The bare name of a class is no question, so that still gets the built-in template.
+        """
+        return self.tuned and self.question is None and not find_class(query, self.classes)
 
     def prompt_text(self, row: Row) -> str:
         """Returns a row's last question as the model reads it: in any native prompt, and in its box format."""

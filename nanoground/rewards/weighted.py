@@ -108,7 +108,7 @@ class Rewards:
         self.logged.clear()
         values = call_all(self.rewards, lambda reward: self._arguments(reward, completions, rows), rows)
         for one in (reward for reward in self.rewards if reward.reads == "boxes"):
-            values[one.name] = [x if self._applies(one, row) else None for x, row in zip(values[one.name], rows)]
+            values[one.name] = [x if self.applies(one, row) else None for x, row in zip(values[one.name], rows)]
         # Beside answers that were graded, the sum without a failed call to the judge would act as a grade of 0.
         grades = next((values[r.name] for r in self.rewards if isinstance(r.function, Judge)), [])
         failed = {i for i, grade in enumerate(grades) if grade is None} if set(grades) != {None} else set()
@@ -150,10 +150,12 @@ class Rewards:
     def _classes_of(self, row: Row) -> Classes:
         return self.classes.get(_file_of(row)) or Classes([])
 
-    def _applies(self, reward: Reward, row: Row) -> bool:
+    def applies(self, reward: Reward, row: Row) -> bool:
         if not self._has_boxes(row):
             return False
         return reward.if_several is None or reward.if_several == self._classes_of(row).asks_for_several(row)
+
+    _applies = applies
 
     def _expand(self, spec: str) -> list[Reward]:
         if spec.partition(":")[0] != AUTO:
