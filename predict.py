@@ -8,21 +8,26 @@ A checkpoint is asked as it was trained, and an untuned model in its native prom
 """
 
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from nanoground import flags
+from nanoground.data.rows import batched
 from nanoground.errors import UserError, run_main, warn
 from nanoground.evaluation import exports
 from nanoground.evaluation.answers import explain
-from nanoground.evaluation.detector import Counts, Detector, add_detector_flags, find_photos
+from nanoground.evaluation.detector import Counts, Detector, Line, add_detector_flags, find_photos
 from nanoground.parser import Parser
 from nanoground.writing import fresh_output, replacing, write_json
 
 
 def build_parser() -> Parser:
+    """Returns the parser of this script's flags."""
     parser = Parser(__doc__, "--model MODEL --images PHOTO_OR_FOLDER ... --output_dir DIR [flags]")
     add, more = parser.group("photos in, boxes out")
     add("--images", required=True, nargs="+", action="extend", metavar="PHOTO_OR_FOLDER", help="with their subfolders")
@@ -35,26 +40,63 @@ def build_parser() -> Parser:
     return parser
 
 
-def describe(counts: Counts, other_files: int, lenient: bool, limit: int) -> list[str]:
-    """What the boxes do not show."""
-    notes = [
+class Progress(NamedTuple):
+    """How much detections.jsonl holds, and what stopped the run early, if anything did."""
+
+    photos: int
+    boxes: int
+    stopped_by: BaseException | None
+
+
+def write_detections(path: Path, photo_lines: Iterator[list[Line]]) -> Progress:
+    """Writes each photo's lines as they come. After a failure or Ctrl-C the file keeps the photos that are whole."""
+    num_photos = 0
+    num_boxes = 0
+    whole_bytes = 0
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            for lines in photo_lines:
+                file.write("".join(json.dumps(line) + "\n" for line in lines))
+                file.flush()
+                whole_bytes = file.tell()
+                num_photos += 1
+                num_boxes += sum(len(line["boxes"]) for line in lines)
+    except BaseException as error:
+        if not num_photos:
+            raise
+        os.truncate(path, whole_bytes)  # a full disk leaves half a line
+        return Progress(num_photos, num_boxes, error)
+    return Progress(num_photos, num_boxes, None)
+
+
+def describe_losses(counts: Counts, other_files: int, lenient: bool, limit: int) -> list[str]:
+    """Returns a sentence for each kind of photo, answer or box that was left out or cut short."""
+    losses = [
         (len(counts.bad_photos), "photos could not be read or run, and are left out; summary.json names them"),
         (other_files, "files beside the photos are no images by their names, and were not opened"),
         (counts.truncated, f"answers were cut at --max_completion_length {limit}; their whole boxes are kept"),
         (counts.looped, "answers were ended where they looped; their whole boxes are kept"),
         (len(counts.incomplete_photos), "photos may lack boxes; summary.json names them"),
         (counts.repeated_boxes, "boxes repeat another, and are left out"),
-        *((n, f"answers gave no boxes: {explain(cause, lenient)}") for cause, n in counts.unreadable.items()),
+        *((count, f"answers gave no boxes: {explain(cause, lenient)}") for cause, count in counts.unreadable.items()),
         (counts.invalid_boxes, "items in readable answers are not valid boxes, and are left out"),
         (counts.unknown_labels, "boxes have a label that is none of the classes, and are left out"),
     ]
-    return [f"{count:,} {text.removesuffix('.')}." for count, text in notes if count]
+    return [f"{count:,} {text.removesuffix('.')}." for count, text in losses if count]
+
+
+def exported_classes(checkpoint_classes: list[str], queries: list[str]) -> list[str]:
+    """Returns the classes of the exports. If one of a checkpoint's is asked for, they all keep their numbers."""
+    if set(queries).isdisjoint(checkpoint_classes):
+        return queries
+    return list(dict.fromkeys([*checkpoint_classes, *queries]))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Labels the photos, and writes the detections, the exports, the report and the summary."""
     args = build_parser().parse_args(argv)
 
-    # 1. What can be wrong with the photos and the folder, before the model loads.
+    # 1. Check the photos and the folder, before the model loads.
     photos, other_files = find_photos(args.images)
     root = exports.common_folder(args.images)
     if args.yolo:
@@ -64,51 +106,44 @@ def main(argv: Sequence[str] | None = None) -> None:
         detector = Detector(args)
         queries = detector.queries(args.query)
 
-        # 2. The answers, a photo at a time. If the run is stopped, what is done is kept and exported.
-        detections, stopped = folder / "detections.jsonl", None
-        done = boxes = length = 0
-        try:
-            with open(detections, "w", encoding="utf-8") as file:
-                lines = detector.predict(photos, queries, args.min_score)
-                for own in zip(*[lines] * len(queries)):
-                    file.write("".join(json.dumps(line) + "\n" for line in own))
-                    file.flush()
-                    done, boxes, length = done + 1, boxes + sum(len(line["boxes"]) for line in own), file.tell()
-        except BaseException as error:
-            if not done:
-                raise
-            lines.close()
-            os.truncate(detections, length)  # a full disk leaves half a line
-            stopped = error
-        if not done:
+        # 2. Write the answers, a photo at a time. If the run is stopped, what is done is kept and exported.
+        detections = folder / "detections.jsonl"
+        with closing(detector.predict(photos, queries, args.min_score)) as lines:
+            done = write_detections(detections, batched(lines, len(queries)))
+        if not done.photos:
             raise UserError(f"none of the {len(photos):,} photos could be read or run")
 
-    # 3. The other files; summary.json last.
-    counts = replace(detector.counts, photos=done, boxes=boxes)
-    notes = describe(counts, other_files, args.lenient, detector.predictor.max_completion_length)
-    notes += [f"The run was stopped after {done:,} of {len(photos):,} photos."] if stopped else []
-    for text in notes:
-        warn(text)
-    # The checkpoint's classes keep the numbers that they had in its data set, whichever of them are asked for.
-    classes = list(dict.fromkeys([*detector.classes, *queries])) if set(queries) & set(detector.classes) else queries
-    shown = range(0, done, -(-done // args.report_photos)) if args.report_photos else range(0)
-    note = " ".join([f"{boxes:,} boxes on {done:,} photos, of which {len(shown):,} are shown.", *notes])
+    # 3. Say what the boxes do not show.
+    counts = replace(detector.counts, photos=done.photos, boxes=done.boxes)
+    notes = describe_losses(counts, other_files, args.lenient, detector.predictor.max_completion_length)
+    if done.stopped_by:
+        notes.append(f"The run was stopped after {done.photos:,} of {len(photos):,} photos.")
+    for note in notes:
+        warn(note)
+
+    # 4. Write the other files. summary.json comes last, so that whoever waits for it finds them all.
+    classes = exported_classes(detector.classes, queries)
+    shown = range(0, done.photos, math.ceil(done.photos / args.report_photos)) if args.report_photos else range(0)
+    headline = f"{done.boxes:,} boxes on {done.photos:,} photos"
+    introduction = " ".join([f"{headline}, of which {len(shown):,} are shown.", *notes])
     summary = {"format_version": 1, "model": args.model, "queries": queries, "min_score": args.min_score}
+    summary |= vars(counts) | {"other_files": other_files, "complete": not done.stopped_by}
     try:
-        if isinstance(stopped, OSError):
-            raise stopped
+        if isinstance(done.stopped_by, OSError):  # as on a full disk, where nothing more can be written
+            raise done.stopped_by
         exports.write_coco(detections, folder / "coco.json", root, classes)
         if args.yolo:
             exports.write_yolo(detections, folder, root, classes)
+        page = exports.build_page(detections, args.model, introduction, queries, shown)
         with replacing(folder / "report.html") as partial:
-            partial.write_text(exports.build_page(detections, args.model, note, queries, shown), encoding="utf-8")
-        summary |= vars(counts) | {"other_files": other_files, "complete": not stopped}
+            partial.write_text(page, encoding="utf-8")
         write_json(folder / "summary.json", summary)
     except OSError as error:
-        raise UserError(f"{error}. The boxes of {done:,} of {len(photos):,} photos are kept in {detections}") from None
-    print(f"{boxes:,} boxes on {done:,} photos; see {folder / 'report.html'}")
-    if stopped:
-        raise stopped
+        kept = f"The boxes of {done.photos:,} of {len(photos):,} photos are kept in {detections}"
+        raise UserError(f"{error}. {kept}") from None
+    print(f"{headline}; see {folder / 'report.html'}")
+    if done.stopped_by:
+        raise done.stopped_by
 
 
 if __name__ == "__main__":

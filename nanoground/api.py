@@ -1,4 +1,4 @@
-"""predict.py for Python programs: `from nanoground import load_detector`."""
+"""Offers predict.py to Python programs: `from nanoground import load_detector`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -10,22 +10,36 @@ if TYPE_CHECKING:
     from nanoground.evaluation.detector import Detector
 
 
-class _Keywords(Parser):
+class _KeywordParser(Parser):
+    """A parser that raises UserError for a bad value, where argparse would end the caller's program."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
 
 def load_detector(model: str | Path, **options: Any) -> "Detector":
-    """`options` are predict.py's flags for the model, the engine and the reading, as in `max_completion_length=512`."""
-    from nanoground.evaluation.detector import Detector, add_detector_flags  # imports torch
+    """Loads a model as a detector. `options` are predict.py's flags for it, as in `max_completion_length=512`.
 
-    parser = _Keywords(None)
+    The options go through predict.py's parser as a command line, so that each is checked as its flag is.
+    """
+    from nanoground.evaluation.detector import Detector, add_detector_flags  # slow, and every stage imports this file
+
+    parser = _KeywordParser(None)
     add_detector_flags(parser)
-    words = [f"--model={model}"]  # a command line, so that a keyword is checked as its flag is
-    defaults = vars(parser.parse_args(words))
+    command_line = [f"--model={model}"]
+    defaults = vars(parser.parse_args(command_line))
     for name, value in options.items():
         if name not in defaults:
             raise TypeError(f"load_detector() takes no option {name!r}")
         if value is not None and value is not defaults[name]:
-            words.append(f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name}={value}")
-    return Detector(parser.parse_args(words))
+            command_line.append(_as_flag(name, value))
+    return Detector(parser.parse_args(command_line))
+
+
+def _as_flag(name: str, value: Any) -> str:
+    """Returns a keyword argument as a word of a command line."""
+    if value is True:
+        return f"--{name}"
+    if value is False:
+        return f"--no-{name}"
+    return f"--{name}={value}"

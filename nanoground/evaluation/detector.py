@@ -1,31 +1,33 @@
-"""A model as a detector: photos and queries in, scored boxes in each photo's own pixels out."""
+"""Uses a model as a detector: photos and queries go in, and scored boxes in each photo's own pixels come out."""
 
 import os
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanoground import flags
 from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.images import IMAGE_SUFFIXES, image_size
-from nanoground.data.rows import Row
-from nanoground.data.wording import SLOT, Wording
+from nanoground.data.rows import Row, batched
+from nanoground.data.wording import SLOT
 from nanoground.errors import UserError, warn
-from nanoground.evaluation.answers import Completion
+from nanoground.evaluation.answers import Completion, Reading
 from nanoground.evaluation.boxes import detections
-from nanoground.evaluation.detection import ClassNames
-from nanoground.evaluation.inference import Predictor
+from nanoground.evaluation.parts import Answer
+from nanoground.evaluation.start import add_server_flags, load_predictor
+from nanoground.model.settings import Settings
 from nanoground.parser import Args, Parser, check_flags
 from nanoground.sources.photo_index import files_under
-from nanoground.utils import valid_box
+from nanoground.utils import find_class, valid_box
 
 Line = dict[str, Any]  # of detections.jsonl
-NAMED = 20  # bad photos that are named on the terminal
+MOST_NAMED = 20  # of the photos that cannot be read, in warnings
 
 
 def add_detector_flags(parser: Parser) -> None:
+    """Adds the flags that predict.py and `load_detector` share: which model answers, and how its answers are read."""
     add, more = parser.group("the answers")
     add("--model", required=True, help="a hub name, or a folder such as a run's best/")
     add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, or 256)")
@@ -35,29 +37,32 @@ def add_detector_flags(parser: Parser) -> None:
     more("--seed", type=flags.NATURAL, default=0, help="of a random model")
     flags.add_model_flags(parser)
     flags.add_rollout_flags(parser)
+    add_server_flags(parser)
 
 
 def find_photos(places: Sequence[str | Path]) -> tuple[list[str], int]:
-    """The photos among and under `places`, once each; and how many files of other kinds lie beside them."""
-    photos: dict[str, str] = {}
-    others = 0
+    """Returns the photos that `places` name or hold, once each, and the number of other files in their folders."""
+    photos: dict[str, str] = {}  # by their absolute paths
+    num_other_files = 0
     for place in places:
         if not os.path.lexists(place):
             raise UserError(f"{place}: no such photo or folder")
-        found = [str(place)]
+        paths = [str(place)]
         if os.path.isdir(place):
             files = [os.path.join(place, os.path.relpath(path, place)) for path in files_under(Path(place), [""])]
-            found = [path for path in files if path.lower().endswith(IMAGE_SUFFIXES)]
-            others += len(files) - len(found)
-        for path in found:
+            paths = [path for path in files if path.lower().endswith(IMAGE_SUFFIXES)]
+            num_other_files += len(files) - len(paths)
+        for path in paths:
             photos.setdefault(os.path.abspath(path), path)
     if not photos:
         raise UserError(f"there is no photo in {', '.join(map(str, places))}")
-    return list(photos.values()), others
+    return list(photos.values()), num_other_files
 
 
 @dataclass
 class Counts:
+    """What a call of `Detector.predict` gave and what it left out, as summary.json reports it."""
+
     photos: int = 0
     boxes: int = 0
     below_min_score: int = 0
@@ -66,53 +71,71 @@ class Counts:
     repeated_boxes: int = 0
     truncated: int = 0  # answers that reached the length limit
     looped: int = 0  # answers that were ended early
-    unreadable: Counter[str] = field(default_factory=Counter)
-    bad_photos: dict[str, str] = field(default_factory=dict)  # with the cause
+    unreadable: Counter[str] = field(default_factory=Counter)  # answers, by cause
+    bad_photos: dict[str, str] = field(default_factory=dict)  # each with the cause
     incomplete_photos: list[str] = field(default_factory=list)  # a fault in an answer may have cost them boxes
+
+
+class _Result(NamedTuple):
+    """One answer, as detections.jsonl holds it."""
+
+    boxes: list[dict]
+    faults: dict[str, Any]  # what was wrong with the answer, as further keys of its line
 
 
 @dataclass
 class _Rows(Sequence[Row]):
-    """Every question on every photo, made when it is needed."""
+    """A row for each question on each photo, photo by photo. A row is made only when it is needed."""
 
-    wording: Wording
+    settings: Settings
     photos: Sequence[str]
-    asked: Sequence[str]
+    questions: Sequence[str]  # what each question asks for
 
     def __len__(self) -> int:
-        return len(self.photos) * len(self.asked)
+        return len(self.photos) * len(self.questions)
 
     def __getitem__(self, index: Any) -> Any:
-        photo, question = divmod(index, len(self.asked))
-        row = self.wording.row(str(index), [self.photos[photo]], self.asked[question])
-        return replace(row, task=DETECTION_TASKS[0])
+        photo_number, question_number = divmod(index, len(self.questions))
+        row = self.settings.question_row(str(index), [self.photos[photo_number]], self.questions[question_number])
+        return replace(row, task=DETECTION_TASKS[0])  # so that --tile_size applies
 
 
 class Detector:
+    """A model that finds boxes for queries on photos. `load_detector` makes one."""
+
     def __init__(self, args: Args):
         check_flags(args)
-        self.args, self.predictor = args, Predictor(args)
+        self.predictor = load_predictor(args)
         self.settings = self.predictor.settings
-        self.classes, self.names = list(self.settings.classes), ClassNames(self.settings.classes)
+        self.classes = list(self.settings.classes)
         self.counts = Counts()  # of the latest call
 
     def queries(self, given: str | Sequence[str] = ()) -> list[str]:
-        """Those that were given, or else the checkpoint's classes. One that is a class takes the class's spelling."""
-        given = [" ".join(query.split()) for query in ([given] if isinstance(given, str) else given)]
-        if not all(given):
+        """Returns the given queries once each, or with none the checkpoint's classes. Refuses what cannot be asked.
+
+        A query that names a class takes the class's spelling.
+        """
+        given = [given] if isinstance(given, str) else given
+        texts = [" ".join(query.split()) for query in given]
+        model = self.predictor.name
+        if not all(texts):
             raise UserError("a --query is empty")
-        if not given and not self.classes:
-            raise UserError(f"{self.args.model} remembers no classes; say what to find with --query")
+        if not texts and not self.classes:
+            raise UserError(f"{model} remembers no classes; say what to find with --query")
+        spelled = [find_class(text, self.classes) or text for text in texts]
+        queries = list(dict.fromkeys(spelled)) or self.classes
         question = self.settings.question
-        queries = list(dict.fromkeys(self.names.find(query) or query for query in given)) or self.classes
         if question and SLOT not in question and not set(queries) <= set(self.classes):
-            raise UserError(f"{self.args.model} was taught one question, {question!r:.200}, so --query must be a class")
+            raise UserError(f"{model} was taught one question, {question!r:.200}, so --query must be a class")
         return queries
 
     def predict(
         self, images: str | Path | Sequence[str | Path], queries: str | Sequence[str] = (), min_score: float = 0.0
     ) -> Generator[Line, None, None]:
-        """A line for each photo and query, as the answers come. A photo that cannot be read is counted in `counts`."""
+        """Yields a line of detections.jsonl for each photo and query, as the answers come.
+
+        `images` are photos and folders. A photo that cannot be read gets no line, and is named in `counts`.
+        """
         photos, _ = find_photos([images] if isinstance(images, str | Path) else images)
         queries = self.queries(queries)
         # A model that was taught one question for all classes is asked that, and its boxes are sorted by their labels.
@@ -121,55 +144,86 @@ class Detector:
             warn("the model was trained with --ask all, and is now asked for each query alone")
         if self.classes and self.settings.question is None:
             warn("the model's training rows had no question in common, so it is asked in our wording")
-        asked = [self.settings.objects] if at_once else queries
+        questions = [self.settings.objects] if at_once else queries
         self.counts = Counts()
 
-        answers = self.predictor.stream(_Rows(self.settings.wording, photos, asked))
-        for photo, *own in zip(photos, *[answers] * len(asked), strict=True):
+        answers = self.predictor.stream(_Rows(self.settings, photos, questions))
+        for photo, photo_answers in zip(photos, batched(answers, len(questions)), strict=True):
             try:
-                if errors := [one for one in own if isinstance(one, UserError)]:
-                    raise errors[0]
-                size = image_size(photo)  # it may have gone since it was answered
+                completions = _completions(photo_answers)
+                width, height = image_size(photo)  # the photo may have gone since it was answered
             except UserError as error:
-                self.counts.bad_photos[photo] = str(error)
-                if len(self.counts.bad_photos) <= NAMED:
-                    warn(f"passing over {photo}: {error}")
+                self._pass_over(photo, error)
                 continue
-            found = [self._boxes(one, None if at_once else query, size, min_score) for one, query in zip(own, asked)]
+            if at_once:
+                results = [self._read(completions[0], None, (width, height), min_score)] * len(queries)
+            else:
+                pairs = zip(completions, queries)
+                results = [self._read(completion, query, (width, height), min_score) for completion, query in pairs]
             self.counts.photos += 1
-            self.counts.incomplete_photos += [photo] * any(remarks for _, remarks in found)
-            for query, (boxes, remarks) in zip(queries, found * len(queries) if at_once else found):
-                kept = [box for box in boxes if box["label"] == query]
-                self.counts.boxes += len(kept)
-                yield {"image": photo, "width": size[0], "height": size[1], "query": query, "boxes": kept} | remarks
+            if any(result.faults for result in results):
+                self.counts.incomplete_photos.append(photo)
+            for query, result in zip(queries, results):
+                boxes = [box for box in result.boxes if box["label"] == query]
+                self.counts.boxes += len(boxes)
+                yield {"image": photo, "width": width, "height": height, "query": query, "boxes": boxes} | result.faults
 
-    def _boxes(
-        self, completion: Completion, query: str | None, size: tuple[int, int], min_score: float
-    ) -> tuple[list[dict], dict[str, Any]]:
-        """An answer's boxes, read as evaluate.py reads them; and what was wrong with the answer, if anything."""
+    def _pass_over(self, photo: str, error: UserError) -> None:
+        """Notes a photo that cannot be read or run, and warns of the first few."""
+        self.counts.bad_photos[photo] = str(error)
+        if len(self.counts.bad_photos) <= MOST_NAMED:
+            warn(f"passing over {photo}: {error}")
+
+    def _read(self, completion: Completion, query: str | None, size: tuple[int, int], min_score: float) -> _Result:
+        """Reads an answer's boxes as evaluate.py does, in pixels of a photo of this size. Counts what is left out.
+
+        Each box is labelled with the `query`. With None, the answer is about all classes, and its own labels count.
+        """
 
         def class_of(item: dict) -> str | None:
-            return query or self.names.find(item.get("label"))
+            return query or find_class(item.get("label"), self.classes)
 
-        (reading, repeats), counts, boxes = detections(completion, self.predictor.reader, class_of), self.counts, []
-        counts.repeated_boxes += repeats
-        counts.truncated += completion.truncated and not completion.looped
-        counts.looped += completion.looped
-        counts.invalid_boxes += reading.invalid
+        reading, num_repeats = detections(completion, self.predictor.reader, class_of)
+        self.counts.repeated_boxes += num_repeats
+        boxes = []
         for item, score in zip(reading.items or (), reading.scores or (), strict=True):
-            if not (box := valid_box(item)):
+            box = valid_box(item)
+            if not box:
                 continue
-            if not (label := class_of(item)):
-                counts.unknown_labels += 1
+            label = class_of(item)
+            if not label:
+                self.counts.unknown_labels += 1
             elif score is not None and score < min_score:
-                counts.below_min_score += 1
+                self.counts.below_min_score += 1
             else:
-                pixels = [round(value * size[i % 2], 4) for i, value in enumerate(box)]
+                pixels = [round(edge * side, 4) for edge, side in zip(box, (*size, *size))]
                 boxes.append({"label": label, "bbox": pixels, "score": score})
-        remarks: dict[str, Any] = {"truncated": True} if completion.truncated else {}
-        remarks |= {"looped": True} if completion.looped else {}
-        remarks |= {"invalid_boxes": reading.invalid} if reading.invalid else {}
+        return _Result(boxes, self._count_faults(completion, reading))
+
+    def _count_faults(self, completion: Completion, reading: Reading) -> dict[str, Any]:
+        """Adds what is wrong with an answer to `counts`, and returns it as keys for the answer's line."""
+        faults: dict[str, Any] = {}
+        if completion.truncated:
+            faults["truncated"] = True
+        if completion.looped:
+            faults["looped"] = True
+            self.counts.looped += 1
+        elif completion.truncated:
+            self.counts.truncated += 1
+        if reading.invalid:
+            faults["invalid_boxes"] = reading.invalid
+            self.counts.invalid_boxes += reading.invalid
         if reading.unreadable:
-            counts.unreadable[reading.unreadable] += 1
-            remarks |= {"unreadable": reading.unreadable, "completion": str(completion)}
-        return boxes, remarks
+            faults |= {"unreadable": reading.unreadable, "completion": str(completion)}
+            self.counts.unreadable[reading.unreadable] += 1
+        return faults
+
+
+def _completions(answers: Sequence[Answer]) -> list[Completion]:
+    """Returns the answers if all are completions. Otherwise raises the first error among them."""
+    completions = []
+    for answer in answers:
+        if isinstance(answer, UserError):
+            raise answer
+        completions.append(answer)
+    return completions

@@ -1,4 +1,4 @@
-"""From detections.jsonl to the files that other tools read, and to the report."""
+"""Turns detections.jsonl into the label files that other tools read, and into predict.py's report."""
 
 import json
 import os
@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
-from nanoground.data.wording import SLOT, Wording
+from nanoground.data.chats import image_part, text_part
+from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Reading
 from nanoground.evaluation.detector import Line
@@ -19,97 +21,139 @@ from nanoground.writing import replacing
 CUT = "the answer did not end, so boxes may be missing"
 
 
+class LabelledPhoto(NamedTuple):
+    """A photo with the boxes of all its lines in detections.jsonl."""
+
+    path: str
+    width: int
+    height: int
+    boxes: list[dict]
+    faulty_lines: list[Line]  # those whose answer was cut or unreadable
+
+    def in_unit(self, box: dict) -> list[float]:
+        """Returns the corners of one of the boxes in 0-1 of the photo."""
+        x1, y1, x2, y2 = box["bbox"]
+        return [x1 / self.width, y1 / self.height, x2 / self.width, y2 / self.height]
+
+
 def common_folder(places: Sequence[str | Path]) -> str:
-    """What the exports' file names are relative to."""
+    """Returns the deepest folder that holds all these photos and folders. Exported file names are relative to it."""
     paths = map(os.path.abspath, places)
     return os.path.commonpath([path if os.path.isdir(path) else os.path.dirname(path) for path in paths])
 
 
-def _photos(detections: Path) -> Iterator[Line]:
-    """Each photo's lines as one, with all its boxes."""
+def _read_photos(detections: Path) -> Iterator[LabelledPhoto]:
+    """Yields each photo of a detections.jsonl, in which the lines of a photo stand together."""
     with open(detections, encoding="utf-8") as file:
-        for _, group in groupby(map(json.loads, file), key=lambda line: line["image"]):
+        for path, group in groupby(map(json.loads, file), key=lambda line: line["image"]):
             lines = list(group)
-            faulty = [line for line in lines if "truncated" in line or "unreadable" in line]
-            yield lines[0] | {"boxes": [box for line in lines for box in line["boxes"]], "faulty": faulty}
+            boxes = [box for line in lines for box in line["boxes"]]
+            faulty_lines = [line for line in lines if "truncated" in line or "unreadable" in line]
+            yield LabelledPhoto(path, lines[0]["width"], lines[0]["height"], boxes, faulty_lines)
 
 
-def _labelled(detections: Path) -> Iterator[Line]:
-    """Less those whose cut or unreadable answers left no box: every tool would take them for empty photos."""
-    return (photo for photo in _photos(detections) if photo["boxes"] or not photo["faulty"])
-
-
-def _in_unit(box: dict, photo: Line) -> list[float]:
-    return [value / photo[side] for value, side in zip(box["bbox"], ("width", "height") * 2)]
+def _photos_to_export(detections: Path) -> Iterator[LabelledPhoto]:
+    """Yields the photos but for those whose faulty answers left no box, which every tool would take for empty ones."""
+    return (photo for photo in _read_photos(detections) if photo.boxes or not photo.faulty_lines)
 
 
 def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) -> None:
-    """A COCO data set, whose annotations also have a score."""
-    ids = {name: number for number, name in enumerate(classes, 1)}
-    categories = [{"id": number, "name": name, "supercategory": ""} for name, number in ids.items()]
+    """Writes the detections as a COCO data set whose annotations also have a score. Names are relative to `root`."""
+    category_ids = {name: number for number, name in enumerate(classes, 1)}
     images: list[dict] = []
     annotations: list[dict] = []
-    for image, photo in enumerate(_labelled(detections), 1):
-        name = Path(os.path.relpath(photo["image"], root)).as_posix()
-        images.append({"id": image, "file_name": name, "width": photo["width"], "height": photo["height"]})
-        for box in photo["boxes"]:
+    for image_id, photo in enumerate(_photos_to_export(detections), 1):
+        file_name = Path(os.path.relpath(photo.path, root)).as_posix()
+        images.append({"id": image_id, "file_name": file_name, "width": photo.width, "height": photo.height})
+        for box in photo.boxes:
             x1, y1, x2, y2 = box["bbox"]
-            width, height = round(x2 - x1, 4), round(y2 - y1, 4)
-            one = {"id": len(annotations) + 1, "image_id": image, "category_id": ids[box["label"]], "iscrowd": 0}
-            place = {"bbox": [x1, y1, width, height], "area": round(width * height, 4), "segmentation": []}
-            annotations.append(one | place | {"score": box["score"]})
-    about = {"info": {"description": "model-labelled with nanoground"}, "licenses": []}
+            width = round(x2 - x1, 4)
+            height = round(y2 - y1, 4)
+            annotation = {
+                "id": len(annotations) + 1,
+                "image_id": image_id,
+                "category_id": category_ids[box["label"]],
+                "iscrowd": 0,
+                "bbox": [x1, y1, width, height],
+                "area": round(width * height, 4),
+                "segmentation": [],
+                "score": box["score"],
+            }
+            annotations.append(annotation)
+    data_set = {
+        "info": {"description": "model-labelled with nanoground"},
+        "licenses": [],
+        "categories": [{"id": number, "name": name, "supercategory": ""} for name, number in category_ids.items()],
+        "images": images,
+        "annotations": annotations,
+    }
     with replacing(path) as partial, open(partial, "w", encoding="utf-8") as file:
-        json.dump(about | {"categories": categories, "images": images, "annotations": annotations}, file)
+        json.dump(data_set, file)
 
 
 def _yolo_name(photo: str, root: str) -> Path:
-    """YOLO finds a label by turning the last folder called images into labels, so there may be only one of either."""
+    """Returns a photo's path below images/: the one below `root`, with a _ added to a folder called images or labels.
+
+    YOLO finds a label file by turning the last folder called images into labels, so there may be only one of either.
+    """
     parts = Path(os.path.relpath(photo, root)).parts
     return Path(*(f"{part}_" if part in ("images", "labels") else part for part in parts))
 
 
 def check_yolo_names(photos: Sequence[str], root: str) -> None:
-    for name, count in Counter(str(_yolo_name(photo, root).with_suffix(".txt")) for photo in photos).most_common(1):
+    """Raises if two photos, such as a.jpg and a.png, would get the same YOLO label file."""
+    label_files = Counter(_yolo_name(photo, root).with_suffix(".txt") for photo in photos)
+    for name, count in label_files.most_common(1):
         if count > 1:
             raise UserError(f"--yolo: {count} photos would share the label file {name}; rename them")
 
 
 def write_yolo(detections: Path, folder: Path, root: str, classes: Sequence[str]) -> None:
-    """images/ and labels/ mirror the photos' folders. No links: Ultralytics rewrites some JPEGs in place."""
-    for photo in _labelled(detections):
-        if not os.path.exists(photo["image"]):
-            warn(f"--yolo: {photo['image']} has gone, and is left out")
+    """Writes the detections as a YOLO data set, whose images/ and labels/ mirror the folders below `root`.
+
+    The photos are copied and not linked, since Ultralytics rewrites some JPEGs in place.
+    """
+    for photo in _photos_to_export(detections):
+        if not os.path.exists(photo.path):
+            warn(f"--yolo: {photo.path} has gone, and is left out")
             continue
-        lines = []
-        for box in photo["boxes"]:
-            x1, y1, x2, y2 = _in_unit(box, photo)
-            numbers = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
-            lines.append(f"{classes.index(box['label'])} " + " ".join(f"{value:.6f}" for value in numbers) + "\n")
-        name = _yolo_name(photo["image"], root)
-        # The label first: after a full disk, a photo without its whole label file would pass for an empty one.
+        name = _yolo_name(photo.path, root)
+        # The labels go first. After a full disk, a photo without its whole label file would pass for an empty one.
         with replacing(folder / "labels" / name.with_suffix(".txt")) as partial:
-            partial.write_text("".join(lines))
+            partial.write_text("".join(_yolo_line(photo, box, classes) for box in photo.boxes))
         with replacing(folder / "images" / name) as partial:
-            shutil.copyfile(photo["image"], partial)
+            shutil.copyfile(photo.path, partial)
     (folder / "classes.txt").write_text("".join(f"{name}\n" for name in classes), encoding="utf-8")
     names = json.dumps(list(classes), ensure_ascii=False)  # JSON is YAML
     config = f"train: images\nval: images\nnc: {len(classes)}\nnames: {names}\n"  # Ultralytics requires both splits
     (folder / "data.yaml").write_text(config, encoding="utf-8")
 
 
+def _yolo_line(photo: LabelledPhoto, box: dict, classes: Sequence[str]) -> str:
+    """Returns a box as a line of a YOLO label file: its class's number, its centre and its size, in 0-1."""
+    x1, y1, x2, y2 = photo.in_unit(box)
+    return f"{classes.index(box['label'])} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
+
+
 def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: range) -> str:
-    """report.html, with a card for each of the photos whose numbers are in `shown`."""
-    graded = []
-    for photo in (photo for number, photo in enumerate(_photos(detections)) if number in shown):
-        row = Wording(False, question=SLOT).row(photo["image"], [photo["image"]], ", ".join(queries), answer="")
-        items: list[dict] = []
-        text = [f"{line['query']}: {line.get('completion', CUT)}" for line in photo["faulty"]]
-        for box in photo["boxes"]:
-            label = f"{box['label']} {box['score']:.2f}"
-            items.append({"label": label, "bbox": [min(1.0, value) for value in _in_unit(box, photo)]})
-            text.append(f"{label} {[round(value) for value in box['bbox']]}")
-        cause = next((line["unreadable"] for line in photo["faulty"] if "unreadable" in line), None)
-        metrics = {"lowest score": min(box["score"] for box in photo["boxes"])} if items else {}
-        graded.append(Graded(row, "\n".join(text) or "nothing found", None, Reading(items, cause), metrics))
-    return build_report(title, {"": graded}, {}, len(graded), note)
+    """Returns report.html, with a card for each photo whose place in the detections is in `shown`."""
+    cards = [_card(photo, queries) for number, photo in enumerate(_read_photos(detections)) if number in shown]
+    return build_report(title, {"": cards}, {}, len(cards), note)
+
+
+def _card(photo: LabelledPhoto, queries: Sequence[str]) -> Graded:
+    """Returns a photo as the report takes it: as a row without a target, whose answer lists the faults and boxes."""
+    question = {"role": "user", "content": [image_part(photo.path), text_part(", ".join(queries))]}
+    no_target = {"role": "assistant", "content": [text_part("")]}
+    row = Row(photo.path, [question, no_target])
+
+    text_lines = [f"{line['query']}: {line.get('completion', CUT)}" for line in photo.faulty_lines]
+    items = []
+    for box in photo.boxes:
+        caption = f"{box['label']} {box['score']:.2f}"
+        items.append({"label": caption, "bbox": [min(1.0, edge) for edge in photo.in_unit(box)]})
+        text_lines.append(f"{caption} {[round(edge) for edge in box['bbox']]}")
+    causes = [line["unreadable"] for line in photo.faulty_lines if "unreadable" in line]
+    reading = Reading(items, unreadable=causes[0] if causes else None)
+    metrics = {"lowest score": min(box["score"] for box in photo.boxes)} if photo.boxes else {}
+    return Graded(row, "\n".join(text_lines) or "nothing found", None, reading, metrics)

@@ -1,207 +1,120 @@
-"""A model's greedy answers to rows, and its log-probs of given options."""
+"""Runs a model on this machine: its greedy answers to rows, and its log-probs of given options."""
 
 import gc
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import groupby, product
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
-from PIL import Image, ImageOps
-from tqdm import tqdm
 
-from nanoground.data.classes import is_tiled
-from nanoground.data.images import image_size, load_image, stored_size
-from nanoground.data.prefetch import prefetch
+from nanoground.data.chats import text_part
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
+from nanoground.evaluation import predictor
 from nanoground.evaluation.answers import AnswerReader, Completion
+from nanoground.evaluation.chunks import ChunkEncoder, encoded_chunks, plan_chunks, runnable
 from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
-from nanoground.evaluation.tiles import Window, cover, join
+from nanoground.evaluation.parts import Answer, Part, join_parts
+from nanoground.evaluation.predictor import ROOM_TO_THINK as ROOM_TO_THINK
+from nanoground.evaluation.predictor import inference_settings
 from nanoground.model.distributed import World
 from nanoground.model.loading import ModelSource
-from nanoground.model.policy import Policy, load_policy
+from nanoground.model.policy import load_policy
 from nanoground.model.prompts import PromptEncoder
-from nanoground.model.samples import EncodedImage, Prompt, Sample, Sampling
-from nanoground.model.settings import Settings
+from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.parser import Args
 from nanoground.rewards.text import Tags
 from nanoground.rollout.engine import Engine, check_engine, logprob_gap
 from nanoground.rollout.openai_engine import OpenAIEngine
 from nanoground.rollout.start import start_engine
 
-ROOM_TO_THINK = 2048  # tokens, for a thinking model that has no stored length
-CHUNK_PROMPTS, CHUNK_PIXELS = 128, 40_000_000  # a pixel is held in up to 10 bytes, and a worker is two chunks ahead
-CHECKED_ROWS, CHECKED_TOKENS = 8, 64  # on which the engine is compared with the model: enough to reach the digits
-
-
-class Ask(NamedTuple):
-    """One prompt of a row. A row that is not tiled has no other."""
-
-    number: int
-    tile: Window | None = None
-    last: bool = True
-
-
-Encoded = dict[Ask, Prompt | UserError]  # each prompt, or why it cannot be run
-
-
-def _asks(rows: Sequence[Row], numbers: Iterable[int], tile_size: int) -> Iterator[Ask]:
-    """Neighbouring rows on one photo go through its tiles together, so that they share the decoding and the pixels."""
-    for photos, same in groupby(numbers, lambda i: tile_size and is_tiled(row := rows[i]) and row.images):
-        tiles = []
-        with suppress(UserError):  # reading the whole photo will say why
-            tiles = cover(image_size(photos[0]), tile_size) if photos else []
-        if len(tiles) > 1:
-            yield from (Ask(i, tile, tile == tiles[-1]) for tile, i in product(tiles, same))
-        else:
-            yield from map(Ask, same)
-
-
-def _chunks(policy: Policy, rows: Sequence[Row], numbers: range, tile_size: int) -> Iterator[list[Ask]]:
-    """Prompts that are prepared and answered together: fewer where the model sees large images."""
-    chunk: list[Ask] = []
-    pixels: dict[tuple, int] = {}
-    for ask in _asks(rows, numbers, tile_size):
-        chunk.append(ask)
-        for path in rows[ask.number].images:
-            with suppress(UserError, ValueError):  # the encoder will say why
-                size = (tile_size, tile_size) if ask.tile else stored_size(path)
-                pixels[path, ask.tile] = math.prod(policy.family.target_size(size) or size)
-        if len(chunk) == min(policy.args.rollout_batch_size, CHUNK_PROMPTS) or sum(pixels.values()) > CHUNK_PIXELS:
-            yield chunk
-            chunk, pixels = [], {}
-    if chunk:
-        yield chunk
-
-
-@dataclass
-class _Prompts:
-    rows: Sequence[Row]
-    encoder: PromptEncoder
-    upside_down: bool = False
-    photo: dict[str, Image.Image | str] = field(default_factory=dict)  # the latest one, or what is wrong with it
-
-    def __getitem__(self, asks: Sequence[Ask]) -> Encoded:
-        image = cache(self._image)
-        results: Encoded = {}
-        for ask in asks:
-            try:
-                row = self.rows[ask.number]
-                results[ask] = self.encoder.encode(row, [image(path, ask.tile) for path in row.images])
-            except UserError as error:
-                results[ask] = UserError(str(error))  # its traceback would hold the photo
-        return results
-
-    def _image(self, path: str, tile: Window | None) -> EncodedImage:
-        image = self.encoder.encode_image(path, lambda _: self._decoded(path, tile))
-        image.path += f"#{tile}" if tile else ""  # the tree takes images of one path for the same pixels
-        return image
-
-    def _decoded(self, path: str, tile: Window | None) -> Image.Image:
-        """Once for all of a photo's tiles, which may fill several chunks."""
-        if path not in self.photo:
-            self.photo.clear()
-            try:
-                self.photo[path] = ImageOps.flip(load_image(path)) if self.upside_down else load_image(path)
-            except UserError as error:
-                self.photo[path] = str(error)
-        if isinstance(photo := self.photo[path], str):
-            raise UserError(photo)
-        return photo.crop(tile) if tile else photo
-
-
-def _encoded(policy: Policy, prompts: _Prompts, numbers: range, tile_size: int = 0) -> Iterator[Encoded]:
-    chunks = _chunks(policy, prompts.rows, numbers, tile_size)
-    with tqdm(desc="answers", total=len(numbers), leave=False, delay=2, disable=not policy.world.is_main) as bar:
-        for chunk in prefetch(prompts, chunks, policy.loader_workers):
-            yield chunk
-            bar.update(sum(ask.last for ask in chunk))
-
-
-def _count_as_wrong(rows: Sequence[Row], results: Mapping[int, object]) -> int:
-    dropped = [i for i, result in results.items() if isinstance(result, UserError)]
-    for i in dropped[:3]:
-        warn(f"counted as wrong: {rows[i].where} (id {rows[i].id}): {results[i]}")
-    return len(dropped)
-
-
-def _completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -> Completion:
-    text, scales = encoder.decode(sample), encoder.boxes.scales([image.size for image in sample.prompt.images])
-    scores = None
-    if sample.prompt.images and not math.isnan(sum(sample.logprobs)):
-        pieces = encoder.tokenizer.batch_decode([[i] for i in sample.ids], clean_up_tokenization_spaces=False)
-        scores = box_scores(pieces, sample.logprobs)
-        if len(scores) != (boxes := len(FOUR_NUMBERS.findall(text))):  # as when an object has its key twice
-            scores = [min(scores, default=LOWEST)] * boxes
-    return Completion(text, sample.truncated, scales, scores, looped=sampling.loops(sample.ids))
-
-
-def _answers(
-    engine: Engine, rows: Sequence[Row], numbers: range, limit: int, reader: AnswerReader, upside_down: bool = False
-) -> Iterator[Completion | UserError]:
-    """Each row's answer as soon as its batch is done, or why it cannot be run. Nothing is kept."""
-    policy = engine.policy
-    pending: dict[int, dict] = defaultdict(dict)  # by row and tile
-    for chunk in _encoded(policy, _Prompts(rows, policy.encoder, upside_down), numbers, policy.settings.tile_size):
-        results: dict[Ask, Any] = dict(chunk)
-        ready = {ask: one for ask, one in chunk.items() if isinstance(one, Prompt)}
-        boxed = {ask for ask, one in ready.items() if '"bbox"' in one.row.solution or "[]" in one.row.solution}
-        for of_boxes in (True, False):  # only boxes are ended where they loop: a table of zeros may be right
-            prompts = {ask: one for ask, one in ready.items() if (ask in boxed) == of_boxes}
-            sampling = Sampling(limit, end_loops=of_boxes)
-            for ask, sample in zip(prompts, engine.generate(list(prompts.values()), sampling) if prompts else ()):
-                results[ask] = _completion(policy.encoder, sample, sampling)
-        for ask, result in results.items():
-            pending[ask.number][ask.tile] = result
-            if ask.last:
-                own = pending.pop(ask.number)
-                errors = [one for one in own.values() if isinstance(one, UserError)]
-                yield errors[0] if errors else join(own, reader) if ask.tile else result
+# A new engine is compared with the model on this many rows, and on enough tokens to reach a box's digits.
+CHECKED_ROWS = 8
+CHECKED_TOKENS = 64
+MOST_NAMED = 3  # of the rows that cannot be run, in warnings
 
 
 def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags) -> tuple[list[str], int]:
-    """Each row's greedy completion, shared out over the processes; and how many rows could not be run."""
+    """Returns each row's greedy answer of at most `limit` tokens, and how many rows could not be run.
+
+    The processes share the rows out, and each gets all the answers. A row that cannot be run gets an empty one.
+    """
     world = engine.policy.world
-    numbers = range(world.rank, len(rows), world.size)
-    own = dict(zip(numbers, _answers(engine, rows, numbers, limit, AnswerReader(tags, False)), strict=True))
-    by_row = dict(world.gather([(i, one) for i, one in own.items() if isinstance(one, Completion)]))
-    if (cut := sum(text.truncated and not text.looped for text in by_row.values())) and world.is_main:
-        warn(f"{cut} of {len(rows)} answers were cut at --max_completion_length {limit}")
-    return [by_row.get(i, "") for i in range(len(rows))], sum(world.gather([_count_as_wrong(rows, own)]))
+    row_numbers = range(world.rank, len(rows), world.size)
+    reader = AnswerReader(tags, lenient=False)
+    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit), reader)
+    local_answers = dict(zip(row_numbers, stream, strict=True))
+
+    answered = [(number, answer) for number, answer in local_answers.items() if isinstance(answer, Completion)]
+    completions = dict(world.gather(answered))
+    num_cut = sum(completion.truncated and not completion.looped for completion in completions.values())
+    if num_cut and world.is_main:
+        warn(f"{num_cut} of {len(rows)} answers were cut at --max_completion_length {limit}")
+    num_failed = sum(world.gather([_warn_of_failures(rows, local_answers)]))
+    return [completions.get(number, "") for number in range(len(rows))], num_failed
 
 
-class Predictor:
-    """A model, loaded for evaluation."""
+def _answer_parts(
+    engine: Engine, rows: Sequence[Row], row_numbers: range, limit: int, upside_down: bool = False
+) -> Iterator[tuple[Part, Answer]]:
+    """Yields each part of these rows with its greedy answer, a chunk at a time. Nothing is kept."""
+    policy = engine.policy
+    for chunk in encoded_chunks(policy, rows, row_numbers, policy.settings.tile_size, upside_down):
+        prompts = runnable(chunk)
+        box_parts = [part for part, prompt in prompts.items() if _asks_for_boxes(prompt.row)]
+        text_parts = [part for part in prompts if part not in box_parts]
+        answers: dict[Part, Answer] = {part: error for part, error in chunk.items() if isinstance(error, UserError)}
+        # Only an answer of boxes is ended where it loops. In any other, a table of zeros may be right.
+        for parts, sampling in (box_parts, Sampling(limit, end_loops=True)), (text_parts, Sampling(limit)):
+            if parts:
+                samples = engine.generate([prompts[part] for part in parts], sampling)
+                for part, sample in zip(parts, samples):
+                    answers[part] = _to_completion(policy.encoder, sample, sampling)
+        for part in chunk:
+            yield part, answers[part]
+
+
+def _asks_for_boxes(row: Row) -> bool:
+    return '"bbox"' in row.solution or "[]" in row.solution
+
+
+def _to_completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -> Completion:
+    """Returns a sample's text with its boxes in 0-1, and with a score for each box if the engine gave log-probs."""
+    text = encoder.decode(sample)
+    box_scales = encoder.boxes.scales([image.size for image in sample.prompt.images])
+    scores = None
+    if sample.prompt.images and not math.isnan(sum(sample.logprobs)):
+        tokens = encoder.tokenizer.batch_decode([[i] for i in sample.ids], clean_up_tokenization_spaces=False)
+        scores = box_scores(tokens, sample.logprobs)
+        num_boxes = len(FOUR_NUMBERS.findall(text))
+        if len(scores) != num_boxes:  # as when an object has its key twice, and the conversion keeps one
+            scores = [min(scores, default=LOWEST)] * num_boxes
+    return Completion(text, sample.truncated, box_scales, scores, looped=sampling.loops(sample.ids))
+
+
+def _warn_of_failures(rows: Sequence[Row], results: Mapping[int, object]) -> int:
+    """Names the first few rows whose result is an error, and returns how many such rows there are."""
+    failed = [number for number, result in results.items() if isinstance(result, UserError)]
+    for number in failed[:MOST_NAMED]:
+        warn(f"counted as wrong: {rows[number].where} (id {rows[number].id}): {results[number]}")
+    return len(failed)
+
+
+class LocalPredictor(predictor.Predictor):
+    """A model whose weights are loaded here. Its engine starts with the first question."""
 
     def __init__(self, args: Args, longest_target: int = 0):
-        """`longest_target` is the most tokens that a right answer can have, where the answers are known."""
-        self.reader, self.args = AnswerReader(Tags.of(args), args.lenient), args
-        native = ModelSource(args.model, args.seed).family.native_prompt()
-        settings = Settings.of(args, native=native)
-        if native and args.native_prompt is None and not args.box_format and not settings.tuned:
-            settings = replace(settings, native_prompt=True, box_format=native.box_format)
+        settings = inference_settings(args, ModelSource(args.model, args.seed).family.native_prompt())
         self.policy = load_policy(args, World(), settings)
-        self.settings = settings
-        thinks = self.policy.encoder.template.thinks and not settings.tuned
-        room = ROOM_TO_THINK if thinks else settings.max_completion_length
-        if not settings.tile_size:
-            room = max(room, longest_target)
-        self.max_completion_length: int = args.max_completion_length or room
         self.engine: Engine | None = None
+        super().__init__(args, settings, self.policy.encoder.template.thinks, longest_target)
 
     def adopt(self, engine: Engine | None) -> None:
-        """Use an engine that `close` left, of a model of the same shape."""
         if engine:
             engine.load_weights(self.policy)
         self.engine = engine
 
     def close(self) -> Engine | None:
-        """Free the model. Returns the engine, if it is worth keeping for the next one."""
         engine = self.engine if self.engine and self.engine.slow_to_start else None
         if engine:
             del engine.policy
@@ -209,25 +122,22 @@ class Predictor:
         gc.collect()
         return engine
 
-    def _started(self, rows: Sequence[Row]) -> Engine:
+    def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Answer]:
         if self.engine is None:
-            self.engine = (
-                OpenAIEngine(self.policy)
-                if self.args.server_url
-                else start_engine(self.policy, self.args, self.max_completion_length)
-            )
+            if self.args.server_url:
+                self.engine = OpenAIEngine(self.policy)
+            else:
+                self.engine = start_engine(self.policy, self.args, self.max_completion_length)
             self._check(self.engine, rows)
-        return self.engine
-
-    def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Completion | UserError]:
-        limit = self.max_completion_length
-        return _answers(self._started(rows), rows, range(len(rows)), limit, self.reader, upside_down)
+        answers = _answer_parts(self.engine, rows, range(len(rows)), self.max_completion_length, upside_down)
+        return join_parts(answers, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
-        asks = next(_chunks(self.policy, rows, range(len(rows))[:CHECKED_ROWS], self.settings.tile_size), [])
-        chunk = _Prompts(rows, self.policy.encoder)[asks[:CHECKED_ROWS]]
-        prompts = [one for one in chunk.values() if isinstance(one, Prompt)]
-        samples = engine.generate(prompts, Sampling(min(CHECKED_TOKENS, self.max_completion_length)))
+        """Raises if the engine's log-probs on the first few rows are not the model's."""
+        first_rows = range(min(len(rows), CHECKED_ROWS))
+        parts = next(plan_chunks(self.policy, rows, first_rows, self.settings.tile_size), [])
+        prompts = runnable(ChunkEncoder(rows, self.policy.encoder)[parts[:CHECKED_ROWS]])
+        samples = engine.generate(list(prompts.values()), Sampling(min(CHECKED_TOKENS, self.max_completion_length)))
         if not self.args.server_url:
             check_engine(self.policy, samples, self.args.max_logprob_gap)
         elif (gap := logprob_gap(self.policy, samples)) > self.args.max_logprob_gap:
@@ -235,22 +145,30 @@ class Predictor:
 
     @torch.no_grad()
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:
-        """Of each option and its end of turn, as the answer to its row. A row's options are branches of one tree."""
+        """Returns for each row the log-prob of each option, with its end of turn. A row's options share its prompt."""
         if self.args.server_url:
             raise UserError("a server gives no log-probs of options; give --multiple_choice generate")
-        policy = self.policy
-        sums = [[-float("inf")] * len(choices) for choices in options]
-        for chunk in _encoded(policy, _Prompts(rows, policy.encoder), range(len(rows))):
-            _count_as_wrong(rows, {ask.number: one for ask, one in chunk.items()})
-            prompts = {ask.number: one for ask, one in chunk.items() if isinstance(one, Prompt)}
-            places = [(i, j) for i in prompts for j in range(len(options[i]))]
-            samples = [Sample(prompts[i], self._as_answer(prompts[i], options[i][j])) for i, j in places]
-            for batch in policy.micro_batches(samples):
-                for k, total in zip(batch.index.tolist(), (policy(batch).logp * batch.mask).sum(1).tolist()):
-                    sums[places[k][0]][places[k][1]] = total
-        return sums
+        logprobs = [[-math.inf] * len(row_options) for row_options in options]
+        for chunk in encoded_chunks(self.policy, rows, range(len(rows))):
+            _warn_of_failures(rows, {part.row_number: prompt for part, prompt in chunk.items()})
+            samples = []
+            places = []  # each sample's row number and option number
+            for part, prompt in runnable(chunk).items():
+                for option_number, option in enumerate(options[part.row_number]):
+                    samples.append(Sample(prompt, self._answer_ids(prompt, option)))
+                    places.append((part.row_number, option_number))
+            for batch in self.policy.micro_batches(samples):
+                sums = (self.policy(batch).logp * batch.mask).sum(1)
+                for sample_number, logprob in zip(batch.index.tolist(), sums.tolist()):
+                    row_number, option_number = places[sample_number]
+                    logprobs[row_number][option_number] = logprob
+        return logprobs
 
-    def _as_answer(self, prompt: Prompt, text: str) -> list[int]:
-        turn = {"role": "assistant", "content": [{"type": "text", "text": text}]}
-        row = replace(prompt.row, messages=[*prompt.row.prompt, turn])
+    def _answer_ids(self, prompt: Prompt, text: str) -> list[int]:
+        """Returns the tokens of `text` as the answer to a prompt, with the end of turn."""
+        answer = {"role": "assistant", "content": [text_part(text)]}
+        row = replace(prompt.row, messages=[*prompt.row.prompt, answer])
         return self.policy.encoder.encode(row, prompt.images).answer
+
+
+Predictor = LocalPredictor  # until evaluate.py calls `load_predictor`

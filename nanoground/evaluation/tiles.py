@@ -1,4 +1,4 @@
-"""Covering a photo with overlapping tiles, and joining their answers into one for the whole photo."""
+"""Covers a photo with overlapping tiles, and joins their answers into one for the whole photo."""
 
 import json
 import math
@@ -6,12 +6,12 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 from nanoground.data.targets import has_area
+from nanoground.data.transforms import TILE_OVERLAP
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.boxes import detections
-from nanoground.utils import Box, iou, valid_box
+from nanoground.utils import Corners, iou, valid_box
 
-OVERLAP = 0.2  # of a tile's side, at the least
-SAME_OBJECT = 0.5  # the IoU of two tiles' boxes, within the strip that both tiles see
+SAME_OBJECT = 0.5  # the least IoU of two tiles' boxes of one object, within the strip that both tiles see
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the photo's pixels
 
@@ -21,68 +21,106 @@ class Piece(NamedTuple):
 
     tile: Window
     label: str
-    box: Box  # in the photo's pixels
+    box: Corners  # in the photo's pixels
     score: float
 
 
 def cover(size: tuple[int, int], side: int) -> list[Window]:
-    """The fewest evenly spaced tiles. Along an edge that is shorter than `side`, a tile is as long as the photo."""
+    """Returns the fewest evenly spaced, overlapping squares of this side that cover a photo, line by line.
 
-    def spans(length: int) -> list[tuple[int, int]]:
-        steps = math.ceil((length - side) / (side * (1 - OVERLAP)))
-        starts = [i * (length - side) // steps for i in range(steps + 1)] if length > side else [0]
-        return [(start, min(start + side, length)) for start in starts]
+    Where the photo is narrower or lower than `side`, the tiles are as wide or as high as the photo.
+    """
+    width, height = size
+    return [(x1, y1, x2, y2) for y1, y2 in _spans(height, side) for x1, x2 in _spans(width, side)]
 
-    return [(x1, y1, x2, y2) for y1, y2 in spans(size[1]) for x1, x2 in spans(size[0])]
+
+def _spans(length: int, side: int) -> list[tuple[int, int]]:
+    """Returns where the tiles start and end along one edge of the photo."""
+    if length <= side:
+        return [(0, length)]
+    last_start = length - side
+    num_steps = math.ceil(last_start / (side * (1 - TILE_OVERLAP)))
+    starts = [step * last_start // num_steps for step in range(num_steps + 1)]
+    return [(start, start + side) for start in starts]
 
 
 def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
-    """One answer in 0-1 of the photo, the surest box first. What is wrong with a tile's answer stays wrong in it."""
+    """Joins the answers for all tiles of a photo into one, in 0-1 of the photo and with the surest box first.
+
+    A tile's faults carry over: the answer is cut if a tile's is, and gets an invalid item for each unreadable one.
+    """
     pieces: dict[Window, list[Piece]] = {}
-    faults, repeats = [], 0
+    invalid_items: list[str] = []
+    num_repeats = 0
     for tile, answer in answers.items():
-        reading, dropped = detections(answer, reader, lambda item: str(item.get("label")))
-        repeats += dropped
-        faults += [f"no box in the tile at {tile[0]}, {tile[1]}"] * (1 if reading.unreadable else reading.invalid)
+        reading, repeats_in_tile = detections(answer, reader, _label_of)
+        num_repeats += repeats_in_tile
+        num_invalid = 1 if reading.unreadable else reading.invalid
+        invalid_items += [f"no box in the tile at {tile[0]}, {tile[1]}"] * num_invalid
         for item, score in zip(reading.items or (), reading.scores or (), strict=True):
             if box := valid_box(item):
-                box = tuple(tile[i % 2] + value * (tile[i % 2 + 2] - tile[i % 2]) for i, value in enumerate(box))
-                pieces.setdefault(tile, []).append(Piece(tile, str(item.get("label")), box, score or 0.0))
+                piece = Piece(tile, _label_of(item), _in_photo(box, tile), score or 0.0)
+                pieces.setdefault(tile, []).append(piece)
 
-    size, objects = max(answers)[2:], sorted(_objects(pieces), key=lambda parts: -parts[0].score)
-    items = []
-    for parts in objects:
-        around = [(min if i < 2 else max)(part.box[i] for part in parts) / size[i % 2] for i in range(4)]
-        items.append({"label": parts[0].label, "bbox": [round(edge, 6) for edge in around]})
-    return Completion(
-        json.dumps([*items, *faults], ensure_ascii=False),
-        truncated=any(answer.truncated for answer in answers.values()),
-        looped=any(answer.looped for answer in answers.values()),
-        scores=[parts[0].score for parts in objects],
-        repeats=repeats,
-    )
+    _, _, width, height = max(answers)  # the last tile ends in the photo's corner
+    objects = sorted(_group_by_object(pieces), key=lambda object_pieces: -object_pieces[0].score)
+    items = [_as_item(object_pieces, width, height) for object_pieces in objects]
+    text = json.dumps([*items, *invalid_items], ensure_ascii=False)
+    scores = [object_pieces[0].score for object_pieces in objects]
+    truncated = any(answer.truncated for answer in answers.values())
+    looped = any(answer.looped for answer in answers.values())
+    return Completion(text, truncated, scores=scores, looped=looped, repeats=num_repeats)
 
 
-def _objects(pieces: dict[Window, list[Piece]]) -> list[list[Piece]]:
-    """The pieces of each object, the surest first.
+def _label_of(item: dict) -> str:
+    return str(item.get("label"))
 
-    Two pieces are of one object if they agree where both tiles look, however far each reaches beyond that.
-    The best agreements count first, and what one tile sees as two objects stays two.
+
+def _in_photo(box: Corners, tile: Window) -> Corners:
+    """Converts a box from 0-1 of a tile to the photo's pixels."""
+    left, top, right, bottom = tile
+    width = right - left
+    height = bottom - top
+    return left + box[0] * width, top + box[1] * height, left + box[2] * width, top + box[3] * height
+
+
+def _as_item(pieces: list[Piece], width: int, height: int) -> dict:
+    """Returns an answer's item for an object: the box around its pieces, in 0-1 of a photo of this size."""
+    lefts, tops, rights, bottoms = zip(*(piece.box for piece in pieces))
+    box = min(lefts) / width, min(tops) / height, max(rights) / width, max(bottoms) / height
+    return {"label": pieces[0].label, "bbox": [round(edge, 6) for edge in box]}
+
+
+def _group_by_object(pieces: dict[Window, list[Piece]]) -> list[list[Piece]]:
+    """Returns a list of pieces for each object, with its surest piece first.
+
+    The links with the best agreement count first, and what one tile sees as two objects stays two.
+    """
+    object_of = {piece: [piece] for tile_pieces in pieces.values() for piece in tile_pieces}
+    for _, first, second in sorted(_links(pieces), reverse=True):
+        merged = sorted(object_of[first] + object_of[second], key=lambda piece: -piece.score)
+        tiles = {piece.tile for piece in merged}
+        if len(tiles) == len(merged):
+            object_of.update(dict.fromkeys(merged, merged))
+    return [object_pieces for piece, object_pieces in object_of.items() if piece == object_pieces[0]]
+
+
+def _links(pieces: dict[Window, list[Piece]]) -> list[tuple[float, Piece, Piece]]:
+    """Returns the pairs of pieces that may be of one object, each after its IoU within the strip that both tiles see.
+
+    How far a piece reaches beyond that strip does not count, since the other tile cannot know it.
     """
     links = []
-    for a, b in combinations(pieces, 2):
-        if has_area(strip := _within(a, b)):
-            for one, other in product(pieces[a], pieces[b]):
-                fit = iou(_within(one.box, strip), _within(other.box, strip))
-                if one.label == other.label and fit >= SAME_OBJECT:
-                    links.append((fit, one, other))
-    objects = {piece: [piece] for own in pieces.values() for piece in own}
-    for _, one, other in sorted(links, reverse=True):
-        parts = sorted(objects[one] + objects[other], key=lambda part: -part.score)
-        if len({part.tile for part in parts}) == len(parts):
-            objects.update(dict.fromkeys(parts, parts))
-    return [parts for piece, parts in objects.items() if piece == parts[0]]
+    for first_tile, second_tile in combinations(pieces, 2):
+        strip = _intersection(first_tile, second_tile)
+        if not has_area(strip):
+            continue
+        for first, second in product(pieces[first_tile], pieces[second_tile]):
+            agreement = iou(_intersection(first.box, strip), _intersection(second.box, strip))
+            if first.label == second.label and agreement >= SAME_OBJECT:
+                links.append((agreement, first, second))
+    return links
 
 
-def _within(box: Box, frame: Box) -> Box:
-    return max(box[0], frame[0]), max(box[1], frame[1]), min(box[2], frame[2]), min(box[3], frame[3])
+def _intersection(a: Corners, b: Corners) -> Corners:
+    return max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])

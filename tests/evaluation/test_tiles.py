@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from nanoground.data.transforms import TILE_OVERLAP
 from nanoground.evaluation.answers import AnswerReader, Completion
-from nanoground.evaluation.tiles import OVERLAP, cover, join
+from nanoground.evaluation.tiles import cover, join
 from nanoground.rewards.text import Tags
 from tests.mosaics import write_split
 from utils import iou
@@ -37,7 +38,7 @@ def test_tiles_overlap_and_reach_every_edge(size):
     tiles = np.array(cover(size, SIDE))
     assert (tiles[:, 2:] - tiles[:, :2] == np.minimum(size, SIDE)).all() and len(np.unique(tiles, axis=0)) == len(tiles)
     assert not tiles[0, :2].any() and tuple(tiles[-1, 2:]) == size
-    assert all((np.diff(np.unique(tiles[:, axis])) <= SIDE * (1 - OVERLAP)).all() for axis in (0, 1))
+    assert all((np.diff(np.unique(tiles[:, axis])) <= SIDE * (1 - TILE_OVERLAP)).all() for axis in (0, 1))
 
 
 SCENES = {

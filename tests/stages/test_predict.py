@@ -25,7 +25,7 @@ from nanoground import load_detector
 from nanoground.data.chats import text_of
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
-from nanoground.evaluation import inference
+from nanoground.evaluation import inference, parts
 from nanoground.rewards.text import Tags
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.training.checkpoints import find_damage
@@ -112,7 +112,7 @@ def scripted(export, monkeypatch, tmp_path):
         return samples
 
     monkeypatch.setattr(TransformersEngine, "generate", generate)
-    monkeypatch.setattr(inference.Predictor, "_check", lambda *_: None)
+    monkeypatch.setattr(inference.LocalPredictor, "_check", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     return prompts_seen
 
@@ -132,7 +132,7 @@ def answering(monkeypatch, tmp_path):
 
         monkeypatch.setattr(TransformersEngine, "generate", generate)
 
-    monkeypatch.setattr(inference.Predictor, "_check", lambda *_: None)
+    monkeypatch.setattr(inference.LocalPredictor, "_check", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     return use
 
@@ -297,7 +297,7 @@ def test_large_photos_are_scaled_to_fit_and_come_in_smaller_chunks(answering, mo
     answering(lambda _: "[]")
     chunks, generate = [], TransformersEngine.generate
     monkeypatch.setattr(TransformersEngine, "generate", lambda *given: chunks.append(given[1]) or generate(*given))
-    monkeypatch.setattr(inference, "CHUNK_PIXELS", 600_000)
+    monkeypatch.setattr("nanoground.evaluation.chunks.CHUNK_PIXELS", 600_000)
     flags = "--query", "cat", "dog", "--max_image_tokens", 400, "--max_prompt_length", 300
     assert len(label(QWEN3, "--images", *photos, *flags)) == 14
     assert [len({prompt.images[0].path for prompt in chunk}) for chunk in chunks] == [2, 2, 5]
@@ -338,8 +338,8 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
         return np.array(sorted(found)) == pytest.approx(np.array(sorted(wanted)), abs=1.1)
 
     answering(white)
-    decoded, load = [], inference.load_image
-    monkeypatch.setattr(inference, "load_image", lambda path: decoded.append(path) or load(path))
+    decoded, load = [], parts.load_image
+    monkeypatch.setattr(parts, "load_image", lambda path: decoded.append(path) or load(path))
     flags = "--tile_size", 128, "--max_completion_length", 999, "--rollout_batch_size", 5
     lines = label(LFM2, "--images", "large.png", "small.png", "--query", "cat", "dog", *flags)
     for line, wanted in zip(lines, [boxes, boxes, boxes[:1], boxes[:1]], strict=True):
