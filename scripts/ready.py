@@ -13,14 +13,21 @@ TRAINING = ("torch", "torchvision", "transformers", "accelerate", "scipy", "pyar
 
 
 def ready(modules: list[str]) -> bool:
-    if not all(map(find_spec, (*TRAINING, *modules))):
+    """Returns whether these modules and those of training are installed, in versions that pyproject.toml accepts."""
+    needed = (*TRAINING, *modules)
+    if not all(find_spec(module) for module in needed):
         return False
-    from packaging.requirements import Requirement
+    from packaging.requirements import Requirement  # only now is it known to be installed
 
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    needed = [one for one in map(Requirement, project["dependencies"]) if one.name in (*TRAINING, *modules)]
-    return all(one.specifier.contains(metadata.version(one.name), prereleases=True) for one in needed)
+    pyproject = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    for dependency in pyproject["project"]["dependencies"]:
+        requirement = Requirement(dependency)
+        if requirement.name not in needed:
+            continue
+        if not requirement.specifier.contains(metadata.version(requirement.name), prereleases=True):
+            return False
+    return True
 
 
 if __name__ == "__main__":
-    sys.exit(not ready(sys.argv[1:]))
+    sys.exit(0 if ready(sys.argv[1:]) else 1)

@@ -1,4 +1,4 @@
-"""Time our real scripts against TRL's trainers, and our decoding against stock `generate` and vLLM.
+"""Times our real scripts against TRL's trainers, and our decoding against stock `generate` and vLLM.
 
     python -m scripts.benchmark --cases grpo4 label --rounds 3
 
@@ -11,7 +11,7 @@ import os
 import statistics
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,17 +21,31 @@ from scripts.benchmark.data import ONE_SHAPE, noise_images, write_data
 from scripts.benchmark.processes import Result, run_side, run_trl
 from scripts.benchmark.sides import ON_GPU, Work
 
-BOX_TOKENS = 31
+TOKENS_PER_BOX = 31
+PROSE_TOKENS = 36
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-CASES = {  # a title; the boxes of each row on a photo, where 0 is prose; completions, where 0 is SFT
-    "grpo4": ("whole GRPO step, 4 completions of one box", [1], 4),
-    "grpo8": ("whole GRPO step, 8 completions of one box", [1], 8),
-    "crowd": ("whole GRPO step, 4 completions of 10 boxes", [10], 4),
-    "smolvlm": ("whole GRPO step, SmolVLM-256M, one tile, 4 completions", [0], 4),
-    "sft1": ("SFT, one question a photo", [1], 0),
-    "sft4": ("SFT, four questions on the same four photos", [1] * 4, 0),
-    "label": ("answering one photo with 10 boxes", [10], 1),
-    "label_smolvlm": ("answering one photo in prose, SmolVLM-256M", [0], 1),
+
+
+@dataclass(frozen=True)
+class Case:
+    """One thing that the benchmark times."""
+
+    title: str
+    boxes: list[int]  # for each question about the same photos, the boxes in its answer; 0 asks for prose
+    generations: int  # completions of a prompt; 0 is SFT
+    model: str | None = None  # in place of --model
+    labelling: bool = False  # whether it times decoding alone, and no training step
+
+
+CASES = {
+    "grpo4": Case("whole GRPO step, 4 completions of one box", [1], 4),
+    "grpo8": Case("whole GRPO step, 8 completions of one box", [1], 8),
+    "crowd": Case("whole GRPO step, 4 completions of 10 boxes", [10], 4),
+    "smolvlm": Case("whole GRPO step, SmolVLM-256M, one tile, 4 completions", [0], 4, SMOLVLM),
+    "sft1": Case("SFT, one question a photo", [1], 0),
+    "sft4": Case("SFT, four questions on the same four photos", [1, 1, 1, 1], 0),
+    "label": Case("answering one photo with 10 boxes", [10], 1, labelling=True),
+    "label_smolvlm": Case("answering one photo in prose, SmolVLM-256M", [0], 1, SMOLVLM, labelling=True),
 }
 
 
@@ -48,6 +62,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def run_ours(side: str, work: Work) -> Result:
+    """Runs one of our own sides and returns its result. If that side fails, the benchmark exits with its output."""
     result = run_side(side, work)
     if "failed" in result:
         sys.exit(f"{result.get('output', '')}\nerror: our script failed: {result['failed']}")
@@ -55,62 +70,99 @@ def run_ours(side: str, work: Work) -> Result:
 
 
 def spread(values: list[float], unit: str) -> str:
-    """The median of the rounds, and their range."""
+    """Returns the median of the values and their range as text, such as "1.50 s (1.20 to 1.90)"."""
     return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
 
 
-def make_work(case: str, args: argparse.Namespace, folder: Path, saved: dict[str, str]) -> Work:
-    (_, boxes, generations), model = CASES[case], SMOLVLM if "smolvlm" in case else args.model
-    batch, steps = args.prompts * (1 if generations else 4), 1 + args.steps
-    images = noise_images(folder, ONE_SHAPE, 2 * (1 + args.rounds) if "label" in case else batch * steps)
-    vllm = bool(find_spec("vllm")) and generations > 0 and (ON_GPU or "label" in case or model == SMOLVLM)
-    work = Work(model, write_data(folder, images, [len(boxes)], boxes), batch, generations, steps, vllm)
-    saved[model] = saved.get(model) or run_ours("export", work)["folder"]
-    return replace(work, model=saved[model], length=BOX_TOKENS * boxes[0] + 5 if boxes[0] else 36)
+def make_work(case: Case, args: argparse.Namespace, folder: Path, saved_models: dict[str, str]) -> Work:
+    """Writes a case's photos and rows into `folder`, and returns the work that every side is given.
+
+    A model is saved once for all cases: `saved_models` maps its name to its folder, and gains any new one.
+    """
+    model = case.model or args.model
+    is_sft = case.generations == 0
+    batch = 4 * args.prompts if is_sft else args.prompts
+    steps = 1 + args.steps  # the first is warm-up
+    image_count = 2 * (1 + args.rounds) if case.labelling else batch * steps
+    data = write_data(folder, noise_images(folder, ONE_SHAPE, image_count), [len(case.boxes)], case.boxes)
+
+    wants_vllm = ON_GPU or case.labelling or model == SMOLVLM
+    vllm = wants_vllm and not is_sft and bool(find_spec("vllm"))
+    length = TOKENS_PER_BOX * case.boxes[0] + 5 if case.boxes[0] else PROSE_TOKENS
+    work = Work(model, data, batch, case.generations, steps, vllm, length)
+    if model not in saved_models:
+        saved_models[model] = run_ours("export", work)["folder"]
+    return replace(work, model=saved_models[model])
 
 
 def measure_labelling(work: Work) -> Result:
+    """Times each way of decoding an answer, prints the times, and returns every round's."""
     results = run_ours("label", work)
-    for name, rounds in results.items():
-        first, each = ([one[key] for one in rounds] for key in ("first", "each"))
-        print(f"  {name}: first token {spread(first, ' s')}, then {spread([1000 * x for x in each], ' ms')} a token")
+    our_token_seconds = [timing["each"] for timing in results["ours"]]
+    for name, timings in results.items():
+        first_seconds = [timing["first"] for timing in timings]
+        token_seconds = [timing["each"] for timing in timings]
+        token_milliseconds = [1000 * seconds for seconds in token_seconds]
+        print(f"  {name}: first token {spread(first_seconds, ' s')}, then {spread(token_milliseconds, ' ms')} a token")
         if name != "ours":
-            print(f"    we decode {spread([x / our['each'] for x, our in zip(each, results['ours'])], '×')} as fast")
+            ratios = [other / ours for other, ours in zip(token_seconds, our_token_seconds)]
+            print(f"    we decode {spread(ratios, '×')} as fast")
     return results
 
 
-def measure(work: Work, rounds: int) -> Result:
-    ours, theirs = [], list[Result]([{}])
-    for _ in range(rounds):  # TRL with the settings that worked in the round before
-        theirs.append(run_trl(replace(work, **{k: v for k, v in theirs[-1].items() if k in ("vllm", "micro_batch")})))
-        ours.append(run_ours("ours", work))
+def print_phases(results: list[Result]) -> None:
+    """Prints the median seconds of each phase of our step, over the timed steps of all rounds."""
+    phases = []
+    for key in results[0]:
+        if key.startswith("time/"):
+            seconds = [value for result in results for value in result[key]]
+            phases.append(f"{key.removeprefix('time/')} {statistics.median(seconds):.2f}")
+    print("  our phases: " + ", ".join(phases))
 
-    failure = next((result["failed"] for result in theirs if "failed" in result), None)
-    sides = {"ours": ours} if failure else {"ours": ours, "TRL": theirs[1:]}
-    seconds = {name: [statistics.median(result["time/step"]) for result in sides[name]] for name in sides}
+
+def measure_training(work: Work, rounds: int) -> Result:
+    """Times TRL's trainer and ours in turn, prints their times and the ratio, and returns every round's results."""
+    our_results = []
+    trl_results = []
+    trl_work = work
+    for _ in range(rounds):
+        trl_result = run_trl(trl_work)
+        if "failed" in trl_result:
+            trl_work = work
+        else:  # the next round starts from the settings that worked
+            trl_work = replace(work, vllm=trl_result["vllm"], micro_batch=trl_result["micro_batch"])
+        trl_results.append(trl_result)
+        our_results.append(run_ours("ours", work))
+
+    failures = [result["failed"] for result in trl_results if "failed" in result]
+    sides = {"ours": our_results} if failures else {"ours": our_results, "TRL": trl_results}
+    seconds = {}
     for name, results in sides.items():
+        seconds[name] = [statistics.median(result["time/step"]) for result in results]
         memory = spread([result["peak_gb"] for result in results], " GB")
         print(f"  {name}: {spread(seconds[name], ' s')}, {memory}, {results[0]['length']:.0f} tokens each")
-    phases = {key[5:]: [value for result in ours for value in result[key]] for key in ours[0] if "time/" in key}
-    print("  our phases: " + ", ".join(f"{name} {statistics.median(own):.2f}" for name, own in phases.items()))
-    if failure:
-        print(f"  no ratio: {failure}")
+    print_phases(our_results)
+    if failures:
+        print(f"  no ratio: {failures[0]}")
     else:
-        print(f"  {spread([a / b for a, b in zip(seconds['TRL'], seconds['ours'])], '×')} as fast as TRL")
+        ratios = [trl / ours for trl, ours in zip(seconds["TRL"], seconds["ours"])]
+        print(f"  {spread(ratios, '×')} as fast as TRL")
     return sides
 
 
 def main() -> None:
+    """Runs the cases one after the other. --output is written anew after each, so a stopped run keeps its results."""
     args = parse_args()
     hardware = f"{torch.cuda.get_device_name()}, bf16" if ON_GPU else f"CPU, {os.cpu_count()} cores, fp32"
     print(hardware)
     results: Result = {"hardware": hardware}
-    saved: dict[str, str] = {}
+    saved_models: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for case in args.cases:
-            print(CASES[case][0], flush=True)
-            work = make_work(case, args, Path(tempfile.mkdtemp(dir=scratch)), saved)
-            results[case] = measure_labelling(work) if "label" in case else measure(work, args.rounds)
+        for name in args.cases:
+            case = CASES[name]
+            print(case.title, flush=True)
+            work = make_work(case, args, Path(tempfile.mkdtemp(dir=scratch)), saved_models)
+            results[name] = measure_labelling(work) if case.labelling else measure_training(work, args.rounds)
             if args.output:
                 args.output.write_text(json.dumps(results, indent=2))
 

@@ -1,14 +1,18 @@
-"""One side's turn in the benchmark, in a process of its own."""
+"""Takes one side's turn in the benchmark. processes.py starts this file anew for each turn.
+
+python -m scripts.benchmark.sides {export,ours,label,trl} WORK_AS_JSON FOLDER      writes FOLDER/result.json
+"""
 
 import json
 import os
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,52 +22,71 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import grpo
 import sft
-from nanoground.data.rows import batched, read_rows
+from nanoground.data.rows import Row, batched, read_rows
 from nanoground.model.distributed import World
 from nanoground.model.logprobs import stock_batch
-from nanoground.model.policy import load_policy
-from nanoground.model.samples import Sampling
+from nanoground.model.policy import Policy, load_policy
+from nanoground.model.samples import Prompt, Sampling
 from nanoground.model.saving import save_model
+from nanoground.parser import Args
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.rollout.vllm_engine import VllmEngine, engine_options
 from nanoground.training.metrics import METRICS, peak_memory, read_metrics
 from scripts.benchmark.box_model import make_box_model
 
-PROMPT_LENGTH, BETA, LEARNING_RATE = 1280, 0.01, 1e-6
+PROMPT_LENGTH = 1280
+BETA = 0.01
+LEARNING_RATE = 1e-6
 ON_GPU = torch.cuda.is_available()
+
+Decoder = Callable[[Prompt, int], list[int]]  # takes a prompt and the most tokens to sample; returns the sampled ids
 
 
 @dataclass
 class Work:
+    """What a side is asked to time."""
+
     model: str
     data: str
     batch: int  # prompts a step
-    generations: int  # 0 for SFT
+    generations: int  # completions of a prompt; 0 is SFT
     steps: int
     vllm: bool
     length: int = 36  # the most tokens of a completion
-    micro_batch: int = 0  # TRL's rows in one
+    micro_batch: int = 0  # sequences in one of TRL's micro-batches
     profile: str = ""  # a file for the profile of one more step
+
+    @property
+    def sequences_per_step(self) -> int:
+        """The rows of an SFT step, or the completions of a GRPO step."""
+        return self.batch * max(1, self.generations)
 
 
 def checksum(completions: list[Any], **_: Any) -> list[float]:
-    """A reward that costs nothing, and has a spread in every group, so that no work is skipped."""
+    """Returns a hash of each completion as its reward. It varies within every group, so that no work is skipped."""
     return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
 
 
 def export(work: Work, scratch: Path) -> dict[str, Any]:
-    """Save the model beside the rows. All sides load that one folder, which holds the image settings too."""
-    folder = Path(work.data).with_name("model")
-    model = make_box_model(scratch, int(work.model[6:])) if work.model.startswith("boxes:") else work.model
+    """Saves the model beside the rows, and returns that "folder". All sides load it, with its image settings."""
+    model: str | Path = work.model
+    if work.model.startswith("boxes:"):
+        model = make_box_model(scratch, decimals=int(work.model.removeprefix("boxes:")))
     args = sft.build_parser().parse_args([f"--model={model}", "--precision=fp32", "--data=", "--output_dir="])
+    folder = Path(work.data).with_name("model")
     save_model(load_policy(args, World()), folder)
     return {"folder": str(folder)}
 
 
-def ours(work: Work, folder: Path) -> dict[str, Any]:
-    flags: list[Any] = ["--model", work.model, "--data", work.data, "--output_dir", folder / "run", "--save_steps", 0]
-    flags += ["--max_steps", work.steps + bool(work.profile), "--learning_rate", LEARNING_RATE]
+# ---- Our trainers
+
+
+def trainer_flags(work: Work, output_dir: Path) -> list[str]:
+    """Returns the command line with which sft.py or grpo.py does this work."""
+    steps = work.steps + 1 if work.profile else work.steps
+    flags: list[Any] = ["--model", work.model, "--data", work.data, "--output_dir", output_dir, "--save_steps", 0]
+    flags += ["--max_steps", steps, "--learning_rate", LEARNING_RATE]
     if work.generations:
         flags += ["--prompts_per_step", work.batch, "--num_generations", work.generations, "--beta", BETA]
         flags += ["--max_completion_length", work.length, "--no-mask_truncated_completions"]
@@ -71,24 +94,34 @@ def ours(work: Work, folder: Path) -> dict[str, Any]:
         flags += ["--max_prompt_length", PROMPT_LENGTH]
     else:
         flags += ["--batch_size", work.batch]
+    return [str(flag) for flag in flags]
+
+
+def ours(work: Work, folder: Path) -> dict[str, Any]:
+    """Runs sft.py or grpo.py, and returns the timed steps' seconds by phase, the peak memory and an answer's length."""
+    trainer = grpo if work.generations else sft
     with _profiling(work) if work.profile else nullcontext():
-        (grpo if work.generations else sft).main([str(flag) for flag in flags])
-    lines = list(read_metrics(folder / "run" / METRICS))[1 : work.steps]
-    times = {key: [line[key] for line in lines] for key in lines[0] if key.startswith("time/")}
-    length = lines[-1].get("completions/mean_length") or lines[-1]["tokens"] / work.batch
-    return times | {"peak_gb": lines[-1]["memory/peak_gb"], "length": length}
+        trainer.main(trainer_flags(work, folder / "run"))
+    all_steps = list(read_metrics(folder / "run" / METRICS))
+    timed_steps = all_steps[1 : work.steps]  # without the warm-up, and without the profiled step
+    times = {key: [step[key] for step in timed_steps] for key in timed_steps[0] if key.startswith("time/")}
+    last_step = timed_steps[-1]
+    length = last_step.get("completions/mean_length") or last_step["tokens"] / work.batch
+    return times | {"peak_gb": last_step["memory/peak_gb"], "length": length}
 
 
 @contextmanager
 def _profiling(work: Work) -> Iterator[None]:
-    """From the last timed step's update to the next one's. Recording starts in that step's last phase."""
-    profiler, updates = torch.profiler.profile(), []
+    """Profiles the step after the timed ones, from one optimizer update to the next, into the file `work.profile`."""
+    profiler = torch.profiler.profile()
+    updates = 0
 
     def after_update(*_: Any) -> None:
-        updates.append(1)
-        if len(updates) == work.steps:
+        nonlocal updates
+        updates += 1
+        if updates == work.steps:
             profiler.start()
-        elif len(updates) > work.steps:
+        elif updates > work.steps:
             profiler.stop()
 
     with register_optimizer_step_post_hook(after_update):
@@ -97,59 +130,85 @@ def _profiling(work: Work) -> Iterator[None]:
     Path(work.profile).write_text(profiler.key_averages().table(sort_by=key, row_limit=40))
 
 
-def label(work: Work, _: Path) -> dict[str, Any]:
-    """Each way's seconds to a photo's first token, and for each further one. They take turns, on new photos.
+# ---- Decoding
 
-    They sample: a greedy model that never saw real boxes repeats its numbers, and those could be drafted too.
+
+def load_decoders(policy: Policy, args: Args, work: Work) -> dict[str, Decoder]:
+    """Returns the ways to decode an answer, by name: our transformers engine, stock `generate`, and perhaps vLLM.
+
+    They all sample: a greedy model that never saw real boxes repeats its numbers, which could then be guessed too.
+    """
+    stock = hf.AutoModelForImageTextToText.from_pretrained(work.model, dtype=policy.dtype).to(policy.world.device)
+
+    def with_stock_generate(prompt: Prompt, length: int) -> list[int]:
+        inputs = stock_batch(policy.family, [prompt], [[]], stock.device)
+        sequences = stock.generate(**inputs, max_new_tokens=length, do_sample=True, top_k=0)
+        return sequences[0, len(prompt.ids) :].tolist()
+
+    def with_engine(engine: Engine, prompt: Prompt, length: int) -> list[int]:
+        return engine.generate([prompt], Sampling(length, temperature=1.0))[0].ids
+
+    decoders: dict[str, Decoder] = {
+        "ours": partial(with_engine, TransformersEngine(policy, args)),
+        "stock generate": with_stock_generate,
+    }
+    if work.vllm:
+        decoders["vLLM"] = partial(with_engine, VllmEngine(policy, args, work.length))
+    return decoders
+
+
+def timed(decode: Decoder, prompt: Prompt, length: int) -> tuple[float, list[int]]:
+    """Decodes up to `length` tokens, and returns the seconds that it took and the token ids."""
+    began = time.perf_counter()
+    ids = decode(prompt, length)
+    return time.perf_counter() - began, ids
+
+
+def label(work: Work, _: Path) -> dict[str, Any]:
+    """Times each decoder, and returns for each round its seconds to the "first" token and for "each" further one.
+
+    A round has two new photos: one is answered with a single token, and the other in full. The first round is warm-up.
     """
     flags = [f"--model={work.model}", f"--max_completion_length={work.length}", f"--max_prompt_length={PROMPT_LENGTH}"]
     args = grpo.build_parser().parse_args([*flags, "--data=", "--output_dir="])
     policy = load_policy(args, World())
-    stock = hf.AutoModelForImageTextToText.from_pretrained(work.model, dtype=policy.dtype).to(policy.world.device)
+    decoders = load_decoders(policy, args, work)
+    prompts: list[Any] = policy.encoder.encode_all(read_rows(work.data))
 
-    def generate(prompt: Any, length: int) -> list[int]:
-        inputs = stock_batch(policy.family, [prompt], [[]], stock.device)
-        return stock.generate(**inputs, max_new_tokens=length, do_sample=True, top_k=0)[0, len(prompt.ids) :].tolist()
-
-    def through(engine: Engine, prompt: Any, length: int) -> list[int]:
-        return engine.generate([prompt], Sampling(length, temperature=1.0))[0].ids
-
-    ways: dict[str, Any] = {"ours": partial(through, TransformersEngine(policy, args)), "stock generate": generate}
-    ways |= {"vLLM": partial(through, VllmEngine(policy, args, work.length))} if work.vllm else {}
-    results: dict[str, Any] = {name: [] for name in ways}
-    for pair in batched(list[Any](policy.encoder.encode_all(read_rows(work.data))), 2):
-        for name, way in ways.items():
-            seconds = []
-            for prompt, length in zip(pair, (1, work.length)):
-                began = time.perf_counter()
-                ids = way(replace(prompt, seed=len(results[name])), length)
-                seconds.append(time.perf_counter() - began)
-            each = (seconds[1] - seconds[0]) / max(1, len(ids) - 1)
-            results[name].append({"first": seconds[0], "each": each, "text": policy.encoder.tokenizer.decode(ids)})
-    return {name: own[1:] for name, own in results.items()}
+    timings: dict[str, list[dict]] = {name: [] for name in decoders}
+    for seed, (first_prompt, second_prompt) in enumerate(batched(prompts, 2)):
+        for name, decode in decoders.items():
+            first_seconds, _ids = timed(decode, replace(first_prompt, seed=seed), 1)
+            answer_seconds, ids = timed(decode, replace(second_prompt, seed=seed), work.length)
+            token_seconds = (answer_seconds - first_seconds) / max(1, len(ids) - 1)
+            text = policy.encoder.tokenizer.decode(ids)
+            timings[name].append({"first": first_seconds, "each": token_seconds, "text": text})
+    return {name: rounds[1:] for name, rounds in timings.items()}
 
 
-def trl(work: Work, folder: Path) -> dict[str, Any]:
+# ---- TRL's trainers
+
+
+def trl_dataset(rows: list[Row], with_answers: bool) -> Any:
+    """Returns the rows as a `datasets.Dataset` in TRL's conversational format."""
     import datasets
-    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-
-    device, ends, peaks = torch.device("cuda" if ON_GPU else "cpu"), [], []
-
-    class Clock(hf.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if ON_GPU:
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-            peaks.append(peak_memory(device) / 1e9)
 
     records = []
-    for row in read_rows(work.data):
-        record = {"images": row.images, "prompt": [{"role": "user", "content": row.prompt[0]["content"][-1]["text"]}]}
-        answer = {} if work.generations else {"completion": [{"role": "assistant", "content": row.solution}]}
-        records.append(record | answer)
-    data = datasets.Dataset.from_list(records).cast_column("images", datasets.List(datasets.Image()))
+    for row in rows:
+        question = row.prompt[0]["content"][-1]["text"]
+        record = {"images": row.images, "prompt": [{"role": "user", "content": question}]}
+        if with_answers:
+            record["completion"] = [{"role": "assistant", "content": row.solution}]
+        records.append(record)
+    return datasets.Dataset.from_list(records).cast_column("images", datasets.List(datasets.Image()))
+
+
+def trl_trainer(work: Work, dataset: Any, output_dir: Path, callback: Any) -> Any:
+    """Returns TRL's SFT or GRPO trainer for this work, with the same objective as ours and its fastest settings."""
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
     settings = {
-        "output_dir": str(folder / "run"),
+        "output_dir": str(output_dir),
         "model_init_kwargs": {"dtype": "float32"},
         "use_cpu": not ON_GPU,
         "bf16": ON_GPU,
@@ -158,36 +217,70 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
         "learning_rate": LEARNING_RATE,
         "max_steps": work.steps,
         "per_device_train_batch_size": work.micro_batch,
-        "gradient_accumulation_steps": work.batch * max(1, work.generations) // work.micro_batch,
+        "gradient_accumulation_steps": work.sequences_per_step // work.micro_batch,
         "save_strategy": "no",
         "logging_steps": 1,
         "report_to": "none",
     }
-    if work.generations:
-        if work.vllm:
-            engine_options(on_cpu=False)  # for the environment that it sets
-            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-            settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.25}
-            settings["vllm_importance_sampling_mode"] = "token_truncate"
-            settings["vllm_max_model_length"] = PROMPT_LENGTH + work.length
-        config = GRPOConfig(
-            **settings,
-            num_generations=work.generations,
-            max_completion_length=work.length,
-            beta=BETA,
-            use_bias_correction_kl=False,
+    if not work.generations:
+        return SFTTrainer(
+            work.model, SFTConfig(**settings, max_length=None), train_dataset=dataset, callbacks=[callback]
         )
-        trainer = GRPOTrainer(work.model, checksum, config, data, callbacks=[Clock()])
-    else:
-        config = SFTConfig(**settings, max_length=None)
-        trainer = SFTTrainer(work.model, config, train_dataset=data, callbacks=[Clock()])
+
+    if work.vllm:
+        engine_options(on_cpu=False)  # only for the environment variables that it sets
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        settings |= {
+            "use_vllm": True,
+            "vllm_mode": "colocate",
+            "vllm_gpu_memory_utilization": 0.25,
+            "vllm_importance_sampling_mode": "token_truncate",
+            "vllm_max_model_length": PROMPT_LENGTH + work.length,
+        }
+    config = GRPOConfig(
+        **settings,
+        num_generations=work.generations,
+        max_completion_length=work.length,
+        beta=BETA,
+        use_bias_correction_kl=False,
+    )
+    return GRPOTrainer(work.model, checksum, config, dataset, callbacks=[callback])
+
+
+def trl(work: Work, folder: Path) -> dict[str, Any]:
+    """Runs TRL's trainer, and returns the timed steps' seconds, the peak memory and an answer's length."""
+    device = torch.device("cuda" if ON_GPU else "cpu")
+    step_ends = []
+    peaks_gb = []
+
+    class Clock(hf.TrainerCallback):
+        """Notes the time and the peak memory at the end of each step."""
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if ON_GPU:
+                torch.cuda.synchronize()
+            step_ends.append(time.perf_counter())
+            peaks_gb.append(peak_memory(device) / 1e9)
+
+    rows = list(read_rows(work.data))
+    trainer = trl_trainer(work, trl_dataset(rows, with_answers=not work.generations), folder / "run", Clock())
     trainer.train()
-    log = trainer.state.log_history[-2]
-    length = log.get("completions/mean_length") or len(trainer.processing_class.tokenizer.encode(row.solution)) + 1
-    return {"time/step": [b - a for a, b in zip(ends, ends[1:])], "peak_gb": peaks[-1], "length": length}
+
+    last_step = trainer.state.log_history[-2]  # the last entry sums up the whole run
+    length = last_step.get("completions/mean_length")
+    if not length:  # SFT scores the row's answer, and the token that ends the turn
+        length = len(trainer.processing_class.tokenizer.encode(rows[-1].solution)) + 1
+    seconds = [end - start for start, end in pairwise(step_ends)]
+    return {"time/step": seconds, "peak_gb": peaks_gb[-1], "length": length}
+
+
+SIDES = {"export": export, "ours": ours, "label": label, "trl": trl}
+
+
+def main(side: str, work_as_json: str, folder: str) -> None:
+    result = SIDES[side](Work(**json.loads(work_as_json)), Path(folder))
+    Path(folder, "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    side, work, folder = sys.argv[1], Work(**json.loads(sys.argv[2])), Path(sys.argv[3])
-    result = {"export": export, "ours": ours, "label": label, "trl": trl}[side](work, folder)
-    (folder / "result.json").write_text(json.dumps(result))
+    main(*sys.argv[1:])
