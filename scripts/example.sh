@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sourced by the recipe and the examples: takes DIR off their arguments, and sets $out, $root and $python.
+# The recipe and the examples source this file. It takes DIR off their arguments, and sets $out, $root and $python.
 # shellcheck disable=SC2034
 if [[ $# -eq 0 || $1 == -* ]]; then
     echo "usage: $0 DIR [flags of the trainer]" >&2

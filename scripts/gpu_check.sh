@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Minutes on one GPU before a day on many. It installs nothing, and runs on a CPU too.
+# Checks on one GPU, in minutes, what a long run on many will rely on. It installs nothing, and runs on a CPU too.
 #
 #   scripts/gpu_check.sh
 #
@@ -20,6 +20,6 @@ if [[ $# -eq 0 ]]; then
     exit
 fi
 
-# Two processes, since vLLM cannot be started twice in one.
+# The two parts run in separate processes, since vLLM cannot be started twice in one.
 "${PYTHON:-python}" -m scripts.gpu_check agree "$@" --output_dir "$scratch/agree"
 "${PYTHON:-python}" -m scripts.gpu_check speed "$@" --output_dir "$scratch/speed"

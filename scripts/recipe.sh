@@ -19,51 +19,77 @@ source "$(dirname "$0")/example.sh"
 export NANOGROUND_DIR=$root
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}  # time to save after a signal
 
-# stage NAME ARGS: run it now, or submit it to start when the stage before it has succeeded.
-job=''
-stage() {
-    local launcher=$NANOGROUND_DIR/scripts/slurm/$1.sh resources=(--nodes=1)
-    if [[ $1 == sft || $1 == grpo ]]; then
-        resources=(--nodes="${NODES:-1}")
+# submit NAME FLAGS...: submits slurm/NAME.sh as a job, which starts when the job before it has succeeded.
+previous_job=''
+submit() {
+    local name=$1
+    shift
+    local options=(--nodes=1)
+    if [[ $name == sft || $name == grpo ]]; then
+        options=(--nodes="${NODES:-1}")
         if [[ -n ${GPUS_PER_NODE:-} ]]; then
-            resources+=(--gpus-per-node="$GPUS_PER_NODE" --ntasks-per-node="$GPUS_PER_NODE")
+            options+=(--gpus-per-node="$GPUS_PER_NODE" --ntasks-per-node="$GPUS_PER_NODE")
             # The launchers ask for all of a node's memory, which would keep its other GPUs from other jobs.
-            if [[ $GPUS_PER_NODE -lt 8 ]]; then resources+=(--mem=$((64 * GPUS_PER_NODE))G); fi
+            if [[ $GPUS_PER_NODE -lt 8 ]]; then
+                options+=(--mem=$((64 * GPUS_PER_NODE))G)
+            fi
         fi
     fi
-    if $slurm; then
-        job=$(sbatch --parsable "${resources[@]}" ${job:+--dependency="afterok:$job" --kill-on-invalid-dep=yes} \
-            "$launcher" "${@:2}")
-        job=${job%%;*}
-        echo "$1: job $job"
-    elif [[ $1 == sft || $1 == grpo ]]; then
-        # With one process, `accelerate launch` would kill a trainer 5 seconds after Ctrl-C, in the midst of its save.
-        local launch=(-m accelerate.commands.launch)
-        if [[ ${GPUS_PER_NODE:-$(nvidia-smi -L 2> /dev/null | wc -l)} -le 1 ]]; then launch=(); fi
-        "$python" ${launch[@]+"${launch[@]}"} "$NANOGROUND_DIR/$1.py" --resume "${@:2}"
-        if [[ ! -d $out/$1/final ]]; then
-            echo "$1 was stopped; run this again to continue" >&2
-            exit 1
-        fi
+    if [[ -n $previous_job ]]; then
+        options+=(--dependency="afterok:$previous_job" --kill-on-invalid-dep=yes)
+    fi
+    local reply
+    reply=$(sbatch --parsable "${options[@]}" "$root/scripts/slurm/$name.sh" "$@")
+    previous_job=${reply%%;*}  # sbatch prints "JOB" or "JOB;CLUSTER"
+    echo "$name: job $previous_job"
+}
+
+# train_here NAME FLAGS...: runs sft.py or grpo.py on every GPU of this machine, and exits unless it finishes.
+train_here() {
+    local name=$1
+    shift
+    local gpus=${GPUS_PER_NODE:-$(nvidia-smi -L 2> /dev/null | wc -l)}
+    if [[ $gpus -gt 1 ]]; then
+        "$python" -m accelerate.commands.launch "$root/$name.py" --resume "$@"
     else
-        bash "$launcher" "${@:2}"
+        # With one process, `accelerate launch` would kill a trainer 5 seconds after Ctrl-C, in the midst of its save.
+        "$python" "$root/$name.py" --resume "$@"
+    fi
+    if [[ ! -d $out/$name/final ]]; then
+        echo "$name was stopped; run this again to continue" >&2
+        exit 1
+    fi
+}
+
+# stage NAME FLAGS...: runs a stage now or, with --slurm, submits it.
+stage() {
+    local name=$1
+    shift
+    if $slurm; then
+        submit "$name" "$@"
+    elif [[ $name == sft || $name == grpo ]]; then
+        train_here "$name" "$@"
+    else
+        bash "$root/scripts/slurm/$name.sh" "$@"
     fi
 }
 
 # MGrounding's boxes are thousandths, so a fourth decimal would cost 4 tokens a box and always be 0.
-# A run that has begun keeps its own.
+# A --box_ flag of the user's wins, and a run that has begun keeps the decimals that it began with.
 decimals=()
-[[ " $* " == *' --box_'* || -e $out/sft/run.json ]] || decimals=(--box_decimals 3)
+if [[ " $* " != *' --box_'* && ! -e $out/sft/run.json ]]; then
+    decimals=(--box_decimals 3)
+fi
 
 rows=$out/data/mgrounding
-# The first file chooses best/, so it is none of those that are reported.
-watch=(--eval_data "$rows/val.parquet" "$out"/data/refcoco_first/refcoco{,+,g}_val.jsonl --eval_on_start)
+# The first file chooses best/, so it must not be one of the benchmarks that are reported.
+eval_flags=(--eval_data "$rows/val.parquet" "$out"/data/refcoco_first/refcoco{,+,g}_val.jsonl --eval_on_start)
 benchmarks=("$out"/data/refcoco/{refcoco{,+}_{val,testA,testB},refcocog_{val,test}}.jsonl "$rows/test.parquet")
 
 stage data "$out/data"
-stage sft ${MODEL:+--model "$MODEL"} --data "$rows/sft.parquet" --output_dir "$out/sft" "${watch[@]}" \
+stage sft ${MODEL:+--model "$MODEL"} --data "$rows/sft.parquet" --output_dir "$out/sft" "${eval_flags[@]}" \
     ${decimals[@]+"${decimals[@]}"} "$@"
-stage grpo --model "$out/sft/best" --data "$rows/grpo.parquet" --output_dir "$out/grpo" "${watch[@]}" "$@"
+stage grpo --model "$out/sft/best" --data "$rows/grpo.parquet" --output_dir "$out/grpo" "${eval_flags[@]}" "$@"
 if [[ ! -f $out/eval/sft/scores.json ]]; then
     stage evaluate --model "$out/sft/best" --data "${benchmarks[@]}" --output_dir "$out/eval/sft"
 fi

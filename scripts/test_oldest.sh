@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The trainers' tests on the oldest versions that pyproject.toml accepts, in an environment without vllm, datasets,
-# wandb, trl, ijson or defusedxml. It is made in $BARE (default: .venv-oldest). Arguments go to pytest.
+# Runs the trainers' tests on the oldest versions that pyproject.toml accepts, without vllm, datasets, wandb, trl,
+# ijson or defusedxml. That environment is made in $BARE (default: .venv-oldest). Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bare=${BARE:-.venv-oldest}

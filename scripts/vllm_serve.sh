@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A stock `vllm serve` for `grpo.py --rollout vllm-server`. Further arguments go to vLLM, and win over those below.
+# Starts a stock vLLM server for `grpo.py --rollout vllm-server`. Further arguments go to vLLM, and win over ours.
 #
 #   CUDA_VISIBLE_DEVICES=7 scripts/vllm_serve.sh runs/sft/final [--port 8001] [--tensor-parallel-size 2] ...
 #
@@ -12,6 +12,6 @@ if [[ $# -eq 0 || $1 == -* ]]; then
     exit 2
 fi
 
-export VLLM_SERVER_DEV_MODE=1  # the routes that reload weights and reset the caches
+export VLLM_SERVER_DEV_MODE=1  # turns on the routes that reload weights and reset the caches
 exec "${VLLM:-vllm}" serve "$1" --host 127.0.0.1 --enable-scale-out --logprobs-mode raw_logprobs \
     --generation-config vllm "${@:2}"

@@ -8,7 +8,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
-# The published recipe's data, under DIR. Further flags go to prepare_data.py. It also runs without SLURM.
+# Prepares the published recipe's data under DIR. Further flags go to prepare_data.py. It also runs without SLURM.
 #
 #   sbatch scripts/slurm/data.sh DIR [--download_dir /scratch/downloads] ...
 #
@@ -27,14 +27,24 @@ fi
 data=$1
 shift
 
-# prepare NAME SCRIPT FLAGS: make $data/NAME unless it is finished. What a killed job left there is started over.
+# prepare NAME SCRIPT FLAGS...: makes $data/NAME with that script, unless the folder is finished.
+# A mark beside the folder says that this launcher began it. Only then is what a killed job left there removed.
 prepare() {
-    local folder=$data/$1 mark=$data/.preparing-$1
+    local folder=$data/$1
+    local mark=$data/.preparing-$1
+    local script=${NANOGROUND_DIR:-.}/$2
+    shift 2
     if [[ ! -f $folder/summary.json ]]; then
-        if [[ -f $mark ]]; then rm -rf -- "$folder"; fi
-        if [[ ! -e $folder ]]; then touch -- "$mark"; fi  # a folder that somebody else made is never removed
-        if ! "${PYTHON:-python}" "${NANOGROUND_DIR:-.}/$2" --output "$folder" "${@:3}"; then
-            if [[ ! -e $folder ]]; then rm -f -- "$mark"; fi
+        if [[ -f $mark ]]; then
+            rm -rf -- "$folder"
+        fi
+        if [[ ! -e $folder ]]; then
+            touch -- "$mark"
+        fi
+        if ! "${PYTHON:-python}" "$script" --output "$folder" "$@"; then
+            if [[ ! -e $folder ]]; then  # the script has cleaned up after itself
+                rm -f -- "$mark"
+            fi
             exit 1
         fi
     fi
@@ -42,8 +52,11 @@ prepare() {
 }
 
 mkdir -p -- "$data"
-refcoco=(--source refcoco --input "${REFCOCO:-jxu124}"/refcoco{,plus,g} ${COCO_IMAGES:+--images "$COCO_IMAGES"})
-prepare refcoco prepare_evals.py "${refcoco[@]}"
-prepare refcoco_first prepare_evals.py "${refcoco[@]}" --first_expression
+refcoco_flags=(--source refcoco --input "${REFCOCO:-jxu124}"/refcoco{,plus,g})
+if [[ -n ${COCO_IMAGES:-} ]]; then
+    refcoco_flags+=(--images "$COCO_IMAGES")
+fi
+prepare refcoco prepare_evals.py "${refcoco_flags[@]}"
+prepare refcoco_first prepare_evals.py "${refcoco_flags[@]}" --first_expression
 prepare mgrounding prepare_data.py --source mgrounding ${MGROUNDING:+--input "$MGROUNDING"} \
     --val_share 0.001 --exclude "$data"/refcoco/*.jsonl "$@"

@@ -7,7 +7,7 @@
 #SBATCH --mem=64G
 #SBATCH --time=12:00:00
 #
-# evaluate.py on one GPU.
+# Runs evaluate.py on one GPU.
 #
 #   sbatch scripts/slurm/evaluate.sh --model runs/grpo/final --data data/test.parquet --output_dir eval/grpo
 #

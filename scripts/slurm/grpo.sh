@@ -10,7 +10,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
-# grpo.py with one task for each GPU. Ten minutes before the time limit it saves, requeues itself and resumes.
+# Runs grpo.py with one task for each GPU. Ten minutes before the time limit it saves, requeues itself and resumes.
 #
 #   sbatch [--nodes=2] scripts/slurm/grpo.sh --model runs/sft/final --data data/grpo.parquet --output_dir runs/grpo
 #

@@ -10,7 +10,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
-# sft.py with one task for each GPU. Ten minutes before the time limit it saves, requeues itself and resumes.
+# Runs sft.py with one task for each GPU. Ten minutes before the time limit it saves, requeues itself and resumes.
 #
 #   sbatch [--nodes=2] scripts/slurm/sft.sh --data data/sft.parquet --output_dir runs/sft
 #
