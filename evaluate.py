@@ -12,9 +12,9 @@ import itertools
 import json
 import math
 import os
+import sys
 from argparse import BooleanOptionalAction
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,9 +22,10 @@ from typing import TYPE_CHECKING, Any
 from nanoground import flags
 from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.images import check_image
+from nanoground.data.rows import Row
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.data.wording import labels_of
-from nanoground.errors import UserError, require, run_main, warn
+from nanoground.errors import UserError, run_main, warn
 from nanoground.evaluation import predictions
 from nanoground.evaluation.answers import AnswerReader, Completion, count_causes, count_readings, explain
 from nanoground.evaluation.asking import Asking
@@ -32,10 +33,12 @@ from nanoground.evaluation.blind import blind_scores
 from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.detection import Detections, add_metrics
 from nanoground.evaluation.grading import grade, read_choices
-from nanoground.evaluation.mistakes import likely_mistakes
+from nanoground.evaluation.mistakes import Mistake, likely_mistakes
+from nanoground.evaluation.remarks import format_scores, warnings_on
 from nanoground.evaluation.report import build_report, draw_answer
-from nanoground.evaluation.scores import FORMAT_VERSION, Graded, difference, format_scores, summarize, warnings_on
+from nanoground.evaluation.scores import FORMAT_VERSION, Graded, difference, summarize
 from nanoground.parser import Args, Parser, check_flags
+from nanoground.rewards.text import Tags
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from nanoground.training.eval_jobs import worker_requests
 from nanoground.writing import fresh_output, write_json
@@ -43,9 +46,12 @@ from nanoground.writing import fresh_output, write_json
 if TYPE_CHECKING:
     from nanoground.evaluation.inference import Predictor
 
+MOST_WARNINGS = 3  # about single rows of a file that the model could not run; the scores count them all
+
 
 # fmt: off
 def build_parser() -> Parser:
+    """Returns the parser of this script's flags. Those made with `more` are shown only by --help_all."""
     parser = Parser(__doc__, usage="(--model MODEL | --predictions FILE) --data FILE --output_dir DIR [flags]")
     add, more = parser.group("whose answers, to which questions")
     add("--model", help="a hub name, a folder, or random:lfm2-vl-tiny")
@@ -62,7 +68,8 @@ def build_parser() -> Parser:
     add("--include_trained", action="store_true", help="score photos that it trained on, and list label mistakes")
     more("--reword", action=BooleanOptionalAction, default=True,
          help="put our questions as the model was taught them, as predict.py does")
-    parser.refuse(lambda a: bool(a.model) + bool(a.predictions) + a.worker != 1, "give either --model or --predictions")
+    parser.refuse(lambda args: [bool(args.model), bool(args.predictions), args.worker].count(True) != 1,
+                  "give either --model or --predictions")
 
     add, more = parser.group("reading and output")
     add("--boxes_in", choices=predictions.BOXES_IN, metavar="SCALE",
@@ -72,10 +79,11 @@ def build_parser() -> Parser:
     add("--baseline", type=Path, metavar="DIR", help="an earlier evaluation, for the paired difference")
     more("--report_rows", type=flags.NATURAL, default=300, help="most rows in report.html")
     more("--seed", type=flags.NATURAL, default=0, help="seeds the bootstrap and a random model")
-    parser.refuse(lambda a: a.boxes_in and not a.predictions,
+    parser.refuse(lambda args: args.boxes_in and not args.predictions,
                   "--boxes_in is for --predictions, such as the predictions.jsonl of a model's evaluation. "
                   "--box_format sets what a model is asked to write.")
-    parser.refuse(lambda a: a.boxes_in and a.box_format, "--boxes_in and --box_format do one job; give one of them")
+    parser.refuse(lambda args: args.boxes_in and args.box_format,
+                  "--boxes_in and --box_format do one job; give one of them")
     add_reward_flags(parser)
     flags.add_model_flags(parser)
     flags.add_rollout_flags(parser)
@@ -84,88 +92,104 @@ def build_parser() -> Parser:
 
 
 def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -> None:
-    # 1. Everything that can be wrong with the input, before the model loads.
+    """Scores the answers to each --data file, and writes the results to `folder`. Loads the model if none is given."""
+    # 1. Check everything that can be wrong with the input, before the model loads.
     rewards = Rewards(args)
-    rewards.progress.restore(args.model)  # of the run that staged these weights, if one did
-    reader = AnswerReader(rewards.tags, args.lenient)  # fails without json-repair
-    if len({path.stem for path in args.data}) < len(args.data):
-        raise UserError("two --data files have the same name, and scores go by that name; rename one")
-    files = [DataFile(path, check_images=bool(args.model)) for path in args.data]
-    rewards.check(*(file.rows for file in files))
-    for row in (row for file in files for row in file.rows):
-        if row.columns.get("choices") and rewards.tags.read(row.solution).strip() not in read_choices(row):
-            raise UserError(
-                f"{row.where}: the answer {row.solution!r:.80} is none of the choices {row.columns['choices']!r:.99}.\n"
-                'In a multiple-choice row "choices" is a list and the answer is the text of one; else rename "choices".'
-            )
-    if args.predictions:
-        predictions.read_predictions(args.predictions, files, args)
-    elif not args.include_trained:
-        leave_out_trained(files, args.model)
-    if args.baseline:
-        predictions.read_baseline(args.baseline, files)
+    rewards.progress.restore(args.model)  # a trainer stores its step beside the weights that it sends here
+    reader = AnswerReader(rewards.tags, args.lenient)
+    files = read_files(args, rewards)
 
-    answers = folder / "predictions.jsonl"
+    predictions_path = folder / "predictions.jsonl"
     try:
-        # 2. The model's answers.
+        # 2. Get the model's answers.
         if args.model:
-            longest = max(len(row.solution) for file in files for row in file.rows)  # no more tokens than this
-            model = model or load_model(args, longest)
+            # A right answer has no more tokens than characters.
+            longest_target = max(len(row.solution) for file in files for row in file.rows)
+            model = model or load_model(args, longest_target)
             for file in files:
                 for row_id, answer in ask(model, file, args, reader):
-                    predictions.add_answer(answers, file, row_id, answer)
+                    predictions.add_answer(predictions_path, file, row_id, answer)
 
-        # 3. The scores.
-        graded, scores, mistakes = {}, {}, []
+        # 3. Score them.
+        graded = {}
+        scores = {}
+        mistakes = []
         for file in files:
-            graded[file.name], summary = score_file(file, args, rewards)
+            graded[file.name] = grade_file(file, rewards, args.lenient)
+            summary = summarize_file(file, graded[file.name], args)
             if "iou_f1" in summary:
-                views = [score_as_detector(file, summary, reader, args.seed)]
-                if args.include_trained and model and file.exhaustive:
-                    turned = copy(file)  # a model learns wrong labels by heart, but only in the views that it has seen
-                    turned.answers = dict(ask(model, turned, args, reader, upside_down=True))
-                    views.append(Detections(turned, reader, upside_down=True))
-                mistakes += likely_mistakes(*views) if args.include_trained else []
+                detections = Detections(file, reader)
+                add_detector_scores(summary, detections, args.seed)
+                if args.include_trained:
+                    mistakes += find_label_mistakes(detections, model, args)
             scores[file.name] = summary
             for text in warnings_on(summary):
                 warn(f"{file.name}: {text}")
-        mistakes.sort(key=lambda one: -one["suspicion"])
+        mistakes.sort(key=lambda mistake: -mistake["suspicion"])
 
-        # 4. The files; scores.json last, so that whoever waits for it finds the others.
-        title = f"{args.model or args.predictions}" + (f", against {args.baseline}" if args.baseline else "")
+        # 4. Write the results. scores.json comes last, so that whoever waits for it finds the other files too.
+        title = str(args.model or args.predictions)
+        if args.baseline:
+            title += f", against {args.baseline}"
         page = build_report(title, graded, scores, args.report_rows, mistakes=mistakes)
         (folder / "report.html").write_text(page, encoding="utf-8")
         if args.include_trained:
-            (folder / "label_mistakes.jsonl").write_text("".join(json.dumps(one) + "\n" for one in mistakes))
-        predictions.write_predictions(answers, files)
+            (folder / "label_mistakes.jsonl").write_text("".join(json.dumps(mistake) + "\n" for mistake in mistakes))
+        predictions.write_predictions(predictions_path, files)
         write_json(folder / "scores.json", scores)
     except BaseException:
-        predictions.rescue(answers)
+        predictions.rescue(predictions_path)
         raise
 
-    print(f"{format_scores(scores)}\nsee {folder / 'report.html'}")
+    print(format_scores(scores))
+    print(f"see {folder / 'report.html'}")
     if mistakes:
         print(f"{len(mistakes):,} likely label mistakes are in {folder / 'label_mistakes.jsonl'}")
     if best := scores[files[0].name].get("best_f1"):
         print(f"the best F1 on {files[0].name}, {best['f1']:.3f}, is at predict.py --min_score {best['min_score']}")
 
 
-def leave_out_trained(files: Sequence[DataFile], model: str) -> None:
-    photos = TrainedPhotos.load(model)
-    if photos.photos["area"].any():  # they have perceptual hashes
-        require("imagehash", "leaving out copies of the photos that the model trained on", "ImageHash")
+# ---- The input
+
+
+def read_files(args: Args, rewards: Rewards) -> list[DataFile]:
+    """Reads the --data files, adds the answers of --predictions and --baseline, and leaves out trained photos."""
+    if len({path.stem for path in args.data}) < len(args.data):
+        raise UserError("two --data files have the same name, and scores go by that name; rename one")
+    files = [DataFile(path, check_images=bool(args.model)) for path in args.data]
+    rewards.check(*(file.rows for file in files))
     for file in files:
-        rows = file.rows + file.absent
-        file.leave_out({row.id for row, seen in zip(rows, photos.seen(rows)) if seen})
-        if not file.rows:
+        check_choices(file.rows, rewards.tags)
+
+    if args.predictions:
+        box_scale = predictions.BoxScale(args.boxes_in, args.box_format, args.min_image_tokens, args.max_image_tokens)
+        predictions.read_predictions(args.predictions, files, box_scale)
+    elif not args.include_trained:
+        trained_photos = TrainedPhotos.load(args.model)
+        for file in files:
+            overlap = trained_photos.hold_out(file.rows, file.name, added_rows=file.absent)
+            file.leave_out({row.id for row in overlap.trained})
+    if args.baseline:
+        predictions.read_baseline(args.baseline, files)
+    return files
+
+
+def check_choices(rows: Sequence[Row], tags: Tags) -> None:
+    """Raises if a row has a "choices" column, and its right answer is not one of those choices."""
+    for row in rows:
+        if row.columns.get("choices") and tags.read(row.solution).strip() not in read_choices(row):
             raise UserError(
-                f"{model} trained on the photos of all rows of {file.name}, so their score would say nothing about "
-                "new photos. Give held-out rows, or --include_trained."
+                f"{row.where}: the answer {row.solution!r:.80} is none of the choices {row.columns['choices']!r:.99}.\n"
+                'In a multiple-choice row "choices" is a list and the answer is the text of one; else rename "choices".'
             )
 
 
+# ---- The answers
+
+
 def load_model(args: Args, longest_target: int = 0) -> "Predictor":
-    from nanoground.evaluation.inference import Predictor  # imports torch
+    """Loads --model. `longest_target` is the most tokens that a right answer can have."""
+    from nanoground.evaluation.inference import Predictor  # this imports torch, which --predictions does not need
 
     return Predictor(args, longest_target)
 
@@ -173,75 +197,126 @@ def load_model(args: Args, longest_target: int = 0) -> "Predictor":
 def ask(
     model: "Predictor", file: DataFile, args: Args, reader: AnswerReader, upside_down: bool = False
 ) -> Iterator[tuple[str, Completion]]:
-    """Greedy answers by id; for a row with choices, the option with the highest summed log-probability."""
-    picked = {row.id: row for row in file.rows if args.multiple_choice == "logprob" and read_choices(row)}
-    rows = [row for row in file.rows if row.id not in picked]
-    if absent := file.absent * args.ask_absent:
-        print(f"{file.name}: asking {len(absent):,} questions about absent classes (--no-ask_absent does not)")
-    # A question in the file's own words cannot be taken apart.
-    asking = Asking(rows + absent, model.settings, reader, args.reword and not file.wording.question)
+    """Yields the id and the model's greedy answer for each question of a file, and notes in `file` how it was asked."""
+    choice_rows = []
+    open_rows = []
+    for row in file.rows:
+        if args.multiple_choice == "logprob" and read_choices(row):
+            choice_rows.append(row)
+        else:
+            open_rows.append(row)
+    absent_rows = file.absent if args.ask_absent else []
+    if absent_rows:
+        print(f"{file.name}: asking {len(absent_rows):,} questions about absent classes (--no-ask_absent does not)")
+
+    reword = args.reword and not file.wording.question  # a question in the file's own words cannot be taken apart
+    asking = Asking(open_rows + absent_rows, model.settings, reader, reword)
     file.asked = asking.describe() | {"max_completion_length": model.max_completion_length}
-    if as_written := [row for row, wanted in zip(rows, asking.wanted) if not wanted and labels_of(row)]:
+    as_written = [request.row for request in asking.requests if not request.queries and labels_of(request.row)]
+    if as_written:
         model.settings.warn_of_mismatch(as_written, f"{file.name}, in {len(as_written):,} rows,", args)
 
-    options = [[reader.tags.like(row.solution, choice) for choice in read_choices(row)] for row in picked.values()]
-    for row, logprobs in zip(picked.values(), model.option_logprobs([*picked.values()], options) if picked else ()):
-        ran = math.isfinite(best := max(logprobs))
-        file.dropped += not ran
-        yield row.id, Completion(read_choices(row)[logprobs.index(best)] if ran else "")
-    for number, (row, answer) in enumerate(asking.answers(lambda own: model.stream(own, upside_down))):
-        if isinstance(answer, UserError) and number < len(rows):
+    if choice_rows:
+        yield from pick_options(model, file, choice_rows, reader.tags)
+    absent_ids = {row.id for row in absent_rows}
+    for row, answer in asking.answers(lambda questions: model.stream(questions, upside_down)):
+        if not isinstance(answer, UserError):
+            yield row.id, answer
+            continue
+        if row.id not in absent_ids:
             file.dropped += 1
-            if file.dropped <= 3:
+            if file.dropped <= MOST_WARNINGS:
                 warn(f"counted as wrong: {row.where} (id {row.id}): {answer}")
-        yield row.id, Completion("") if isinstance(answer, UserError) else answer
+        yield row.id, Completion("")
 
 
-def score_file(file: DataFile, args: Args, rewards: Rewards) -> tuple[list[Graded], dict[str, Any]]:
-    """Each row's answer with its metrics, and the file's entry in scores.json."""
-    graded = grade(file.rows, [file.answers.get(row.id, "") for row in file.rows], rewards, args.lenient)
-    scores = summarize(graded, args.seed)
-    answered = [one for one in graded if one.row.id in file.answers]
-    scores |= {"missing": len(graded) - len(answered), "dropped": file.dropped}
-    scores |= count_readings([one.reading for one in answered], [one.completion for one in answered], args.lenient)
-    scores |= {"asked": file.asked, "trained": file.trained, "neighbours": file.neighbours}
-    if old := file.baseline:  # on the rows that neither model trained on
-        before = grade(old.rows, [old.answers.get(row.id, "") for row in old.rows], rewards, args.lenient)
-        by_id = {one.row.id: one for one in before}
-        graded = [replace(one, before=by_id.get(one.row.id)) for one in graded]
-        scores["baseline"] = {
+def pick_options(model: "Predictor", file: DataFile, rows: list[Row], tags: Tags) -> Iterator[tuple[str, Completion]]:
+    """Yields the id of each multiple-choice row, and its option with the highest log-probability under the model."""
+    options = [[tags.like(row.solution, choice) for choice in read_choices(row)] for row in rows]
+    for row, logprobs in zip(rows, model.option_logprobs(rows, options)):
+        best = max(logprobs)
+        if math.isfinite(best):
+            yield row.id, Completion(read_choices(row)[logprobs.index(best)])
+        else:  # the model could not run this row
+            file.dropped += 1
+            yield row.id, Completion("")
+
+
+# ---- The scores
+
+
+def grade_file(file: DataFile, rewards: Rewards, lenient: bool) -> list[Graded]:
+    """Returns each row's answer with its metrics. `before` holds the baseline's answer, graded the same way."""
+    graded = grade(file.rows, file.completions(), rewards, lenient)
+    if not file.baseline:
+        return graded
+    baseline_graded = grade(file.baseline.rows, file.baseline.completions(), rewards, lenient)
+    baseline_by_id = {answer.row.id: answer for answer in baseline_graded}
+    return [replace(answer, before=baseline_by_id.get(answer.row.id)) for answer in graded]
+
+
+def summarize_file(file: DataFile, graded: list[Graded], args: Args) -> dict[str, Any]:
+    """Returns a file's entry of scores.json, without the metrics of a detector."""
+    summary = summarize(graded, args.seed)
+    answered = [answer for answer in graded if answer.row.id in file.answers]
+    readings = [answer.reading for answer in answered]
+    completions = [answer.completion for answer in answered]
+    summary |= {"missing": len(graded) - len(answered), "dropped": file.dropped}
+    summary |= count_readings(readings, completions, args.lenient)
+    summary |= {"asked": file.asked, "trained": file.trained, "neighbours": file.neighbours}
+    if file.baseline:  # it holds only the rows that neither model trained on
+        pairs = [(answer, answer.before) for answer in graded if answer.before]
+        summary["baseline"] = {
             "folder": str(args.baseline),
-            "difference": summarize([difference(one, one.before) for one in graded if one.before], args.seed),
-            "unreadable": count_causes([one.reading.unreadable for one in before]),
+            "difference": summarize([difference(new, old) for new, old in pairs], args.seed),
+            "unreadable": count_causes([old.reading.unreadable for _, old in pairs]),
         }
-    if "iou_f1" in scores:
-        scores.setdefault("acc@0.5", None)  # no row has exactly one target
-        scores["blind"] = blind_scores(graded)
-    return graded, scores | {"data_hash": file.data_hash, "format_version": FORMAT_VERSION}
+    if "iou_f1" in summary:
+        summary.setdefault("acc@0.5", None)  # it is missing if no row has exactly one target
+        summary["blind"] = blind_scores(graded)
+    return summary | {"data_hash": file.data_hash, "format_version": FORMAT_VERSION}
 
 
-def score_as_detector(file: DataFile, summary: dict[str, Any], reader: AnswerReader, seed: int) -> Detections:
-    """Add to a file's scores those of the boxes that predict.py would give."""
-    found = Detections(file, reader)
-    summary |= found.counts() | found.curve()
-    add_metrics(summary, found.resampled(seed), first=file.exhaustive)
-    if old := file.baseline:
-        new = copy(old)  # the same photos, and so the same draws of them
-        new.answers = file.answers
-        if new.answered(old.absent) == old.answered(old.absent):  # or else one was spared false alarms
-            after, before = (Detections(one, reader).resampled(seed) for one in (new, old))
-            add_metrics(summary["baseline"]["difference"], after - before, file.exhaustive)
-    return found
+def add_detector_scores(summary: dict[str, Any], detections: Detections, seed: int) -> None:
+    """Adds mAP, precision, recall and false alarms to a file's `summary`, with the change from --baseline."""
+    file = detections.file
+    summary |= detections.counts() | detections.curve()
+    add_metrics(summary, detections.resampled(seed), first=file.exhaustive)
+    if not file.baseline:
+        return
+    old_file = file.baseline
+    new_file = old_file.with_answers(file.answers)  # with the same photos, both get the same bootstrap draws
+    if new_file.answered(old_file.absent) != old_file.answered(old_file.absent):
+        return  # one model was not asked about absent classes, and so was spared false alarms
+    new_draws = Detections(new_file, detections.reader).resampled(seed)
+    old_draws = Detections(old_file, detections.reader).resampled(seed)
+    add_metrics(summary["baseline"]["difference"], new_draws - old_draws, first=file.exhaustive)
+
+
+def find_label_mistakes(upright: Detections, model: "Predictor | None", args: Args) -> list[Mistake]:
+    """Returns the likely mistakes in a file's labels. On a detection data set, it asks the model a second time.
+
+    A model learns wrong labels by heart, but only in the views that it has seen, so it gets the photos upside down.
+    """
+    if not (model and upright.file.exhaustive):
+        return likely_mistakes(upright)
+    turned_file = upright.file.with_answers({})
+    turned_file.answers.update(ask(model, turned_file, args, upright.reader, upside_down=True))
+    return likely_mistakes(upright, Detections(turned_file, upright.reader, upside_down=True))
+
+
+# ---- The other ways to run
 
 
 def answer_query(args: Args, folder: Path) -> None:
-    """Ask one question, worded as the model was trained, and draw the answer."""
+    """Asks the model for --query in --image, worded as it was trained, and draws the answer into `folder`."""
     photos = [os.path.abspath(path) for path in args.image]
     for photo in photos:
         check_image(photo)
     reader = AnswerReader(Rewards(args).tags, args.lenient)
     model = load_model(args)
-    settings, query = model.settings, args.query.strip()
+    settings = model.settings
+    query = args.query.strip()
     if settings.ask == "all" and (settings.objects or settings.question):
         query = settings.objects
         warn("the model was taught one question for all classes, and is asked that; predict.py keeps a --query's boxes")
@@ -250,6 +325,7 @@ def answer_query(args: Args, folder: Path) -> None:
     if isinstance(completion, UserError):
         raise completion
     print(completion)
+
     reading = reader.read(completion)
     if reading.unreadable:
         warn(f"the answer is unreadable: {explain(reading.unreadable, args.lenient)}")
@@ -263,10 +339,17 @@ def answer_query(args: Args, folder: Path) -> None:
     print(f"see {folder / 'report.html'}")
 
 
-def work(args: Args) -> None:
-    """--worker: score each model that a trainer sends."""
-    engine = None
-    for args.model, folder in worker_requests():
+def new_answer_folder() -> Path:
+    """Returns the first of answer-1, answer-2 and so on that does not exist in the working directory."""
+    names = (f"answer-{number}" for number in itertools.count(1))
+    return Path(next(name for name in names if not os.path.lexists(name)))
+
+
+def work(argv: Sequence[str]) -> None:
+    """Scores each model that a trainer sends to this --worker, as the flags in `argv` say."""
+    engine = None  # vLLM is slow to start, so the next model takes over the last one's engine
+    for weights, folder in worker_requests():
+        args = build_parser().parse_args([*argv, f"--model={weights}"])
         model = load_model(args)
         model.adopt(engine)
         with fresh_output(folder):
@@ -275,19 +358,23 @@ def work(args: Args) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command: one question about a photo, a trainer's worker, or the scoring of files."""
+    argv = sys.argv[1:] if argv is None else argv
     args = build_parser().parse_args(argv)
     check_flags(args)
     if args.worker and args.data:
-        return work(args)
-    if args.image or args.query is not None:
-        if not (args.image and args.model and (args.query or "").strip()) or args.data or args.baseline or args.reward:
+        work(argv)
+    elif args.image or args.query is not None:
+        has_question = args.model and args.image and args.query and args.query.strip()
+        if not has_question or args.data or args.baseline or args.reward:
             raise UserError("one question takes --model, --image and --query, and no --data, --baseline or --reward")
-        unused = (Path(f"answer-{n}") for n in itertools.count(1) if not os.path.lexists(f"answer-{n}"))
-        args.output_dir = args.output_dir or next(unused)
-    elif not args.data or not args.output_dir:
+        with fresh_output(args.output_dir or new_answer_folder()) as folder:
+            answer_query(args, folder)
+    elif args.data and args.output_dir:
+        with fresh_output(args.output_dir) as folder:
+            evaluate_files(args, folder)
+    else:
         raise UserError("give --data FILE and --output_dir DIR, or ask one question with --image PHOTO --query TEXT")
-    with fresh_output(args.output_dir) as folder:
-        (answer_query if args.image else evaluate_files)(args, folder)
 
 
 if __name__ == "__main__":

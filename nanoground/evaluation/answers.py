@@ -1,4 +1,4 @@
-"""The boxes that the metrics read in an answer; or why there are none, and which flag would read them.
+"""Reads the boxes in an answer for the metrics. Where there are none, it says why, and which flag would read them.
 
 No reward goes through this file: rewards see an answer as it was written, in evaluation as in training.
 """
@@ -19,19 +19,21 @@ from nanoground.rewards.text import Tags
 from nanoground.utils import parse_boxes, valid_box
 
 BOX_KEYS = {"bbox", "bbox_2d", WRONG_FORMAT}
-JSON_START = re.compile(r"""\{|\[(?=\s*(?:[\[\]{"'\d.-]|$))""")  # not a word in brackets
+JSON_START = re.compile(r"""\{|\[(?=\s*(?:[\[\]{"'\d.-]|$))""")  # a bracket that opens JSON, and not "[a word]"
 ANY_BOXES = re.compile(r"[\[(]\s*(?:[\d.eE+-]+[\s,]+){3}[\d.eE+-]+[\s,]*[\])]|\[\s*\]")  # four numbers, or `[]`
 
 
 class Cause(NamedTuple):
+    """A reason why an answer is unreadable."""
+
     meaning: str
-    advice: str = ""
-    repairable: bool = False  # by --lenient
+    advice: str = ""  # what the user can do about it
+    repairable: bool = False  # whether --lenient tries to repair such an answer
 
 
 CAUSES = {
     "empty": Cause("no text"),
-    "cut_off": Cause("cut off before the end", "Unless it looped, raise --max_completion_length.", True),
+    "cut_off": Cause("cut off before the end", "Unless it looped, raise --max_completion_length.", repairable=True),
     "no_boxes": Cause("text with no JSON box in it"),
     "single_object": Cause("an object in place of an array", repairable=True),
     "text_before": Cause("text before the JSON", repairable=True),
@@ -55,13 +57,13 @@ CAUSES = {
 
 
 class Completion(Sampled):
-    """An answer's text, with what the text does not tell. A str, so that rewards and users' code take it as one."""
+    """A model's answer, with facts about how it was generated. It is a str, so that rewards can take it as one."""
 
-    truncated: bool  # it ran into the length limit
-    box_scales: Sizes | None  # for each image, what divides a box that broken JSON kept from being converted to 0-1
-    scores: Sequence[float] | None  # one for each box in the text
-    looped: bool  # it was truncated early, because it repeated itself
-    repeats: int  # boxes that were dropped when its tiles were joined
+    truncated: bool  # the answer ran into the length limit, or was ended early
+    box_scales: Sizes | None  # for each image, the width and height that divide a box of broken JSON to bring it to 0-1
+    scores: Sequence[float] | None  # the confidence of each box in the text
+    looped: bool  # the answer was ended early, because it repeated itself
+    repeats: int  # how many repeated boxes were dropped when several answers were joined into this one
 
     def __new__(
         cls,
@@ -73,120 +75,165 @@ class Completion(Sampled):
         repeats: int = 0,
     ) -> "Completion":
         self = super().__new__(cls, text)
-        self.truncated, self.box_scales, self.scores = truncated, box_scales, scores
-        self.looped, self.repeats = looped, repeats
+        self.truncated = truncated
+        self.box_scales = box_scales
+        self.scores = scores
+        self.looped = looped
+        self.repeats = repeats
         return self
 
     @classmethod
     def of(cls, text: str) -> "Completion":
+        """Wraps a plain string as a Completion. A Completion is returned as it is."""
         return text if isinstance(text, cls) else cls(text)
 
 
 @dataclass(frozen=True)
 class Reading:
-    items: list | None = None  # None: no array
-    unreadable: str | None = None  # a key of CAUSES, if the answer is neither `[]` nor has a valid box
-    repaired: str | None = None  # why it would be unreadable without --lenient
-    clipped: int = 0  # boxes that reached a little past an edge
-    invalid: int = 0  # items beside the valid boxes
-    scores: list[float | None] | None = None  # one for each item; None if the answer comes with no scores
+    """What was read in one answer: the items of its JSON array, and what was wrong with it."""
+
+    items: list | None = None  # None where the answer holds no array
+    unreadable: str | None = None  # a key of CAUSES, if the answer is not `[]` and has no valid box
+    repaired: str | None = None  # the key of CAUSES that would have made it unreadable without the repair
+    clipped: int = 0  # how many boxes reached a little past an edge of the image
+    invalid: int = 0  # how many items are no valid box, in an answer that also has valid ones
+    scores: list[float | None] | None = None  # the confidence of each item; None if the answer comes with no scores
+
+    def scored_items(self) -> list[tuple[Any, float | None]]:
+        """Returns each item with its confidence, which is None where the answer has no scores."""
+        items = self.items or []
+        return list(zip(items, self.scores or [None] * len(items)))
 
 
 class AnswerReader:
+    """A reader of the boxes in answers. With `lenient`, it also repairs broken JSON."""
+
     def __init__(self, tags: Tags, lenient: bool) -> None:
         self.tags = tags
         self.json_repair = require("json_repair", "--lenient", "json-repair") if lenient else None
 
     def read(self, text: str) -> Reading:
+        """Returns the items of an answer with their confidences, or the cause that makes the answer unreadable."""
         completion = Completion.of(text)
-        reading = self._read(completion)
-        scores = item_scores(reading.items or [], completion, self.tags.read(completion), completion.scores)
-        scored = completion.scores is not None or any(score is not None for score in scores)
-        return replace(reading, scores=scores) if scored else reading
+        reading = self._read_strictly(completion)
+        if self.json_repair and reading.unreadable and CAUSES[reading.unreadable].repairable:
+            reading = self._read_leniently(completion, reading)
 
-    def _read(self, completion: Completion) -> Reading:
+        scores = item_scores(reading.items or [], completion, self.tags.read(completion), completion.scores)
+        if completion.scores is None and all(score is None for score in scores):
+            return reading
+        return replace(reading, scores=scores)
+
+    def _read_strictly(self, completion: Completion) -> Reading:
+        """Reads an answer with the parser that the rewards use, and repairs no JSON."""
         answer = self.tags.read(completion)
         items = parse_boxes(answer)
+        if items is not None:
+            return _check_items(items, completion.box_scales)
+        if _only_string(parse_boxes(completion)):
+            return Reading(unreadable="text_in_list")
+        if completion.truncated:
+            return Reading(unreadable="cut_off")
+        return Reading(unreadable=_why_no_array(answer))
+
+    def _read_leniently(self, completion: Completion, strict: Reading) -> Reading:
+        """Reads an answer again after repairing its JSON. Returns `strict` where the repair finds nothing."""
+        items = self._repair(completion)
         if items is None:
-            cause = "cut_off" if completion.truncated else _why_no_array(answer)
-            strict = Reading(None, "text_in_list" if _only_text(parse_boxes(completion)) else cause)
-        else:
-            strict = self._check(items, completion.box_scales)
-        if not (self.json_repair and strict.unreadable and CAUSES[strict.unreadable].repairable):
             return strict
-        if (items := self._repair(completion)) is None:
-            return strict
-        lenient = self._check(items, completion.box_scales)
+        lenient = _check_items(items, completion.box_scales)
         return lenient if lenient.unreadable else replace(lenient, repaired=strict.unreadable)
 
-    def _check(self, written: list, scales: Sizes | None) -> Reading:
-        items = [clipped if valid_box(clipped := _clip(item)) else item for item in written]
-        valid = sum(bool(valid_box(item)) for item in items)
-        if items and not valid:
-            return Reading(items, _why_no_box(items, scales))
-        return Reading(items, clipped=sum(a is not b for a, b in zip(items, written)), invalid=len(items) - valid)
-
     def _repair(self, completion: Completion) -> list | None:
-        """Every whole box in the answer, in order. `[]` only where the answer says so: a repair must not invent one."""
-        answer = self.tags.read(_only_text(parse_boxes(completion)) or completion)
+        """Returns every whole box in an answer with broken JSON, in order, or None if there is no box.
+
+        The result is `[]` only where the answer itself says `[]`: a repair must not claim that nothing is there.
+        """
+        answer = self.tags.read(_only_string(parse_boxes(completion)) or completion)
         start = JSON_START.search(answer)
         if not start or f"<{self.tags.think}>" in answer:  # boxes in unfinished reasoning are no answer
             return None
-        # What follows the last bracket may be half of a number.
-        span = answer[start.start() : max(answer.rfind("]"), answer.rfind("}")) + 1]
-        if parse_boxes(span) == []:
+        last_bracket = max(answer.rfind("]"), answer.rfind("}"))  # the text after it may be half of a number
+        broken_json = answer[start.start() : last_bracket + 1]
+        if parse_boxes(broken_json) == []:
             return []
         assert self.json_repair
         try:
-            value = self.json_repair.loads(f"[{span}]")  # of several values in a row, it would keep only the last
-            bare_key = "bbox_2d" if completion.box_scales else "bbox"
-            items = list(_box_objects(value)) or [{bare_key: box} for box in _bare_boxes(value)]
+            # Without the brackets, json-repair would keep only the last of several values in a row.
+            value = self.json_repair.loads(f"[{broken_json}]")
+            items = list(_box_objects(value))
+            if not items:
+                box_key = "bbox_2d" if completion.box_scales else "bbox"
+                items = [{box_key: box} for box in _bare_boxes(value)]
             return [_to_unit(item, completion.box_scales) for item in items] or None
         except (ValueError, RecursionError):
             return None
 
 
+def _check_items(written_items: list, box_scales: Sizes | None) -> Reading:
+    """Clips an array's boxes to the image, and counts the clipped and the invalid. With no valid box, it says why."""
+    items = [_clip(item) for item in written_items]
+    num_valid = sum(valid_box(item) is not None for item in items)
+    if items and not num_valid:
+        return Reading(items, unreadable=_why_no_box(items, box_scales))
+    num_clipped = sum(item is not written for item, written in zip(items, written_items))
+    return Reading(items, clipped=num_clipped, invalid=len(items) - num_valid)
+
+
 def _clip(item: Any) -> Any:
-    """The same item, unless its box reaches a little past an edge."""
+    """Returns a copy of the item with its box clipped to 0-1, if it reaches a little past an edge; else the item."""
     box = item.get("bbox") if isinstance(item, dict) else None
     if not is_four_numbers(box) or is_far_outside(box) or 0 <= min(box) <= max(box) <= 1:
         return item
-    return item | {"bbox": [min(1.0, max(0.0, value)) for value in box]}
+    clipped = item | {"bbox": [min(1.0, max(0.0, value)) for value in box]}
+    return clipped if valid_box(clipped) else item
 
 
-def _only_text(items: list | None) -> str | None:
-    return items[0] if items and len(items) == 1 and isinstance(items[0], str) else None
+def _only_string(items: list | None) -> str | None:
+    """Returns the string in a list that holds one string and nothing else, and None for any other list."""
+    if items and len(items) == 1 and isinstance(items[0], str):
+        return items[0]
+    return None
 
 
 def _box_objects(value: Any) -> Iterator[dict]:
+    """Yields every object that has a box's key, at any depth of a JSON value."""
     if isinstance(value, dict) and BOX_KEYS & value.keys():
         yield value
     elif isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _box_objects(inner)
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
+            yield from _box_objects(child)
 
 
 def _bare_boxes(value: Any) -> Iterator[list]:
-    """Not those under a key: "box_2d" and "xywh" hold four numbers too, in another order."""
+    """Yields every list of four numbers within nested lists.
+
+    Objects are not searched, since keys such as "box_2d" and "xywh" hold four numbers in another order.
+    """
     if is_four_numbers(value):
         yield value
     elif isinstance(value, list):
-        for inner in value:
-            yield from _bare_boxes(inner)
+        for child in value:
+            yield from _bare_boxes(child)
 
 
-def _to_unit(item: dict, scales: Sizes | None) -> dict:
-    if not scales or "bbox_2d" not in item:
+def _to_unit(item: dict, box_scales: Sizes | None) -> dict:
+    """Converts a repaired item's "bbox_2d" to a "bbox" in 0-1. Any other item is returned as it is."""
+    if not box_scales or "bbox_2d" not in item:
         return item
-    return json.loads(BoxFormat("pixels").to_unit(json.dumps(item), scales))
+    return json.loads(BoxFormat("pixels").to_unit(json.dumps(item), box_scales))
 
 
 def _why_no_array(answer: str) -> str:
+    """Returns the key of CAUSES that explains why an answer does not parse as a JSON array."""
     answer = re.sub(r"```[a-zA-Z]*", "", answer).strip()
-    start = JSON_START.search(answer)
     if not answer:
         return "empty"
-    if start and answer.count("[") + answer.count("{") > answer.count("]") + answer.count("}"):
+    start = JSON_START.search(answer)
+    num_opened = answer.count("[") + answer.count("{")
+    num_closed = answer.count("]") + answer.count("}")
+    if start and num_opened > num_closed:
         return "cut_off"
     if not start or not ANY_BOXES.search(answer):
         return "no_boxes"
@@ -201,42 +248,56 @@ def _why_no_array(answer: str) -> str:
     return "text_after" if end < len(answer) else "invalid_json"
 
 
-def _why_no_box(items: list, scales: Sizes | None) -> str:
-    if ANY_BOXES.search(_only_text(items) or ""):
+def _why_no_box(items: list, box_scales: Sizes | None) -> str:
+    """Returns the key of CAUSES that explains why no item of an array is a valid box."""
+    if ANY_BOXES.search(_only_string(items) or ""):
         return "text_in_list"
     if is_four_numbers(items) or any(map(is_four_numbers, items)):
         return "bare_numbers"
-    for item in (item for item in items if isinstance(item, dict)):
-        if is_four_numbers(box := item.get("bbox")) and is_far_outside(box):
+    for item in items:
+        if not isinstance(item, dict):
+            continue
+        if is_four_numbers(item.get("bbox")) and is_far_outside(item["bbox"]):
             return "out_of_range"
-        if is_four_numbers(box := item.get("bbox_2d")) and (not scales or is_fractions(box)):
-            return "other_format" if scales else "bbox_2d_key"
+        if is_four_numbers(item.get("bbox_2d")):
+            if not box_scales:
+                return "bbox_2d_key"
+            if is_fractions(item["bbox_2d"]):
+                return "other_format"
         if WRONG_FORMAT in item:
             return "other_format"
     return "invalid_boxes"
 
 
 def count_causes(causes: Sequence[str | None]) -> dict[str, int]:
-    return dict(Counter(filter(None, causes)).most_common())
+    """Counts how often each cause occurs, the most frequent first. None, for a readable answer, is not counted."""
+    return dict(Counter(cause for cause in causes if cause).most_common())
 
 
 def count_readings(readings: Sequence[Reading], completions: Sequence[str], lenient: bool) -> dict[str, dict]:
-    """For scores.json. Nested, because a trainer logs each number at the top as a figure."""
+    """Counts the unreadable, repaired and cut answers, as the entries "unreadable" and "reading" of scores.json.
+
+    The counts are nested because a trainer logs every top-level number of scores.json as a metric.
+    """
     return {
-        "unreadable": count_causes([one.unreadable for one in readings]),
+        "unreadable": count_causes([reading.unreadable for reading in readings]),
         "reading": {
             "lenient": lenient,
-            "repaired": count_causes([one.repaired for one in readings]),
+            "repaired": count_causes([reading.repaired for reading in readings]),
             "truncated": sum(Completion.of(text).truncated for text in completions),
             "looped": sum(Completion.of(text).looped for text in completions),
-            "clipped_boxes": sum(one.clipped for one in readings),
-            "invalid_boxes": sum(one.invalid for one in readings),
+            "clipped_boxes": sum(reading.clipped for reading in readings),
+            "invalid_boxes": sum(reading.invalid for reading in readings),
         },
     }
 
 
 def explain(cause: str, lenient: bool) -> str:
-    """A cause in words, with the flag that would read such an answer."""
+    """Returns a key of CAUSES in words for the user, with the flag that would read such an answer."""
     meaning, advice, repairable = CAUSES[cause]
-    repair = "--lenient reads the whole boxes in such an answer." if repairable and not lenient else ""
-    return " ".join(filter(None, [f"{meaning}.", advice, repair]))
+    sentences = [f"{meaning}."]
+    if advice:
+        sentences.append(advice)
+    if repairable and not lenient:
+        sentences.append("--lenient reads the whole boxes in such an answer.")
+    return " ".join(sentences)

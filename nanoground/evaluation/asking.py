@@ -1,10 +1,13 @@
-"""Rows are put to a model as predict.py would put them: one that is asked otherwise than it was taught does badly."""
+"""Rewords a file's rows as predict.py would ask a model, and sorts the model's answers back into the rows.
+
+A model that is asked in other words than it was taught does badly.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, repeat
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from nanoground.data.chats import text_of
 from nanoground.data.rows import Row
@@ -12,79 +15,144 @@ from nanoground.data.wording import SLOT, classes_listed, labels_of, query_of, s
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.boxes import detections
-from nanoground.evaluation.detection import ClassNames
 from nanoground.model.settings import Settings
+from nanoground.utils import find_class
+
+Answer = Completion | UserError  # a model's answer, or the reason why it could not run the question
+
+
+class Request(NamedTuple):
+    """A row of the data, and the questions that must be put to the model to answer it."""
+
+    row: Row
+    queries: dict[str, str]  # what it asks for: the row's spelling by the model's. Empty if it is asked as written
+    question_keys: list[str]  # into `Asking.questions`
 
 
 class Asking:
-    """The `questions` for a model with these settings. One may serve several rows, and a row may need several."""
+    """The questions that a model with these settings gets for some rows. Without `reword`, they are the rows.
+
+    One question may serve several rows, where the model was taught to find all classes at once. One row may need
+    several questions, where the model was taught one class at a time.
+    """
 
     def __init__(self, rows: Sequence[Row], settings: Settings, reader: AnswerReader, reword: bool):
-        self.rows, self.settings, self.reader = rows, settings, reader
-        self.names, self.taught = ClassNames(settings.classes), settings.wording
-        self.wanted = [self._wanted(row) if reword else {} for row in rows]
-        self.questions: dict[str, Row] = {}
-        self.needs: list[list[str]] = []  # for each row, the keys of its questions
-        for row, wanted in zip(rows, self.wanted):
-            own = {json.dumps(one.prompt): one for one in self._reworded(row, wanted)} if wanted else {row.id: row}
-            self.questions |= own
-            self.needs.append(list(own))
+        self.settings = settings
+        self.reader = reader
+        self.taught = settings.wording
+        self.questions: dict[str, Row] = {}  # by a key that equal prompts share, so that each is asked once
+        self.requests: list[Request] = []
+        for row in rows:
+            queries = self._queries_of(row) if reword else {}
+            if queries:
+                questions = {json.dumps(question.prompt): question for question in self._reworded(row, queries)}
+            else:
+                questions = {row.id: row}
+            self.questions |= questions
+            self.requests.append(Request(row, queries, list(questions)))
 
-    def _wanted(self, row: Row) -> dict[str, str]:
-        """What a row asks for, as the model spells it and as the row does. Empty: it is asked as it is written."""
-        if not (row.images and (query := query_of(row))):
-            return {}
-        listed = classes_listed(row)
-        wanted = {self.names.find(name) or name: name for name in listed or [query]}
-        if listed and not (set(labels_of(row)) <= set(listed) and len(wanted) == len(listed)):  # names hold commas
-            return {}
-        return wanted if self._at_once(wanted) or SLOT in (self.taught.question or SLOT) else {}
-
-    def _at_once(self, wanted: dict[str, str]) -> bool:
-        return self.taught.at_once(list(wanted), self.settings.classes)
-
-    def _reworded(self, row: Row, wanted: dict[str, str]) -> list[Row]:
-        wording = replace(self.taught, system=self.taught.system or system_of(row))
-        queries = [wording.objects] if self._at_once(wanted) else wanted
-        return [replace(row, messages=wording.row(row.id, row.images, query).messages) for query in queries]
-
-    def answers(self, generate: Callable[[Sequence[Row]], Iterable[Any]]) -> Iterator[tuple[Row, Any]]:
-        """Each row with its answer, as soon as `generate` has answered its questions; or with the error instead."""
-        given: dict[str, Any] = {}
-        stream = zip(self.questions, generate(list(self.questions.values())) if self.rows else ())
-        for row, wanted, needs in zip(self.rows, self.wanted, self.needs):
-            given.update(islice(stream, sum(key not in given for key in needs)))
-            parts = [given[key] for key in needs]
-            as_it_is = len(wanted) == len(self.settings.classes) if self._at_once(wanted) else not classes_listed(row)
-            error = next((part for part in parts if isinstance(part, UserError)), None)
-            yield row, error or (parts[0] if as_it_is or not wanted else self._joined(parts, wanted))
-
-    def _joined(self, parts: list[Completion], wanted: dict[str, str]) -> Completion:
-        """One answer with the boxes that predict.py would give for these classes."""
-        items: list[Any] = []
-        repeats = 0
-        for part, asked in zip(parts, [None] if self._at_once(wanted) else wanted):
-
-            def class_of(item: Any, asked: str | None = asked) -> Any:
-                return asked or self.names.find(item.get("label"))
-
-            reading, dropped = detections(part, self.reader, class_of)
-            if reading.unreadable and len(parts) == 1:
-                return part
-            repeats += dropped
-            for item, score in zip([part] if reading.items is None else reading.items, reading.scores or repeat(None)):
-                if not isinstance(item, dict):  # an invalid item: counted, and wrong
-                    items.append(item)
-                elif class_of(item) in wanted:
-                    items.append(item | {"label": wanted[class_of(item)], "score": score})
-        cut, looped = any(part.truncated for part in parts), any(part.looped for part in parts)
-        return Completion(json.dumps(items, ensure_ascii=False), cut, None, None if items else [], looped, repeats)
+    def answers(self, generate: Callable[[Sequence[Row]], Iterable[Answer]]) -> Iterator[tuple[Row, Answer]]:
+        """Yields each row with its answer, as soon as `generate` has answered the questions that the row needs."""
+        if not self.questions:
+            return
+        generated = zip(self.questions, generate(list(self.questions.values())))
+        received: dict[str, Answer] = {}
+        for request in self.requests:
+            while not all(key in received for key in request.question_keys):
+                key, answer = next(generated)
+                received[key] = answer
+            yield request.row, self._answer_to(request, [received[key] for key in request.question_keys])
 
     def describe(self) -> dict[str, Any]:
-        """For scores.json: how the model was asked."""
+        """Returns how the model is asked, as the entry "asked" of scores.json."""
         native = self.settings.native if self.settings.native_prompt else None
-        asked = {key: (native.reword(one) if native else one.messages)[:-1] for key, one in self.questions.items()}
-        reworded = sum([asked[key] for key in needs] != [row.prompt] for row, needs in zip(self.rows, self.needs))
-        first = next((text_of(prompt[-1]) for prompt in asked.values()), None)
-        settings = {name: vars(self.settings)[name] for name in ("native_prompt", "box_format", "tile_size")}
-        return {"questions": len(asked), "reworded": reworded, "first": first} | settings
+        prompts = {}
+        for key, question in self.questions.items():
+            prompts[key] = native.reword(question)[:-1] if native else question.prompt
+        num_reworded = 0
+        for request in self.requests:
+            if [prompts[key] for key in request.question_keys] != [request.row.prompt]:
+                num_reworded += 1
+        first_prompt = next(iter(prompts.values()), None)
+        return {
+            "questions": len(prompts),
+            "reworded": num_reworded,
+            "first": text_of(first_prompt[-1]) if first_prompt else None,
+            "native_prompt": self.settings.native_prompt,
+            "box_format": self.settings.box_format,
+            "tile_size": self.settings.tile_size,
+        }
+
+    def _queries_of(self, row: Row) -> dict[str, str]:
+        """Returns what a row asks for, as a dict from the model's spelling of each query to the row's spelling.
+
+        The dict is empty where the row cannot be put into the model's wording.
+        """
+        query = query_of(row)
+        if not (row.images and query):
+            return {}
+        listed = classes_listed(row)
+        queries = {find_class(name, self.settings.classes) or name: name for name in listed or [query]}
+        if listed and (len(queries) != len(listed) or not set(labels_of(row)) <= set(listed)):
+            return {}  # the list was split wrongly, as happens when a class's name holds a comma
+        has_fixed_question = self.taught.question and SLOT not in self.taught.question
+        if has_fixed_question and not self._at_once(queries):
+            return {}
+        return queries
+
+    def _at_once(self, queries: dict[str, str]) -> bool:
+        """Says whether the model gets its one question for all classes, and not a question for each query."""
+        return self.taught.at_once(list(queries), self.settings.classes)
+
+    def _reworded(self, row: Row, queries: dict[str, str]) -> list[Row]:
+        """Returns the questions that ask for these queries on the row's images, in the model's own wording."""
+        wording = replace(self.taught, system=self.taught.system or system_of(row))
+        asked_for = [wording.objects] if self._at_once(queries) else list(queries)
+        return [replace(row, messages=wording.row(row.id, row.images, query).messages) for query in asked_for]
+
+    def _answer_to(self, request: Request, answers: list[Answer]) -> Answer:
+        """Returns a row's answer, given the answers to its questions. If one of them is an error, that is returned."""
+        completions = []
+        for answer in answers:
+            if isinstance(answer, UserError):
+                return answer
+            completions.append(answer)
+        if not request.queries:
+            return completions[0]
+        if self._at_once(request.queries):
+            asks_the_same = len(request.queries) == len(self.settings.classes)
+        else:
+            asks_the_same = not classes_listed(request.row)
+        return completions[0] if asks_the_same else self._joined(completions, request.queries)
+
+    def _joined(self, completions: list[Completion], queries: dict[str, str]) -> Completion:
+        """Returns one answer with the boxes that predict.py would give for these queries, under the row's labels."""
+        asked_classes: list[str | None] = [None] if self._at_once(queries) else list(queries)
+        items: list[Any] = []
+        repeats = 0
+        for completion, asked_class in zip(completions, asked_classes):
+            class_of = partial(self._class_of, asked_class)
+            reading, num_repeats = detections(completion, self.reader, class_of)
+            if reading.unreadable and len(completions) == 1:
+                return completion
+            repeats += num_repeats
+            if reading.items is None:
+                items.append(completion)  # the unreadable text stays as an invalid item, and so counts as wrong
+            for item, score in reading.scored_items():
+                if not isinstance(item, dict):
+                    items.append(item)
+                    continue
+                class_name = class_of(item)
+                if class_name in queries:
+                    items.append(item | {"label": queries[class_name], "score": score})
+        return Completion(
+            json.dumps(items, ensure_ascii=False),
+            truncated=any(completion.truncated for completion in completions),
+            scores=None if items else [],  # each item holds its own score
+            looped=any(completion.looped for completion in completions),
+            repeats=repeats,
+        )
+
+    def _class_of(self, asked_class: str | None, item: dict) -> str | None:
+        """Returns the class of a box: the one that was asked for, or if all were, the one that its label names."""
+        return asked_class or find_class(item.get("label"), self.settings.classes)

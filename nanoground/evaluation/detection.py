@@ -1,29 +1,25 @@
-"""The scores that a detector is judged by: precision, recall, mAP and false alarms, with a table by class."""
+"""Computes the scores that a detector is judged by: precision, recall, mAP and false alarms, also for each class."""
 
-import contextlib
-import io
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from nanoground.data.rows import Row
-from nanoground.evaluation.answers import AnswerReader, Completion, count_causes
+from nanoground.evaluation.answers import AnswerReader, Completion, Reading, count_causes
 from nanoground.evaluation.boxes import detections
-from nanoground.evaluation.data_file import Box, DataFile
+from nanoground.evaluation.data_file import Annotation, DataFile
 from nanoground.evaluation.grading import read_targets
+from nanoground.evaluation.matching import ClassMatches, Matches, Tally, match
 from nanoground.evaluation.scores import DETECTION_METRICS, interval, photo_of, resamples
-from nanoground.utils import valid_box
+from nanoground.utils import find_class, valid_box
 
-OTHER = "(no class)"  # of a box whose label is none of the classes
-IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)  # COCO's
-DRAWS = 500  # of the bootstrap: each goes through all boxes
+NO_CLASS = "(no class)"  # the class of a box whose label is none of the file's classes
+DRAWS = 500  # the bootstrap has fewer draws here, because each goes through all boxes
 CURVE_POINTS = 50
-_BOX = re.compile(r"""bbox\w*["']?\s*:|\[\s*\d""")  # even the start of one, in an answer that cannot be read
+START_OF_A_BOX = re.compile(r"""bbox\w*["']?\s*:|\[\s*\d""")
 
 
 class ClassNames:
@@ -39,165 +35,216 @@ class ClassNames:
 
 
 class Detections:
-    """The boxes that predict.py would give for a file's questions, best first, matched to the labels."""
+    """The boxes that predict.py would give for a file's questions, the surest first, matched to the file's labels.
+
+    With `upside_down`, the model saw the photos turned over, and its boxes are turned back.
+    """
 
     def __init__(self, file: DataFile, reader: AnswerReader, upside_down: bool = False):
-        self.file, self.names = file, ClassNames(file.classes or ())
-        self.labels = [label for own in file.labels.values() for label in own]
-        self.boxes: list[Box] = []
-        self.invalid: list[Box] = []  # items that are no box, and count as wrong ones
-        self.alarms: list[bool] = []  # for each question whose answer is []: whether it got a box
-        self.unreadable: list[str | None] = []  # for each answer about an absent class
-        self.unfinished: set[str] = set()  # photos with a missing, cut or unreadable answer
-        self.repeats, self.scored = 0, False
-        for number, row in enumerate(file.rows + file.answered(file.absent)):
-            if (targets := read_targets(row, reader.tags)) is not None:
-                unreadable = self._add(row, targets, reader)
-                self.unreadable += [unreadable] * (number >= len(file.rows))
-        for box in self.boxes if upside_down else ():  # the model saw the photos so
-            box.bbox = [box.bbox[0], round(1 - box.bbox[3], 6), box.bbox[2], round(1 - box.bbox[1], 6)]
-        self.unscored = sum(box.score is None for box in self.boxes) * self.scored  # beside boxes that have a score
-        self.scored &= not self.unscored
+        self.file = file
+        self.reader = reader
+        self.photo_numbers = {photo: number for number, photo in enumerate(file.photos())}
+
+        self.labels = [label for photo_labels in file.labels.values() for label in photo_labels]
+        self.boxes: list[Annotation] = []
+        self.invalid: list[Annotation] = []  # the answers' items that are no box; they count as wrong boxes
+        self.alarms: list[bool] = []  # for each question whose right answer is [], whether it got a box
+        self.unfinished: set[str] = set()  # the photos with a missing, cut or unreadable answer
+        self.num_repeats = 0
+        self.has_scores = False  # whether any answer came with scores
+        for row in file.rows:
+            targets = read_targets(row, reader.tags)
+            if targets is not None:
+                self._add_answer(row, targets)
+        self.absent_readings = [self._add_answer(row, targets=[]) for row in file.answered(file.absent)]
+
+        if upside_down:
+            for box in self.boxes:
+                x1, y1, x2, y2 = box.bbox
+                box.bbox = [x1, round(1 - y2, 6), x2, round(1 - y1, 6)]
+        self.num_unscored = sum(box.score is None for box in self.boxes) if self.has_scores else 0
+        self.can_rank = self.has_scores and not self.num_unscored  # mAP and its curve need a score for every box
+        self.boxes.sort(key=lambda box: (-(box.score or 0), self.photo_numbers[box.photo]))
+
         self.targets = [label for label in self.labels if not (label.crowd or label.difficult)]
-        self.photos = {photo: i for i, photo in enumerate(file.photos())}
-        self.boxes.sort(key=lambda box: (-(box.score or 0), self.photos[box.photo]))
-        self.hit, self.false = _match(self.labels, self.boxes)
+        self.matches = match(self.labels, self.boxes)
+        self.by_class = self._split_by_class()
+        each_photo_once = np.ones(len(self.photo_numbers))
+        self.tallies = {name: matches.tally(each_photo_once) for name, matches in self.by_class.items()}
 
-        kinds = self.boxes, self.targets, self.invalid
-        names = [np.array([box.name for box in kind], object) for kind in kinds]
-        photos = [np.array([self.photos[box.photo] for box in kind], int) for kind in kinds]
-        self.classes = {}  # what `_tally` takes of each
-        for name in dict.fromkeys([*(file.classes or [""]), *np.concatenate(names)]):
-            own = [labels == name for labels in names]
-            self.classes[name] = self.hit[own[0]], self.false[own[0]], *map(np.compress, own, photos)
-        self.tallies = {name: _tally(np.ones(len(self.photos)), *own) for name, own in self.classes.items()}
-
-    def _add(self, row: Row, targets: list, reader: AnswerReader) -> str | None:
-        """Take a row's boxes. Returns why its answer is unreadable, if it is."""
-        file, text, asked = self.file, Completion.of(self.file.answers.get(row.id, "")), self.file.class_of(row)
-        photo, by_image = photo_of(row), len(row.images) > 1 and all("image_id" in one for one in targets)
+    def _add_answer(self, row: Row, targets: list) -> Reading:
+        """Collects the boxes of one row's answer, and its targets unless the file has exact labels for the photo."""
+        completion = Completion.of(self.file.answers.get(row.id, ""))
+        photo = photo_of(row)
+        asked_class = self.file.class_of(row)
+        targets_name_images = len(row.images) > 1 and all("image_id" in target for target in targets)
 
         def class_of(item: Any) -> str:
-            label = asked or (item.get("label") if isinstance(item, dict) else None)
-            return (self.names.find(label) or OTHER) if file.classes else ""
+            if not self.file.classes:
+                return ""
+            written_label = item.get("label") if isinstance(item, dict) else None
+            return find_class(asked_class or written_label, self.file.classes) or NO_CLASS
 
-        def box(item: dict, score: float | None = None) -> Box:
-            image = photo if file.exhaustive else (row.id, repr(item.get("image_id")) if by_image else "")
-            return Box(photo, image, class_of(item), item["bbox"], score)
+        def image_of(item: dict) -> Hashable:
+            if self.file.exhaustive:
+                return photo
+            return row.id, repr(item.get("image_id")) if targets_name_images else ""
 
-        reading, repeats = detections(text, reader, class_of)
-        items = reading.items or []
-        self.boxes += [box(*one) for one in zip(items, reading.scores or [None] * len(items)) if valid_box(one[0])]
-        self.invalid += [Box(photo, None, class_of(item), ()) for item in items if not valid_box(item)]
-        self.labels += [] if photo in file.labels else map(box, targets)
-        self.unfinished.update([photo] if reading.unreadable or text.truncated else [])
-        self.repeats += repeats
-        self.scored |= reading.scores is not None
-        # A class that is there only as a crowd is in no row, but it is not absent.
-        if not targets and not any(asked in (None, label.name) for label in file.labels.get(photo, ())):
-            self.alarms.append(any(map(valid_box, items)) or bool(reading.unreadable and _BOX.search(text)))
-        return reading.unreadable
+        reading, num_repeats = detections(completion, self.reader, class_of)
+        for item, score in reading.scored_items():
+            if valid_box(item):
+                self.boxes.append(Annotation(photo, image_of(item), class_of(item), item["bbox"], score))
+            else:
+                self.invalid.append(Annotation(photo, None, class_of(item), ()))
+        if photo not in self.file.labels:
+            self.labels += [Annotation(photo, image_of(target), class_of(target), target["bbox"]) for target in targets]
 
-    def _metrics(self, tallies: Sequence[Sequence[float]]) -> np.ndarray:
-        """DETECTION_METRICS of these classes together; NaN where there is none. mAP is over those with a target."""
-        targets, predicted, hits, ap_50, ap = np.sum(tallies, 0)
-        classes = sum(own[0] > 0 for own in tallies) if self.scored else np.nan
+        self.num_repeats += num_repeats
+        if reading.scores is not None:
+            self.has_scores = True
+        if reading.unreadable or completion.truncated:
+            self.unfinished.add(photo)
+        if not targets and not self._has_label(photo, asked_class):
+            self.alarms.append(_gives_a_box(completion, reading))
+        return reading
+
+    def _has_label(self, photo: str, class_name: str | None) -> bool:
+        """Says whether the photo's exact labels hold this class, or any class for None.
+
+        A class that is there only as a crowd is in no row's targets, and yet it is not absent.
+        """
+        labels = self.file.labels.get(photo, [])
+        return any(class_name is None or label.class_name == class_name for label in labels)
+
+    def _split_by_class(self) -> dict[str, ClassMatches]:
+        """Returns the matches of each class: first the file's own classes, then any other that a box has."""
+        box_classes, box_photos = self._classes_and_photos(self.boxes)
+        target_classes, target_photos = self._classes_and_photos(self.targets)
+        invalid_classes, invalid_photos = self._classes_and_photos(self.invalid)
+        by_class = {}
+        for name in dict.fromkeys([*(self.file.classes or [""]), *box_classes, *target_classes, *invalid_classes]):
+            of_class = box_classes == name
+            by_class[name] = ClassMatches(
+                Matches(self.matches.right[of_class], self.matches.wrong[of_class]),
+                box_photos[of_class],
+                target_photos[target_classes == name],
+                invalid_photos[invalid_classes == name],
+            )
+        return by_class
+
+    def _classes_and_photos(self, annotations: Sequence[Annotation]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns an array of the annotations' class names, and an array of the numbers of their photos."""
+        classes = np.array([annotation.class_name for annotation in annotations], object)
+        photos = np.array([self.photo_numbers[annotation.photo] for annotation in annotations], int)
+        return classes, photos
+
+    def _metrics(self, tallies: Sequence[Tally]) -> np.ndarray:
+        """Returns the DETECTION_METRICS of these classes together, with NaN for a metric that is not defined.
+
+        mAP is the mean over the classes that have a target.
+        """
+        total = Tally(*np.sum(tallies, 0))
+        num_classes = sum(tally.targets > 0 for tally in tallies) if self.can_rank else np.nan
         with np.errstate(invalid="ignore"):
-            return np.array([ap_50, ap, hits, hits]) / [classes, classes, predicted, targets]
+            precision = total.right / total.predicted
+            recall = total.right / total.targets
+            return np.array([total.ap_50 / num_classes, total.ap / num_classes, precision, recall])
 
     def resampled(self, seed: int) -> np.ndarray:
-        """[1 + DRAWS, metrics]: of the file's photos, and then of each bootstrap draw of them."""
-        draws = islice(resamples(len(self.photos), seed), DRAWS if len(self.photos) > 1 else 0)
-        tallies = ([_tally(weights, *own) for own in self.classes.values()] for weights in draws)
-        return np.array([self._metrics(list(self.tallies.values())), *map(self._metrics, tallies)])
+        """Returns the DETECTION_METRICS of the file in row 0, and those of a bootstrap draw in each further row."""
+        metrics = [self._metrics(list(self.tallies.values()))]
+        num_photos = len(self.photo_numbers)
+        if num_photos > 1:
+            for photo_weights in islice(resamples(num_photos, seed), DRAWS):
+                tallies = [matches.tally(photo_weights) for matches in self.by_class.values()]
+                metrics.append(self._metrics(tallies))
+        return np.array(metrics)
 
     def curve(self) -> dict[str, Any]:
-        """Precision and recall at an IoU of 0.5 as --min_score falls, and where their F1 is highest."""
-        if not (self.scored and self.hit[:, 0].any()):
+        """Returns scores.json's "curve" of precision and recall as --min_score falls, and its point "best_f1"."""
+        right = self.matches.right[:, 0]  # at an IoU of 0.5
+        wrong = self.matches.wrong[:, 0]
+        if not (self.can_rank and right.any()):
             return {"best_f1": None, "curve": []}
+
+        # Entry i of each array is for a threshold that keeps the boxes up to and including box i.
         scores = np.array([box.score for box in self.boxes], float)
-        lower = np.append(scores[1:], 0 if scores[-1] > 0 else scores[-1] - 1)
-        hits, kept = self.hit[:, 0].cumsum(), (self.hit | self.false)[:, 0].cumsum()
-        f1, recall = 2 * hits / (kept + len(self.targets)), hits / len(self.targets)
-        cuts = np.flatnonzero((scores > lower) & (kept > 0))
+        below_all = 0 if scores[-1] > 0 else scores[-1] - 1
+        next_scores = np.append(scores[1:], below_all)
+        num_right = right.cumsum()
+        num_kept = (right | wrong).cumsum()
+        f1 = 2 * num_right / (num_kept + len(self.targets))
 
-        def point(i: int) -> dict[str, float]:
-            """Its threshold lies between two scores, with few digits: another engine's scores differ in the last."""
-            middles = (float(f"{(scores[i] + lower[i]) / 2:.{digits}g}") for digits in range(2, 17))
-            min_score = next((middle for middle in middles if lower[i] < middle < scores[i]), scores[i])
-            return {"min_score": min_score, "f1": f1[i], "precision": hits[i] / kept[i], "recall": recall[i]}
+        def point(index: int) -> dict[str, float]:
+            return {
+                "min_score": _threshold_between(next_scores[index], scores[index]),
+                "f1": f1[index],
+                "precision": num_right[index] / num_kept[index],
+                "recall": num_right[index] / len(self.targets),
+            }
 
-        best = cuts[f1[cuts].argmax()]
-        shown = sorted({best, cuts[-1], *cuts[:: 1 + len(cuts) // CURVE_POINTS]})
-        return {"best_f1": point(best), "curve": list(map(point, shown))}
+        cuts = np.flatnonzero((scores > next_scores) & (num_kept > 0))  # no threshold can part two equal scores
+        best_cut = cuts[f1[cuts].argmax()]
+        stride = 1 + len(cuts) // CURVE_POINTS
+        shown_cuts = sorted({best_cut, cuts[-1], *cuts[::stride]})
+        return {"best_f1": point(best_cut), "curve": [point(cut) for cut in shown_cuts]}
 
     def counts(self) -> dict[str, Any]:
-        """For scores.json."""
-        by_class = {
-            name: {"targets": int(own[0]), "predicted": int(own[1])} | _named(self._metrics([own]))
-            for name, own in (self.tallies.items() if self.file.classes else ())
-        }
-        alarms, asked = self.alarms, len(self.unreadable)
-        rate = sum(alarms) / len(alarms) if alarms else None
-        absent = {"asked": asked, "unasked": len(self.file.absent) - asked, "unreadable": count_causes(self.unreadable)}
+        """Returns the entries "by_class", "false_alarms", "absent" and "boxes" of scores.json."""
+        by_class = {}
+        if self.file.classes:
+            for name, tally in self.tallies.items():
+                counts = {"targets": int(tally.targets), "predicted": int(tally.predicted)}
+                by_class[name] = counts | _named(self._metrics([tally]))
+        num_alarms = sum(self.alarms)
         return {
             "by_class": by_class,
-            "false_alarms": {"questions": len(alarms), "with_boxes": sum(alarms), "rate": rate},
-            "absent": absent,
-            "boxes": {"repeats": self.repeats, "unscored": self.unscored},
+            "false_alarms": {
+                "questions": len(self.alarms),
+                "with_boxes": num_alarms,
+                "rate": num_alarms / len(self.alarms) if self.alarms else None,
+            },
+            "absent": {
+                "asked": len(self.absent_readings),
+                "unasked": len(self.file.absent) - len(self.absent_readings),
+                "unreadable": count_causes([reading.unreadable for reading in self.absent_readings]),
+            },
+            "boxes": {"repeats": self.num_repeats, "unscored": self.num_unscored},
         }
 
 
 def add_metrics(summary: dict[str, Any], resampled: np.ndarray, first: bool) -> None:
-    """Put a detector's metrics among the rows'. The order of `intervals` is that of the terminal and the report."""
+    """Adds the metrics of `Detections.resampled`, and their intervals, to a summary of the rows' metrics.
+
+    The terminal and the report follow the order of "intervals". With `first`, the detector's metrics lead it.
+    """
     summary |= _named(resampled[0])
-    own = {name: interval(x) for name, x in zip(DETECTION_METRICS, resampled[1:].T) if summary[name] is not None}
-    summary["intervals"] = own | summary["intervals"] if first else summary["intervals"] | own
+    intervals = {}
+    for name, draws in zip(DETECTION_METRICS, resampled[1:].T):
+        if summary[name] is not None:
+            intervals[name] = interval(draws)
+    summary["intervals"] = intervals | summary["intervals"] if first else summary["intervals"] | intervals
 
 
 def _named(metrics: np.ndarray) -> dict[str, float | None]:
+    """Returns an array of DETECTION_METRICS as a dict by name, with None in place of NaN."""
     return {name: None if np.isnan(value) else float(value) for name, value in zip(DETECTION_METRICS, metrics)}
 
 
-def _match(labels: Sequence[Box], boxes: Sequence[Box]) -> np.ndarray:
-    """Which boxes hit and which are false, each [boxes, IoUs]; one in a crowd or on a difficult label is neither.
+def _gives_a_box(completion: str, reading: Reading) -> bool:
+    """Says whether an answer claims an object: it has a valid box, or is unreadable and holds the start of a box."""
+    if reading.unreadable and START_OF_A_BOX.search(completion):
+        return True
+    return any(valid_box(item) for item in reading.items or [])
 
-    By COCO's rules, but for its limit of 100 boxes a photo, which would cap the score of a crowded one.
+
+def _threshold_between(low: float, high: float) -> float:
+    """Returns a number with few digits near the middle of two scores, or `high` if no number lies between them.
+
+    A threshold at a score itself would be fragile, since another engine's scores differ in their last digits.
     """
-    # Each class of an image is an image to COCO, which would otherwise go through all pairs of the two.
-    images = {key: i for i, key in enumerate(dict.fromkeys((box.image, box.name) for box in (*labels, *boxes)))}
-
-    def dataset(own: Sequence[Box]) -> COCO:
-        api = COCO()
-        api.dataset = {"images": [{"id": i} for i in images.values()], "categories": [{"id": 0}], "annotations": []}
-        for number, box in enumerate(own, 1):
-            x1, y1, x2, y2 = box.bbox  # IoU does not depend on the scale of an axis, so they stay in 0-1
-            place = {"image_id": images[box.image, box.name], "category_id": 0, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            place["area"] = -1 if box.difficult else 1  # COCO ignores what is outside its range of areas
-            api.dataset["annotations"].append(place | {"id": number, "score": -number, "iscrowd": box.crowd})
-        api.createIndex()
-        return api
-
-    with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(dataset(labels), dataset(boxes), "bbox")
-        scorer.params.areaRng, scorer.params.maxDets = scorer.params.areaRng[:1], [len(boxes)]
-        scorer.params.iouThrs = IOUS - 1e-9  # half of a box can come out as 0.4999999999999999
-        scorer.evaluate()
-    outcomes = np.zeros((2, len(boxes), len(IOUS)), bool)
-    for own in filter(None, scorer.evalImgs):
-        matched, counted = own["dtMatches"].T > 0, own["dtIgnore"].T == 0
-        outcomes[:, np.array(own["dtIds"], int) - 1] = matched & counted, ~matched & counted
-    return outcomes
-
-
-def _tally(weights: np.ndarray, hit: np.ndarray, false: np.ndarray, *photos: np.ndarray) -> list[float]:
-    """One class's targets, boxes and hits at 0.5, and COCO's AP at 0.5 and over all, with each photo `weights` times.
-
-    `photos`: of its boxes, its targets and its invalid items. pycocotools' `accumulate` cannot count a photo twice.
-    """
-    boxes, targets, invalid = (weights[own] for own in photos)
-    right, wrong = (hit * boxes[:, None]).cumsum(0), (false * boxes[:, None]).cumsum(0)
-    precision = np.maximum.accumulate((right / np.maximum(right + wrong, 1))[::-1])[::-1]  # the best from here on
-    reached = np.searchsorted(RECALLS, right / max(targets.sum(), 1), side="right")
-    ap = (precision * np.diff(reached, axis=0, prepend=0)).sum(0) / len(RECALLS)
-    return [targets.sum(), boxes @ (hit | false)[:, 0] + invalid.sum(), boxes @ hit[:, 0], ap[0], ap.mean()]
+    for digits in range(2, 17):
+        middle = float(f"{(high + low) / 2:.{digits}g}")
+        if low < middle < high:
+            return middle
+    return high

@@ -1,61 +1,112 @@
-"""Likely label mistakes: where a model disagrees with the labels that it was trained on."""
+"""Lists likely label mistakes: the places where a model disagrees with the labels that it was trained on."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from statistics import median
 from typing import Any
 
-from nanoground.evaluation.data_file import Box
+from nanoground.evaluation.data_file import Annotation
 from nanoground.evaluation.detection import Detections
 from nanoground.utils import iou
 
+SAME_PLACE = 0.5  # two boxes with this IoU are taken for the same object
 
-def likely_mistakes(*views: Detections) -> list[dict[str, Any]]:
-    """Those of each view of the same photos. A place is listed for the first view that doubts it."""
-    lines, listed = [], defaultdict[str, list](list)  # by photo
+Mistake = dict[str, Any]  # a line of label_mistakes.jsonl
+
+
+def likely_mistakes(*views: Detections) -> list[Mistake]:
+    """Returns the likely label mistakes in several views of the same photos, such as upright and upside down.
+
+    A place that several views doubt is listed only for the first of them.
+    """
+    mistakes = []
+    listed_places: dict[str, list[Sequence[float]]] = defaultdict(list)  # by photo, from the earlier views
     for view in views:
-        for one in _doubts(view):
-            place = (one["labelled"] or one["predicted"])["bbox"]
-            if all(earlier is view or iou(place, old) < 0.5 for earlier, old in listed[one["image"]]):
-                listed[one["image"]].append((view, place))
-                lines.append(one)
-    return lines
+        new_mistakes = []
+        for mistake in _disagreements(view):
+            earlier_places = listed_places[mistake["image"]]
+            if all(iou(_place(mistake), place) < SAME_PLACE for place in earlier_places):
+                new_mistakes.append(mistake)
+        for mistake in new_mistakes:
+            listed_places[mistake["image"]].append(_place(mistake))
+        mistakes += new_mistakes
+    return mistakes
 
 
-def _doubts(found: Detections) -> list[dict[str, Any]]:
-    """Boxes with no label, labels with no box, and pairs of the two in one place. `suspicion` ranks them."""
-    if any(len(row.images) != 1 for row in found.file.rows):  # a line names one photo
+def _place(mistake: Mistake) -> Sequence[float]:
+    """Returns the box that a mistake is about: the label's if it has a label, or else the prediction's."""
+    return (mistake["labelled"] or mistake["predicted"])["bbox"]
+
+
+def _disagreements(view: Detections) -> list[Mistake]:
+    """Returns the boxes with no label, the labels with no box, and the pairs of both that differ only in class.
+
+    Each has a suspicion, which is higher where the model is usually right about that class.
+    """
+    if any(len(row.images) != 1 for row in view.file.rows):  # a mistake can name only one photo
         return []
-    labels, boxes = defaultdict[Any, list[Box]](list), defaultdict[Any, list[Box]](list)  # by image
-    for groups, own in ((labels, found.labels), (boxes, found.boxes)):
-        for one in own:
-            groups[one.image].append(one)
-    typical = median([box.score or 1 for box, hit in zip(found.boxes, found.hit[:, 0]) if hit] or [1])
-    # How far a class's boxes, and their absence, can be trusted: its precision and recall, drawn a little to a half.
-    precision = {name: (hits + 1) / (predicted + 2) for name, (_, predicted, hits, *_) in found.tallies.items()}
-    recall = {name: (hits + 1) / (targets + 2) for name, (targets, _, hits, *_) in found.tallies.items()}
+    labels_by_image = _by_image(view.labels)
+    boxes_by_image = _by_image(view.boxes)
+    right_scores = [box.score or 1 for box, is_right in zip(view.boxes, view.matches.right[:, 0]) if is_right]
+    typical_score = median(right_scores or [1])
 
-    def line(kind: str, suspicion: float, box: Box | None, label: Box | None) -> dict[str, Any]:
-        return {
-            "image": next(one.photo for one in (box, label) if one),
-            "kind": kind,
-            "suspicion": round(suspicion, 4),
-            "labelled": label and {"label": label.name, "bbox": label.bbox},
-            "predicted": box and {"label": box.name, "bbox": box.bbox, "score": box.score},
-        }
+    miss_suspicions = {}  # by id() of the label; 0 for a label that the model found
+    for label in view.targets:
+        tally = view.tallies[label.class_name]
+        recall = _smoothed_share(tally.right, tally.targets)
+        miss_suspicions[id(label)] = recall * _isolation(label, boxes_by_image[label.image])
 
-    lines = []
-    missed = {id(one): recall[one.name] * _apart(one, boxes[one.image]) for one in found.targets}
-    for box, false in zip(found.boxes, found.false[:, 0]):
-        if false and (apart := _apart(box, labels[box.image])):
-            suspicion = precision[box.name] * apart * min(1, (box.score or 1) / typical)
-            label = next((x for x in labels[box.image] if missed.get(id(x)) and iou(x.bbox, box.bbox) >= 0.5), None)
-            suspicion += missed.pop(id(label), 0)
-            lines.append(line("swapped_class" if label else "no_label", suspicion, box, label))
-    lost = [label for label in found.targets if missed.get(id(label)) and label.photo not in found.unfinished]
-    return lines + [line("not_found", missed[id(label)], None, label) for label in lost]
+    mistakes = []
+    for box, is_wrong in zip(view.boxes, view.matches.wrong[:, 0]):
+        isolation = _isolation(box, labels_by_image[box.image]) if is_wrong else 0
+        if not isolation:
+            continue
+        tally = view.tallies[box.class_name]
+        precision = _smoothed_share(tally.right, tally.predicted)
+        confidence = min(1, (box.score or 1) / typical_score)
+        suspicion = precision * isolation * confidence
+        for label in labels_by_image[box.image]:
+            if miss_suspicions.get(id(label)) and iou(label.bbox, box.bbox) >= SAME_PLACE:
+                suspicion += miss_suspicions.pop(id(label))
+                mistakes.append(_mistake("swapped_class", box.photo, suspicion, box, label))
+                break
+        else:
+            mistakes.append(_mistake("no_label", box.photo, suspicion, box, None))
+
+    for label in view.targets:
+        if miss_suspicions.get(id(label)) and label.photo not in view.unfinished:
+            mistakes.append(_mistake("not_found", label.photo, miss_suspicions[id(label)], None, label))
+    return mistakes
 
 
-def _apart(one: Box, others: Sequence[Box]) -> float:
-    """From 1 where nothing of its class touches it, to 0 at an IoU of 0.5: a loose box is the lesser mistake."""
-    return max(0, 1 - 2 * max((iou(one.bbox, other.bbox) for other in others if other.name == one.name), default=0))
+def _mistake(kind: str, photo: str, suspicion: float, box: Annotation | None, label: Annotation | None) -> Mistake:
+    """Builds a line of label_mistakes.jsonl."""
+    return {
+        "image": photo,
+        "kind": kind,
+        "suspicion": round(suspicion, 4),
+        "labelled": {"label": label.class_name, "bbox": label.bbox} if label else None,
+        "predicted": {"label": box.class_name, "bbox": box.bbox, "score": box.score} if box else None,
+    }
+
+
+def _by_image(annotations: Sequence[Annotation]) -> dict[Hashable, list[Annotation]]:
+    """Groups annotations by their image. Looking up any other image gives an empty list."""
+    groups = defaultdict(list)
+    for annotation in annotations:
+        groups[annotation.image].append(annotation)
+    return groups
+
+
+def _smoothed_share(part: float, whole: float) -> float:
+    """Returns part / whole, drawn a little toward one half, so that a class with few boxes is not fully trusted."""
+    return (part + 1) / (whole + 2)
+
+
+def _isolation(annotation: Annotation, others: Sequence[Annotation]) -> float:
+    """Returns 1 if no other box of its class touches the annotation, falling to 0 as the best IoU reaches 0.5.
+
+    A loose box thus counts as a smaller mistake than a missing one.
+    """
+    overlaps = [iou(annotation.bbox, other.bbox) for other in others if other.class_name == annotation.class_name]
+    return max(0, 1 - 2 * max(overlaps, default=0))

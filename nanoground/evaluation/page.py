@@ -1,4 +1,4 @@
-"""What report.html and rollouts.html share: one offline file, with small photos, boxes and bounded text."""
+"""Builds what report.html and rollouts.html share: one offline file, with small photos, boxes and bounded text."""
 
 import base64
 import io
@@ -14,25 +14,34 @@ from nanoground.data.rows import Row
 from nanoground.utils import valid_box
 
 THUMBNAIL = 400  # pixels on the longer side
-LONGEST_TEXT, MOST_BOXES = 1500, 100
+LONGEST_TEXT = 1500  # characters of a question or an answer
+LONGEST_LABEL = 60
+MOST_BOXES = 100  # of one answer
 
 
 def build_page(package: str, name: str, data: dict) -> str:
-    """The package's NAME.html inside page.html. The data goes in as JSON, and is shown as text, never as markup."""
-    frame = files("nanoground.evaluation").joinpath("page.html").read_text("utf-8").replace("{{NAME}}", name)
-    page = frame.replace("{{BODY}}", files(package).joinpath(f"{name}.html").read_text("utf-8"))
-    return page.replace("{{DATA}}", json.dumps(data).replace("<", "\\u003c"))  # no `<`, so no `</script>`
+    """Returns the HTML of page.html, with the package's NAME.html as its body and `data` embedded as JSON."""
+    frame = files("nanoground.evaluation").joinpath("page.html").read_text("utf-8")
+    body = files(package).joinpath(f"{name}.html").read_text("utf-8")
+    data_json = json.dumps(data).replace("<", "\\u003c")  # without a `<`, no text in the data can close its <script>
+    return frame.replace("{{NAME}}", name).replace("{{BODY}}", body).replace("{{DATA}}", data_json)
 
 
 def thumbnail(image: Image.Image) -> dict[str, Any]:
-    image, jpeg = image.copy(), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(jpeg, "JPEG", quality=70 if max(image.size) == THUMBNAIL else 90)
-    return {"jpeg": base64.b64encode(jpeg.getvalue()).decode(), "width": image.width, "height": image.height}
+    """Returns a small copy of an image for a page: its JPEG in base64, its width and its height."""
+    small = image.copy()
+    small.thumbnail((THUMBNAIL, THUMBNAIL))
+    quality = 70 if max(small.size) == THUMBNAIL else 90  # the page enlarges a smaller image, which shows its flaws
+    jpeg = io.BytesIO()
+    small.save(jpeg, "JPEG", quality=quality)
+    return {"jpeg": base64.b64encode(jpeg.getvalue()).decode(), "width": small.width, "height": small.height}
 
 
 def question_of(row: Row) -> str:
-    """The conversation before the answer, less the format hint, which would fill every card with the same words."""
+    """Returns the text of a row's prompt for a page, without the system message and the format hint.
+
+    Those would fill every card with the same words.
+    """
     text = "\n".join(text_of(turn) for turn in row.prompt if turn["role"] != "system")
     for index in range(len(FORMAT_HINTS)):
         text = text.replace(format_hint(index, len(row.images) > 1), "")
@@ -40,16 +49,25 @@ def question_of(row: Row) -> str:
 
 
 def cut(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}… ({len(text) - LONGEST_TEXT} more characters)"
+    """Shortens a text to LONGEST_TEXT characters, and adds how many were left out."""
+    if len(text) <= LONGEST_TEXT:
+        return text
+    return f"{text[:LONGEST_TEXT]}… ({len(text) - LONGEST_TEXT} more characters)"
 
 
 def drawable(items: list | None) -> list[dict[str, Any]]:
-    """What can be drawn of an answer. `image` is None for a box that names none, which is then drawn on each."""
+    """Returns the first MOST_BOXES valid boxes of an answer, each as the "box", "label" and "image" to draw."""
     boxes = []
-    for item in items or ():
+    for item in items or []:
         if box := valid_box(item):
-            label, image = item.get("label"), item.get("image_id")
-            if image is not None:
-                image = int(image) if image in range(1000) else -1
-            boxes.append({"box": list(box), "label": label[:60] if isinstance(label, str) else "", "image": image})
+            label = item.get("label")
+            shown_label = label[:LONGEST_LABEL] if isinstance(label, str) else ""
+            boxes.append({"box": list(box), "label": shown_label, "image": _image_number(item.get("image_id"))})
     return boxes[:MOST_BOXES]
+
+
+def _image_number(image_id: Any) -> int | None:
+    """Returns the number of the image to draw a box on: None for every image, and -1, for none, if the id is junk."""
+    if image_id is None:
+        return None
+    return int(image_id) if image_id in range(1000) else -1

@@ -1,10 +1,7 @@
-"""report.html: scores, then photos with their boxes, in one offline file. And one answer drawn on its photos."""
+"""Builds report.html, which shows the scores and the photos with their boxes; and draws one answer on its photos."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import count
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
@@ -13,11 +10,13 @@ from nanoground.data.images import load_image
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import CAUSES
 from nanoground.evaluation.page import THUMBNAIL, build_page, cut, drawable, question_of, thumbnail
-from nanoground.evaluation.scores import Graded, notes_on, warnings_on
+from nanoground.evaluation.remarks import notes_on, warnings_on
+from nanoground.evaluation.scores import Graded
 
-PHOTO_BYTES = 15_000_000  # of all thumbnails together, as text
+PHOTO_BYTES = 15_000_000  # the limit for all thumbnails together, in base64
 MOST_MISTAKES = 60
-QUALITY = ("iou_f1", "accuracy", "reward", "lowest score")  # rows are ranked by the first of these that they have
+QUALITY_METRICS = ("iou_f1", "accuracy", "reward", "lowest score")  # a row is ranked by the first of these that it has
+SMALLEST_DRAWING = 512  # pixels; a smaller photo is enlarged toward this, or a label would cover it
 
 
 def build_report(
@@ -28,93 +27,145 @@ def build_report(
     note: str = "",
     mistakes: Sequence[dict] = (),
 ) -> str:
-    entries = [(stem, one) for stem, own in graded.items() for one in own]
-    qualities = [_quality(one) for _, one in entries]
-    changes = [_quality(one) - _quality(one.before or one) for _, one in entries]
-    photos: dict[str, int] = defaultdict(count().__next__)  # each stands in the page once, under its number
-    suspects = [one | {"photos": [photos[one["image"]]]} for one in mistakes[:MOST_MISTAKES]]
-    shown = []
-    for stem, new in (entries[index] for index in choose_rows(qualities, changes, most_rows)):
-        row = new.row
-        shown.append(
-            {
-                "data": stem,
-                "id": cut(row.id),
-                "task": row.task or "",
-                "question": question_of(row),
-                "solution": cut(row.solution),
-                "photos": [photos[path] for path in row.images],
-                "targets": drawable(new.targets),
-                "after": _answer(new),
-                "before": new.before and _answer(new.before),
-            }
-        )
-    page = {"title": title, "scores": scores, "total": len(entries), "rows": shown, "photos": [*_thumbnails(photos)]}
-    page |= {"note": note, "mistakes": suspects, "all_mistakes": len(mistakes)}
-    for key, remarks in (("warnings", warnings_on), ("notes", notes_on)):
-        page[key] = [f"{stem}: {text}" for stem, summary in scores.items() for text in remarks(summary)]
-    return build_page("nanoground.evaluation", "report", page)
+    """Returns the HTML of a report with the scores, the likeliest label mistakes, and up to `most_rows` answers.
+
+    `graded` and `scores` are keyed by the data file's name. `note` is a text that stands above the answers.
+    """
+    photo_numbers: dict[str, int] = {}  # the page holds each photo once, and the cards refer to it by its number
+
+    def number_photos(paths: Sequence[str]) -> list[int]:
+        return [photo_numbers.setdefault(path, len(photo_numbers)) for path in paths]
+
+    mistake_cards = [mistake | {"photos": number_photos([mistake["image"]])} for mistake in mistakes[:MOST_MISTAKES]]
+
+    answers = [(file_name, answer) for file_name, file_answers in graded.items() for answer in file_answers]
+    qualities = [_quality(answer) for _, answer in answers]
+    changes = [_quality(answer) - _quality(answer.before or answer) for _, answer in answers]
+    row_cards = []
+    for index in choose_rows(qualities, changes, most_rows):
+        file_name, answer = answers[index]
+        row_cards.append(_row_card(file_name, answer, number_photos(answer.row.images)))
+
+    data = {
+        "title": title,
+        "scores": scores,
+        "total": len(answers),
+        "rows": row_cards,
+        "photos": list(_thumbnails(photo_numbers)),
+        "note": note,
+        "mistakes": mistake_cards,
+        "all_mistakes": len(mistakes),
+        "warnings": [f"{name}: {text}" for name, summary in scores.items() for text in warnings_on(summary)],
+        "notes": [f"{name}: {text}" for name, summary in scores.items() for text in notes_on(summary)],
+    }
+    return build_page("nanoground.evaluation", "report", data)
 
 
 def choose_rows(qualities: Sequence[float], changes: Sequence[float], most: int) -> list[int]:
-    """At most `most` rows, worst first: a third the worst, a third the most changed, the rest from all over."""
-    ranked = sorted(range(len(qualities)), key=qualities.__getitem__)
-    if len(ranked) <= most:
-        return ranked
-    by_change = sorted(ranked, key=changes.__getitem__)
-    chosen = set(ranked[: math.ceil(most / 3)])
-    chosen |= {i for i in by_change[: most // 6] if changes[i] < 0}
-    chosen |= {i for i in by_change[::-1][: most // 6] if changes[i] > 0}
-    rest, room = [i for i in reversed(ranked) if i not in chosen], most - len(chosen)
-    chosen |= {rest[k * len(rest) // room] for k in range(room)}
-    return [i for i in ranked if i in chosen]
+    """Returns the indices of at most `most` rows to show, the worst first.
+
+    A third are the worst rows, up to a third changed most from the baseline, and the rest are spread over all others.
+    """
+    worst_first = sorted(range(len(qualities)), key=lambda index: qualities[index])
+    if len(worst_first) <= most:
+        return worst_first
+    chosen = set(worst_first[: math.ceil(most / 3)])
+
+    most_lost_first = sorted(worst_first, key=lambda index: changes[index])
+    most_gained_first = most_lost_first[::-1]
+    chosen.update(index for index in most_lost_first[: most // 6] if changes[index] < 0)
+    chosen.update(index for index in most_gained_first[: most // 6] if changes[index] > 0)
+
+    others = [index for index in reversed(worst_first) if index not in chosen]
+    room = most - len(chosen)
+    chosen.update(others[slot * len(others) // room] for slot in range(room))
+    return [index for index in worst_first if index in chosen]
 
 
 def _thumbnails(paths: Iterable[str]) -> Iterator[dict[str, Any]]:
-    """A photo that is absent or over the budget leaves a blank with the reason."""
-    spent = 0
+    """Yields each photo's thumbnail. A photo that is unreadable, or past PHOTO_BYTES, gets the reason instead."""
+    bytes_used = 0
     for path in paths:
-        small = {"absent": "photo missing or unreadable" if spent < PHOTO_BYTES else "photo left out to save space"}
-        with suppress(UserError, OSError):
-            small = thumbnail(load_image(path, (THUMBNAIL, THUMBNAIL))) if spent < PHOTO_BYTES else small
-        spent += len(small.get("jpeg", ""))
+        if bytes_used >= PHOTO_BYTES:
+            yield {"absent": "photo left out to save space"}
+            continue
+        try:
+            small = thumbnail(load_image(path, (THUMBNAIL, THUMBNAIL)))
+        except (UserError, OSError):
+            yield {"absent": "photo missing or unreadable"}
+            continue
+        bytes_used += len(small["jpeg"])
         yield small
 
 
-def _quality(graded: Graded) -> float:
-    return next((graded.metrics[name] for name in QUALITY if name in graded.metrics), 0.0)
-
-
-def _answer(graded: Graded) -> dict[str, Any]:
-    boxes = drawable(graded.reading.items)
+def _row_card(file_name: str, answer: Graded, photo_numbers: list[int]) -> dict[str, Any]:
+    """Returns what the page shows of one row: the question, the targets, the answer and the baseline's answer."""
     return {
-        "text": cut(graded.completion),
-        "boxes": boxes,
-        "undrawn": len(graded.reading.items or ()) - len(boxes),
-        "unparsed": graded.metrics.get("parse_rate") == 0,
-        "unreadable": graded.reading.unreadable and CAUSES[graded.reading.unreadable].meaning,
-        "repaired": graded.reading.repaired and CAUSES[graded.reading.repaired].meaning,
-        "clipped": graded.reading.clipped,
-        "quality": _quality(graded),
-        "measure": next((name for name in QUALITY if name in graded.metrics), None),
+        "data": file_name,
+        "id": cut(answer.row.id),
+        "task": answer.row.task or "",
+        "question": question_of(answer.row),
+        "solution": cut(answer.row.solution),
+        "photos": photo_numbers,
+        "targets": drawable(answer.targets),
+        "after": _answer_card(answer),
+        "before": _answer_card(answer.before) if answer.before else None,
     }
 
 
+def _answer_card(answer: Graded) -> dict[str, Any]:
+    """Returns what the page shows of one answer: its text, its boxes, its quality, and what was wrong with it."""
+    reading = answer.reading
+    boxes = drawable(reading.items)
+    return {
+        "text": cut(answer.completion),
+        "boxes": boxes,
+        "undrawn": len(reading.items or []) - len(boxes),
+        "unparsed": answer.metrics.get("parse_rate") == 0,
+        "unreadable": CAUSES[reading.unreadable].meaning if reading.unreadable else None,
+        "repaired": CAUSES[reading.repaired].meaning if reading.repaired else None,
+        "clipped": reading.clipped,
+        "quality": _quality(answer),
+        "measure": _quality_metric(answer),
+    }
+
+
+def _quality_metric(answer: Graded) -> str | None:
+    """Returns the name of the metric that ranks an answer on the page, or None if it has no such metric."""
+    return next((name for name in QUALITY_METRICS if name in answer.metrics), None)
+
+
+def _quality(answer: Graded) -> float:
+    """Returns the value that ranks an answer on the page, which is 0 if it has none of QUALITY_METRICS."""
+    name = _quality_metric(answer)
+    return answer.metrics[name] if name else 0.0
+
+
 def draw_answer(paths: Sequence[str], items: list | None) -> list[Image.Image]:
-    """Each photo with the answer's boxes and labels on it."""
-    drawn = []
+    """Returns each photo of a question as an image, with the answer's boxes and labels drawn on it."""
+    images = []
     for number, path in enumerate(paths):
         image = load_image(path)
-        if (zoom := 512 // max(image.size)) > 1:  # else the label would cover a tiny photo
+        zoom = SMALLEST_DRAWING // max(image.size)
+        if zoom > 1:
             image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
-        pen, line = ImageDraw.Draw(image), max(2, max(image.size) // 250)
-        font = ImageFont.load_default(7 * line)
         for box in drawable(items):
             if len(paths) == 1 or box["image"] in (None, number):
-                corners = [value * image.size[i % 2] for i, value in enumerate(box["box"])]
-                pen.rectangle(corners, outline="#ff2d95", width=line)
-                label = "".join(c if c.isprintable() else " " for c in box["label"])
-                place = (corners[0], max(0, corners[1] - 9 * line))
-                pen.text(place, label, fill="white", font=font, stroke_width=max(1, line // 2), stroke_fill="black")
-        drawn.append(image)
-    return drawn
+                _draw_box(image, box["box"], box["label"])
+        images.append(image)
+    return images
+
+
+def _draw_box(image: Image.Image, box: Sequence[float], label: str) -> None:
+    """Draws a box in 0-1 onto the image, with its label above it. Lines and letters grow with the image."""
+    pen = ImageDraw.Draw(image)
+    line_width = max(2, max(image.size) // 250)
+    x1, y1, x2, y2 = box
+    corners = [x1 * image.width, y1 * image.height, x2 * image.width, y2 * image.height]
+    pen.rectangle(corners, outline="#ff2d95", width=line_width)
+
+    printable_label = "".join(character if character.isprintable() else " " for character in label)
+    position = (corners[0], max(0, corners[1] - 9 * line_width))
+    font = ImageFont.load_default(7 * line_width)
+    outline_width = max(1, line_width // 2)
+    pen.text(position, printable_label, fill="white", font=font, stroke_width=outline_width, stroke_fill="black")

@@ -101,9 +101,8 @@ def train_on(folder, *photos):
     Path(folder).mkdir()
     for photo in photos:
         Image.open(f"p{photo}x.png").save(f"copy{photo}.bmp")
-    trained = TrainedPhotos()
-    trained.add(read_rows(write("train.jsonl", [record(str(i), "[]", [f"copy{i}.bmp"]) for i in photos])))
-    trained.save(folder)
+    rows = read_rows(write("train.jsonl", [record(str(i), "[]", [f"copy{i}.bmp"]) for i in photos]))
+    TrainedPhotos.load(folder, rows).save(folder)
 
 
 def test_photos_that_a_model_trained_on_are_left_out(scores_of, capsys):
