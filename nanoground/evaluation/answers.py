@@ -279,13 +279,17 @@ def count_readings(readings: Sequence[Reading], completions: Sequence[str], leni
 
     The counts are nested because a trainer logs every top-level number of scores.json as a metric.
     """
+    unreadable = count_causes([reading.unreadable for reading in readings])
+    repaired = count_causes([reading.repaired for reading in readings])
+    num_truncated = sum(Completion.of(text).truncated for text in completions)
+    num_looped = sum(Completion.of(text).looped for text in completions)
     return {
-        "unreadable": count_causes([reading.unreadable for reading in readings]),
+        "unreadable": unreadable,
         "reading": {
             "lenient": lenient,
-            "repaired": count_causes([reading.repaired for reading in readings]),
-            "truncated": sum(Completion.of(text).truncated for text in completions),
-            "looped": sum(Completion.of(text).looped for text in completions),
+            "repaired": repaired,
+            "truncated": num_truncated,
+            "looped": num_looped,
             "clipped_boxes": sum(reading.clipped for reading in readings),
             "invalid_boxes": sum(reading.invalid for reading in readings),
         },

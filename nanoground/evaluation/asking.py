@@ -145,13 +145,11 @@ class Asking:
                 class_name = class_of(item)
                 if class_name in queries:
                     items.append(item | {"label": queries[class_name], "score": score})
-        return Completion(
-            json.dumps(items, ensure_ascii=False),
-            truncated=any(completion.truncated for completion in completions),
-            scores=None if items else [],  # each item holds its own score
-            looped=any(completion.looped for completion in completions),
-            repeats=repeats,
-        )
+        text = json.dumps(items, ensure_ascii=False)
+        truncated = any(completion.truncated for completion in completions)
+        looped = any(completion.looped for completion in completions)
+        scores: list[float] | None = None if items else []  # each item holds its own score
+        return Completion(text, truncated=truncated, scores=scores, looped=looped, repeats=repeats)
 
     def _class_of(self, asked_class: str | None, item: dict) -> str | None:
         """Returns the class of a box: the one that was asked for, or if all were, the one that its label names."""

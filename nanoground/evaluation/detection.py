@@ -22,18 +22,6 @@ CURVE_POINTS = 50
 START_OF_A_BOX = re.compile(r"""bbox\w*["']?\s*:|\[\s*\d""")
 
 
-class ClassNames:
-    """A model's spelling of a class → the class."""
-
-    def __init__(self, classes: Sequence[str]):
-        self.exact, self.folded = set(classes), {name.strip().casefold(): name for name in reversed(classes)}
-
-    def find(self, label: Any) -> str | None:
-        if not isinstance(label, str):
-            return None
-        return label.strip() if label.strip() in self.exact else self.folded.get(label.strip().casefold())
-
-
 class Detections:
     """The boxes that predict.py would give for a file's questions, the surest first, matched to the file's labels.
 

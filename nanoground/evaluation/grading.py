@@ -46,7 +46,7 @@ def metric_names(rows: Sequence[Row], rewards: Rewards) -> list[str]:
     names = [name for answer in graded for name in answer.metrics]
     rewards = _rewards_for(graded, rewards)
     for reward in rewards.rewards:
-        if reward.reads != "boxes" or any(rewards._applies(reward, row) for row in rows):
+        if reward.reads != "boxes" or any(rewards.applies(reward, row) for row in rows):
             names += ["reward", f"reward/{reward.name}"]
     return list(dict.fromkeys(names))
 
