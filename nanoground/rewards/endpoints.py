@@ -24,13 +24,27 @@ def openai_client(url: str, flag: str, key_env: str, timeout: float, retries: in
     url_parts = _split_url(_unmasked(url, flag), flag)
     base_path = url_parts.path.rstrip("/").removesuffix("/chat/completions")
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # at INFO it shows each request's URL
-    return openai.OpenAI(
-        base_url=url_parts._replace(path=base_path, query="").geturl(),
-        default_query=dict(parse_qsl(url_parts.query)),
-        api_key=key or "none",  # without one it would send $OPENAI_API_KEY, to whatever server this is
-        timeout=timeout,
-        max_retries=retries,
-    )
+    with _without_openai_variables():
+        return openai.OpenAI(
+            base_url=url_parts._replace(path=base_path, query="").geturl(),
+            default_query=dict(parse_qsl(url_parts.query)),
+            api_key=key or "none",  # the library insists on one
+            timeout=timeout,
+            max_retries=retries,
+        )
+
+
+@contextmanager
+def _without_openai_variables() -> Iterator[None]:
+    """Hides every $OPENAI_… variable during the block.
+
+    A new client reads keys, ids and headers from them, and would send those to whichever server it is made for.
+    """
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _unmasked(url: str, flag: str) -> str:
