@@ -1,4 +1,4 @@
-"""Box parsing, the box rewards, and LFM2-VL's image-token reconciliation.
+"""Parses boxes, computes the box rewards, and reconciles LFM2-VL's image tokens.
 
 A grounding answer is a JSON array in 0-1 of the image, `[]` for none:
 
@@ -18,21 +18,29 @@ from typing import Any
 Corners = Sequence[float]  # x1, y1, x2, y2
 Box = Corners
 Similarity = Callable[[Corners, Corners], float]
-Labels = bool | Collection[str]  # whether labels must match; in place of True, the names of the classes
+Labels = bool | Collection[str]  # whether labels must match; the classes' names may stand in place of True
 
 # ---- Parsing
 
 
 def parse_boxes(text: str) -> list | None:
-    """The items of the answer's JSON array, valid or not; None where there is no array.
+    """Returns the items of an answer's JSON array, valid or not; or None if it has no array.
 
     The array is the whole text, or else the first Markdown code fence that holds one.
     """
-    fenced = (one.lstrip(" ").lstrip(string.ascii_letters) for one in text.split("```")[1::2])  # less a language's name
-    return next((items for items in map(_bare_array, (text, *fenced)) if items is not None), None)
+    items = _bare_array(text)
+    if items is not None:
+        return items
+    for fenced in text.split("```")[1::2]:
+        without_language = fenced.lstrip(" ").lstrip(string.ascii_letters)  # a fence may open with ```json
+        items = _bare_array(without_language)
+        if items is not None:
+            return items
+    return None
 
 
 def _bare_array(text: str) -> list | None:
+    """Returns the JSON array that the whole text is, or None."""
     try:
         value = json.loads(text.strip())
     except (ValueError, RecursionError):
@@ -41,7 +49,7 @@ def _bare_array(text: str) -> list | None:
 
 
 def valid_box(item: Any) -> Corners | None:
-    """An item's box if it is four finite numbers in 0-1 with x2 > x1 and y2 > y1, else None."""
+    """Returns an item's box if it is four finite numbers in 0-1 with x2 > x1 and y2 > y1, else None."""
     box = item.get("bbox") if isinstance(item, dict) else None
     if not isinstance(box, list) or len(box) != 4:
         return None
@@ -55,20 +63,29 @@ def valid_box(item: Any) -> Corners | None:
 
 
 def iou(a: Corners, b: Corners) -> float:
-    """Intersection over union."""
-    overlap = max(0.0, min(a[2], b[2]) - max(a[0], b[0])) * max(0.0, min(a[3], b[3]) - max(a[1], b[1]))
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - overlap
-    return overlap / union if overlap > 0 else 0.0
+    """Returns the area of two boxes' intersection, divided by the area of their union."""
+    shared_width = max(0.0, min(a[2], b[2]) - max(a[0], b[0]))
+    shared_height = max(0.0, min(a[3], b[3]) - max(a[1], b[1]))
+    intersection = shared_width * shared_height
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - intersection
+    return intersection / union if intersection > 0 else 0.0
 
 
 def ciou(a: Corners, b: Corners) -> float:
-    """Complete IoU (Zheng et al. 2020): IoU, less penalties for distant centres and for another aspect ratio."""
+    """Returns the Complete IoU (Zheng et al. 2020): IoU, less penalties for distant centres and unlike shapes."""
     overlap = iou(a, b)
-    distance = math.hypot(a[0] + a[2] - b[0] - b[2], a[1] + a[3] - b[1] - b[3]) / 2
-    diagonal = math.hypot(max(a[2], b[2]) - min(a[0], b[0]), max(a[3], b[3]) - min(a[1], b[1]))
-    v = 4 / math.pi**2 * (math.atan2(a[2] - a[0], a[3] - a[1]) - math.atan2(b[2] - b[0], b[3] - b[1])) ** 2
+
+    centre_distance = math.hypot(a[0] + a[2] - b[0] - b[2], a[1] + a[3] - b[1] - b[3]) / 2
+    enclosing_width = max(a[2], b[2]) - min(a[0], b[0])
+    enclosing_height = max(a[3], b[3]) - min(a[1], b[1])
+    distance_penalty = (centre_distance / math.hypot(enclosing_width, enclosing_height)) ** 2
+
+    # v measures how far the aspect ratios differ. Its weight, alpha, is 0 until the boxes overlap well.
+    angle_a = math.atan2(a[2] - a[0], a[3] - a[1])
+    angle_b = math.atan2(b[2] - b[0], b[3] - b[1])
+    v = 4 / math.pi**2 * (angle_a - angle_b) ** 2
     alpha = v / (1 - overlap + v) if overlap >= 0.5 and v > 0 else 0.0
-    return overlap - (distance / diagonal) ** 2 - alpha * v
+    return overlap - distance_penalty - alpha * v
 
 
 def centre_inside(box: Corners, target: Corners) -> float:
@@ -118,6 +135,7 @@ def _in_targets_image(predicted: dict, target: dict) -> bool:
 
 
 def _label(item: dict) -> str | None:
+    """Returns an item's label without outer spaces, or None if it is not text."""
     label = item.get("label")
     return label.strip() if isinstance(label, str) else None
 
@@ -126,7 +144,7 @@ def _label(item: dict) -> str | None:
 
 
 def matched_f1(predicted: list | None, targets: list, similarity: Similarity = iou, labels: Labels = False) -> float:
-    """2 * (sum of matched similarities) / (predicted + targets), under the best one-to-one matching.
+    """Returns 2 * (sum of matched similarities) / (predicted + targets), under the best one-to-one matching.
 
     Every predicted item counts in the denominator, so duplicates, grids and junk all cost reward.
     """
@@ -140,7 +158,8 @@ def matched_f1(predicted: list | None, targets: list, similarity: Similarity = i
     else:
         from scipy.optimize import linear_sum_assignment  # takes a second to import, which `--help` should not pay
 
-        matched = sum(scores[i][j] for i, j in zip(*linear_sum_assignment(scores, maximize=True)))
+        rows, columns = linear_sum_assignment(scores, maximize=True)
+        matched = sum(scores[row][column] for row, column in zip(rows, columns))
     return 2 * matched / (len(predicted) + len(targets))
 
 
@@ -160,27 +179,32 @@ def click(predicted: list | None, targets: list) -> float:
 
 
 def format_reward(completions: Sequence[str], solution: Sequence[str] = (), **columns: Any) -> list[float]:
-    """1 for a bare array whose every item has a string label and a valid box, else 0."""
-    arrays = [_bare_array(completion) for completion in completions]
-    return [float(items is not None and all(valid_box(i) and _label(i) is not None for i in items)) for items in arrays]
+    """Returns 1 for each completion that is a bare array of valid boxes with string labels, else 0."""
+    return [float(_is_well_formed(completion)) for completion in completions]
+
+
+def _is_well_formed(completion: str) -> bool:
+    items = _bare_array(completion)
+    return items is not None and all(valid_box(item) and _label(item) is not None for item in items)
 
 
 def iou_f1_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
-    """F1 over boxes matched by IoU."""
+    """Returns each completion's F1, with boxes matched by IoU."""
     return [_f1(text, answer, iou) for text, answer in zip(completions, solution, strict=True)]
 
 
 def ciou_f1_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
-    """F1 over boxes matched by max(0, CIoU): the recipe's reward."""
+    """Returns each completion's F1, with boxes matched by max(0, CIoU). This is the published recipe's reward."""
     return [_f1(text, answer, ciou) for text, answer in zip(completions, solution, strict=True)]
 
 
 def labeled_ciou_f1_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
-    """CIoU-F1 in which a box matches only a target of the same label, but for case and outer spaces.
+    """Returns each completion's CIoU-F1, where a box can match only a target with the same label.
 
-    Labels that differ only in case stay apart where the solution has both, or the row's `class_names` do.
+    Outer spaces do not count. Nor does case, unless the solution or the row's `class_names` hold both spellings.
     """
-    rows = zip(completions, solution, columns.get("class_names") or [()] * len(solution), strict=True)
+    class_names = columns.get("class_names") or [()] * len(solution)
+    rows = zip(completions, solution, class_names, strict=True)
     return [_f1(text, answer, ciou, names or ()) for text, answer, names in rows]
 
 
@@ -194,9 +218,13 @@ def click_reward(completions: Sequence[str], solution: Sequence[str], **columns:
 
 
 def _f1(text: str, solution: str, similarity: Similarity, classes: Collection[str] | None = None) -> float:
-    if (targets := parse_boxes(solution)) is None:
+    """Returns one completion's F1 against its solution. Labels must match if `classes` is given, even if empty."""
+    targets = parse_boxes(solution)
+    if targets is None:
         return 0.0
-    labels = classes is not None and {*classes, *(_label(one) or "" for one in targets if valid_box(one))}
+    labels: Labels = False
+    if classes is not None:
+        labels = {*classes, *(_label(target) or "" for target in targets if valid_box(target))}
     return matched_f1(parse_boxes(text), targets, similarity, labels)
 
 
@@ -214,14 +242,15 @@ BOX_REWARDS: dict[str, Callable[..., list[float]]] = {
 def reconcile_image_tokens(
     input_ids: Sequence[int], spatial_shapes: Sequence[Sequence[int]], image_token_id: int, downsample_factor: int = 2
 ) -> str | None:
-    """Check one row's prompt against its image features: None if they agree, else a sentence that says how not.
+    """Checks a prompt's image placeholders against its image features. Returns None, or how they disagree.
 
     `spatial_shapes` holds an (h, w) in patches for each tile. The model pours the features of all rows into the
     placeholders in order, so one miscounted row would shift the images of every row after it. Pass the prompt
     alone: an image token that the policy sampled is text, and is no placeholder.
     """
     features = [(int(h) // downsample_factor) * (int(w) // downsample_factor) for h, w in spatial_shapes]
-    runs = [len(list(run)) for is_image, run in groupby(int(i) == image_token_id for i in input_ids) if is_image]
+    is_placeholder = [int(token) == image_token_id for token in input_ids]
+    runs = [len(list(run)) for is_image, run in groupby(is_placeholder) if is_image]  # the length of each unbroken run
     if sum(runs) != sum(features):
         return f"the prompt has {sum(runs)} image placeholders, but its images give {sum(features)} features"
     # Tiles with no separator between them share a run, so a run may end wherever a tile ends, and nowhere else.

@@ -1,1 +1,1 @@
-"""Rows and what they hold: chats, images, targets, box formats, phrasings, splits and augmentation."""
+"""Handles rows and what they hold: chats, images, targets, box formats, phrasings, splits and augmentation."""

@@ -1,10 +1,11 @@
-"""Mirrored and turned copies of training examples."""
+"""Makes the mirrored and turned copies of training examples that prepare_data.py's --augment asks for."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -12,57 +13,71 @@ from nanoground.data.examples import Example, Tally
 from nanoground.data.images import load_image
 from nanoground.data.targets import Box
 
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # turnLeft is two, and so is LEDRight
-_NO_SIDE = re.compile(r"(?:b|f|w|sp|up|out|copy|playw)right.*|cleft.*|leftovers?")
-# A copy's name spells its moves: mirror, turn upside down, and swap the axes.
-_MOVES = {
-    "flip": (Image.Transpose.FLIP_LEFT_RIGHT, lambda x1, y1, x2, y2: (1 - x2, y1, 1 - x1, y2)),
-    "down": (Image.Transpose.FLIP_TOP_BOTTOM, lambda x1, y1, x2, y2: (x1, 1 - y2, x2, 1 - y1)),
-    "swap": (Image.Transpose.TRANSPOSE, lambda x1, y1, x2, y2: (y1, x1, y2, x2)),
-}
+
+class _Move(NamedTuple):
+    """One mirroring, as it acts on a photo and on the corners of a box."""
+
+    photo: Image.Transpose
+    corners: Callable[[float, float, float, float], tuple[float, ...]]
+
+
+_FLIP = _Move(Image.Transpose.FLIP_LEFT_RIGHT, lambda x1, y1, x2, y2: (1 - x2, y1, 1 - x1, y2))
+_UPSIDE_DOWN = _Move(Image.Transpose.FLIP_TOP_BOTTOM, lambda x1, y1, x2, y2: (x1, 1 - y2, x2, 1 - y1))
+_SWAP_AXES = _Move(Image.Transpose.TRANSPOSE, lambda x1, y1, x2, y2: (y1, x1, y2, x2))
+_MOVES = {"flip": _FLIP, "down": _UPSIDE_DOWN, "swap": _SWAP_AXES}
+
+# The copies that each value of --augment makes. A copy's name lists its moves, in order.
 COPIES = {
     "none": (),
     "flip": ("flip",),
     "turns": ("flip", "down", "swap", "flip-down", "flip-swap", "down-swap", "flip-down-swap"),
 }
 
-
-def names_a_side(label: str) -> bool:
-    words = [word.lower() for word in WORD.findall(unicodedata.normalize("NFKC", label))]
-    sided = any(("left" in word or "right" in word) and not _NO_SIDE.fullmatch(word) for word in words)
-    return sided or bool(re.search(r"(?<![a-z])(left|right)(?![a-z])", label, re.IGNORECASE))
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # it splits turnLeft in two, and LEDRight too
+_SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
+_NO_SIDE = re.compile(r"(?:b|f|w|sp|up|out|copy|playw)right.*|cleft.*|leftovers?")  # "bright" and "upright" name none
 
 
-def _moved_photo(path: str, copy: str, folder: Path, number: int) -> str:
+def names_a_side(text: str) -> bool:
+    """Returns whether a text says left or right, also inside a word such as "noleftturn"."""
+    for word in map(str.lower, WORD.findall(unicodedata.normalize("NFKC", text))):
+        if ("left" in word or "right" in word) and not _NO_SIDE.fullmatch(word):
+            return True
+    return bool(_SIDE.search(text))
+
+
+def _save_moved_photo(path: str, copy_name: str, folder: Path, number: int) -> str:
+    """Saves a copy of a photo in `folder`, and returns its path. `number` keeps photos of one name apart."""
     image = load_image(path)
-    for move in copy.split("-"):
-        image = image.transpose(_MOVES[move][0])
+    for move in copy_name.split("-"):
+        image = image.transpose(_MOVES[move].photo)
     suffix = ".jpg" if path.lower().endswith((".jpg", ".jpeg")) else ".png"
     folder.mkdir(parents=True, exist_ok=True)
-    image.save(saved := str(folder / f"{Path(path).stem}-{copy}{number}{suffix}"), quality=95)
-    return saved
+    new_path = str(folder / f"{Path(path).stem}-{copy_name}{number}{suffix}")
+    image.save(new_path, quality=95)
+    return new_path
 
 
-def _moved_box(box: Box, copy: str) -> Box:
-    for move in copy.split("-"):
-        box = box._replace(bbox=_MOVES[move][1](*box.bbox))
+def _moved_box(box: Box, copy_name: str) -> Box:
+    for move in copy_name.split("-"):
+        box = box._replace(bbox=_MOVES[move].corners(*box.bbox))
     return box
 
 
 def with_copies(examples: Iterable[Example], kind: str, folder: Path, tally: Tally) -> Iterator[Example]:
-    """Each example, then its COPIES of that kind, whose photos are saved in `folder`."""
-    saved: dict[tuple[str, str], str] = {}
+    """Yields each example, and then its copies of this `kind` of --augment. Their photos are saved in `folder`."""
+    new_paths: dict[tuple[str, str], str] = {}  # by the photo's path and the copy's name
     for example in examples:
         yield example
-        for copy in COPIES[kind]:
+        for copy_name in COPIES[kind]:
             if names_a_side(example.label):
                 tally.skip(example.task, "mirrored copy of a class that names left or right", example.where)
                 continue
             for path in example.images:
-                if (path, copy) not in saved:
-                    saved[path, copy] = _moved_photo(path, copy, folder, len(saved))
+                if (path, copy_name) not in new_paths:
+                    new_paths[path, copy_name] = _save_moved_photo(path, copy_name, folder, len(new_paths))
+            images = [new_paths[path, copy_name] for path in example.images]
             answer = example.answer
             if not isinstance(answer, str):
-                answer = sorted(_moved_box(box, copy) for box in answer)
-            images = [saved[path, copy] for path in example.images]
-            yield replace(example, id=f"{example.id}/{copy}", images=images, answer=answer)
+                answer = sorted(_moved_box(box, copy_name) for box in answer)
+            yield replace(example, id=f"{example.id}/{copy_name}", images=images, answer=answer)

@@ -1,4 +1,4 @@
-"""The one way a photo is read, so that preparation, training, rollouts and reports see the same pixels."""
+"""Reads photos in one way only, so that preparation, training, rollouts and reports see the same pixels."""
 
 import base64
 import io
@@ -17,7 +17,11 @@ from nanoground.errors import UserError
 MAX_IMAGE_PIXELS = 80_000_000
 IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 IMAGE_SUFFIXES += (".jfif", ".jpe", ".mpo", ".avif", ".heic", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".pcx", ".qoi")
-_IMAGE_NAME = re.compile(rf"""\S\.(?:{"|".join(s[1:] for s in IMAGE_SUFFIXES)})(?:\?\S*|['"]\])?\s*$""", re.IGNORECASE)
+
+_ANY_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+# An image's name at the end of a text. A URL's query, or the end of a printed list, may follow it.
+_IMAGE_NAME = re.compile(rf"""\S(?:{_ANY_SUFFIX})(?:\?\S*|['"]\])?\s*$""", re.IGNORECASE)
+_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 # Pillow warns only above our own limit, where the photo is refused anyway.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -25,6 +29,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @contextmanager
 def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
+    """Opens an image, and turns what goes wrong while it is open into a UserError that names the file."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
@@ -41,64 +46,75 @@ def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
 
 
 def load_image(path: str | Path, at_least: tuple[int, int] | None = None) -> Image.Image:
-    """The photo as a viewer shows it: upright, in 8-bit RGB, with white behind what is transparent."""
+    """Reads a photo as a viewer shows it. With `at_least`, a JPEG may be decoded faster, at down to that size."""
     with _opened(path) as image:
-        image.draft(None, at_least)  # for a thumbnail, a JPEG is decoded at down to an eighth of its size
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-            image = _to_8_bits(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
-        image.info.clear()  # nothing downstream may turn it a second time
-        return image
+        image.draft(None, at_least)
+        return as_displayed(image)
+
+
+def as_displayed(image: Image.Image) -> Image.Image:
+    """Returns the image upright and in 8-bit RGB, with white behind what is transparent. It may change `image`."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()  # without its EXIF data, no library can turn the image a second time
+    return image
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales a 16-bit or floating-point image to 0-255, by the smallest usual range that holds its values."""
     import numpy as np
 
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    top = float(values.max())
-    whites = (1, 255, 4095, 65535) if image.mode == "F" else (255, 4095, 65535)  # cameras put 12 bits into 16
-    white = next((white for white in whites if top <= white), top)
-    if image.mode == "F" and 1 < top < white / 4:  # floats overshoot their range, and 1.01 is not 1% of 255
-        white = top
+    brightest = float(values.max())
+    is_float = image.mode == "F"
+    usual_whites = (1, 255, 4095, 65535) if is_float else (255, 4095, 65535)  # cameras put 12 bits into 16
+    white = next((level for level in usual_whites if brightest <= level), brightest)
+    if is_float and 1 < brightest < white / 4:  # floats overshoot their range, and 1.01 is not 1% of 255
+        white = brightest
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def image_header(path: str | Path) -> tuple[int, int, int]:
-    """The upright width and height, and the EXIF orientation (1 for none). Only a PNG may be decoded for it."""
+    """Returns a photo's upright width and height, and its EXIF orientation (1 for none). Only a PNG is decoded."""
     with _opened(path) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # a PNG's may stand after its pixels
-        turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow gives a TIFF's size upright
-        width, height = image.size[::-1] if turned else image.size
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # a PNG's EXIF may stand after its pixels
+        width, height = image.size
+        if orientation in _SIDEWAYS and image.format != "TIFF":  # Pillow already gives a TIFF's size upright
+            width, height = height, width
         return width, height, orientation if orientation in range(1, 9) else 1
 
 
 def image_size(path: str | Path) -> tuple[int, int]:
+    """Returns the width and height of the upright photo."""
     return image_header(path)[:2]
 
 
 def stored_size(path: str | Path) -> tuple[int, int]:
-    """The size before any turn, from the header alone: enough to estimate an image's tokens."""
+    """Returns the size before any EXIF rotation. It reads only the header, and is enough to estimate tokens."""
     with _opened(path) as image:
         return image.size
 
 
 def check_image(path: str | Path) -> None:
-    """Read the whole file, as cheaply as its format allows, to find out whether it is corrupt or truncated."""
+    """Raises a UserError if a photo is missing, corrupt or truncated. It is decoded as cheaply as its format allows."""
     with _opened(path) as image:
         image.draft(None, (1, 1))
         image.load()
 
 
 def data_url(image: Any) -> str:
-    image.save(png := io.BytesIO(), "PNG", compress_level=1)
+    """Returns the image as a PNG in a `data:` URL."""
+    png = io.BytesIO()
+    image.save(png, "PNG", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def holds_image(cell: object) -> bool:
-    """Whether a table's cell holds an embedded image or an image's path, alone or in a list."""
+    """Returns whether a table's cell holds an embedded image or an image's path, alone or in a list."""
     if isinstance(cell, list):
         return any(map(holds_image, cell))
     if isinstance(cell, dict):

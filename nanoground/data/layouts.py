@@ -1,4 +1,4 @@
-"""The columns in which other trainers keep a row's parts, and how to tell the user that a file needs converting."""
+"""Recognises rows in another trainer's layout, and tells the user how to convert them."""
 
 import glob
 import os
@@ -18,23 +18,29 @@ _FOREIGN_CHAT = re.compile(r"""data:image/|["'](?:from|bytes|input_text|input_im
 
 
 def is_another_trainers(record: dict) -> bool:
-    """For a record that could not be read as a row."""
-    theirs = (*CHAT_COLUMNS[1:], *QUESTION_COLUMNS, *ANSWER_COLUMNS, *IMAGE_COLUMNS)
-    beside = any(map(record.get, theirs)) or any(map(holds_image, record.values()))
-    return beside or bool(_FOREIGN_CHAT.search(str(record.get("messages"))))
+    """Returns whether a record that could not be read as a row looks like a row of another trainer."""
+    foreign_columns = (*CHAT_COLUMNS[1:], *QUESTION_COLUMNS, *ANSWER_COLUMNS, *IMAGE_COLUMNS)
+    if any(map(record.get, foreign_columns)) or any(map(holds_image, record.values())):
+        return True
+    return bool(_FOREIGN_CHAT.search(str(record.get("messages"))))
 
 
 def images_flag(missing: str, home: str | Path) -> list[str]:
-    """--images, with the folder below or beside `home` in which a path that starts at `home` is found."""
-    name, near = os.path.relpath(missing, home), glob.escape(str(home))
-    folders = {os.path.normpath(one) for at in ("*", "*/*", "..", "../*") for one in glob.glob(f"{near}/{at}/")}
-    found = [folder for folder in folders if os.path.isfile(os.path.join(folder, name))]
-    return ["--images", found[0] if len(found) == 1 else "FOLDER_THAT_PATHS_START_FROM"]
+    """Returns the words of an --images flag that would find a photo which is `missing` from the folder `home`.
+
+    The folders below and beside `home` are tried. Unless exactly one has the photo, the flag gets a placeholder.
+    """
+    relative_path = os.path.relpath(missing, home)
+    nearby_folders: set[str] = set()
+    for pattern in ("*", "*/*", "..", "../*"):
+        nearby_folders.update(map(os.path.normpath, glob.glob(f"{glob.escape(str(home))}/{pattern}/")))
+    matches = [folder for folder in nearby_folders if os.path.isfile(os.path.join(folder, relative_path))]
+    return ["--images", matches[0] if len(matches) == 1 else "FOLDER_THAT_PATHS_START_FROM"]
 
 
-def how_to_convert(path: str | Path, *more: str) -> str:
-    """Lines to end an error with."""
-    flags = ["--source", "chats", "--input", str(path), *more, "--output", f"data/{data_name(path)}_rows"]
+def how_to_convert(path: str | Path, *more_flags: str) -> str:
+    """Returns the lines that end an error with the `--source chats` command for this file."""
+    flags = ["--source", "chats", "--input", str(path), *more_flags, "--output", f"data/{data_name(path)}_rows"]
     return (
         f"\nThis converts rows in another trainer's layout, or whose paths start from another folder:"
         f"\n    python prepare_data.py {shlex.join(flags)}\n"

@@ -1,4 +1,4 @@
-"""How a question is worded. Training rows vary the wording; test rows and benchmarks use index 0 of each list."""
+"""Holds the built-in wordings of a question. Training rows vary them; test rows use the first of each list."""
 
 from collections.abc import Sequence
 
@@ -33,28 +33,31 @@ QUESTIONS = (
     "Please outline {label}.",
 )
 
-EVERY_OBJECT = "every object ("
+EVERY_OBJECT = "every object ("  # the query of `--ask all` begins with this
 OWN_WORDS_TASK = "own_words"  # the task of a row whose whole question is a user's text, which also labels its boxes
 
-# box format: (the key of the box, the scale of its numbers)
+# For each box format: the key of a box, and how a hint describes its numbers.
 _BOX_FORMATS = {
     "bbox": ("bbox", "coordinates from 0 to 1"),
     "bbox_2d": ("bbox_2d", "integer coordinates from 0 to 1000"),
     "pixels": ("bbox_2d", "coordinates in pixels of the image"),
 }
-HINT_KINDS = [(index, several) for index in range(len(FORMAT_HINTS)) for several in (True, False)]
+# Every pair of the first two arguments of `format_hint`.
+HINT_KINDS = [(index, several_images) for index in range(len(FORMAT_HINTS)) for several_images in (True, False)]
 
 
 def format_hint(index: int, several_images: bool, box_format: str = "bbox") -> str:
-    """The sentence that opens a question and says how to answer. Rows always hold the "bbox" wording."""
+    """Returns the sentence that opens a question and says how to answer. Rows always hold the "bbox" wording."""
     key, scale = _BOX_FORMATS[box_format]
     shape = f'{{"label": name, "{key}": [x1, y1, x2, y2]'
     if several_images:
-        shape, scale = shape + ', "image_id": n', scale + " and images counted from 0"
+        shape += ', "image_id": n'
+        scale += " and images counted from 0"
     return FORMAT_HINTS[index].format(shape=shape + "}", scale=scale)
 
 
 def question(index: int, label: str) -> str:
+    """Returns the question for `label` in the wording at this index of QUESTIONS."""
     template = QUESTIONS[index]
     if label.endswith((".", "?", "!")):  # a label that is a sentence brings its own full stop
         template = template.replace("{label}.", "{label}")
@@ -62,15 +65,15 @@ def question(index: int, label: str) -> str:
 
 
 def short_question(label: str) -> str:
-    """The one wording used without a format hint, for models too small to read more."""
+    """Returns the one wording that is used without a format hint, for models too small to read more."""
     return f"Find {label}"
 
 
 def all_objects(classes: Sequence[str]) -> str:
-    """What stands in a class's place in the one question of `--ask all`."""
+    """Returns the query with which `--ask all` asks for all classes at once: "every object (cat, dog)"."""
     return f"{EVERY_OBJECT}{', '.join(classes)})"
 
 
 def listed_in(query: str) -> str:
-    """The classes that `all_objects` lists, with their commas. Any other query stays as it is."""
+    """Returns "cat, dog" for the query "every object (cat, dog)". Any other query is returned as it is."""
     return query.removeprefix(EVERY_OBJECT).removesuffix(")") if query.startswith(EVERY_OBJECT) else query

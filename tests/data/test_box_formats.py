@@ -79,7 +79,7 @@ def test_a_foreign_hint_is_overruled_and_none_is_invented():
 @pytest.mark.parametrize("name", ["bbox_2d", "pixels"])
 def test_the_wrong_convention_earns_nothing(name, wrong):
     text = BoxFormat(name).to_unit(wrong, SIZES[:1])
-    assert [reward([text], [answer(A)]) for reward in utils.BOX_REWARDS.values()] == [[0]] * 4
+    assert [reward([text], [answer(A)]) for reward in utils.BOX_REWARDS.values()] == [[0]] * len(utils.BOX_REWARDS)
 
 
 def test_fences_and_junk_are_kept():
