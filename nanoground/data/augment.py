@@ -1,7 +1,5 @@
 """Makes the mirrored and turned copies of training examples that prepare_data.py's --augment asks for."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +9,8 @@ from PIL import Image
 
 from nanoground.data.examples import Example, Tally
 from nanoground.data.images import load_image
+from nanoground.data.phrasings import OWN_WORDS_TASK
+from nanoground.data.spatial_words import names_a_direction, names_a_place, names_a_side, names_an_order
 from nanoground.data.targets import Box
 
 
@@ -33,17 +33,17 @@ COPIES = {
     "turns": ("flip", "down", "swap", "flip-down", "flip-swap", "down-swap", "flip-down-swap"),
 }
 
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # it splits turnLeft in two, and LEDRight too
-_SIDE = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
-_NO_SIDE = re.compile(r"(?:b|f|w|sp|up|out|copy|playw)right.*|cleft.*|leftovers?")  # "bright" and "upright" name none
 
-
-def names_a_side(text: str) -> bool:
-    """Returns whether a text says left or right, also inside a word such as "noleftturn"."""
-    for word in map(str.lower, WORD.findall(unicodedata.normalize("NFKC", text))):
-        if ("left" in word or "right" in word) and not _NO_SIDE.fullmatch(word):
-            return True
-    return bool(_SIDE.search(text))
+def _why_untrue(example: Example, copy_name: str) -> str | None:
+    """Returns why a copy would not be true to the example's words, or None if it would."""
+    text = example.label
+    if example.task != OWN_WORDS_TASK:
+        return "mirrored copy of a class that names left or right" if names_a_side(text) else None
+    if names_a_side(text) or names_an_order(text):
+        return "mirrored copy of a text that names a side or an order"
+    if copy_name != "flip" and (names_a_place(text) or names_a_direction(text)):
+        return "turned copy of a text that names a place or a direction"
+    return None
 
 
 def _save_moved_photo(path: str, copy_name: str, folder: Path, number: int) -> str:
@@ -70,8 +70,8 @@ def with_copies(examples: Iterable[Example], kind: str, folder: Path, tally: Tal
     for example in examples:
         yield example
         for copy_name in COPIES[kind]:
-            if names_a_side(example.label):
-                tally.skip(example.task, "mirrored copy of a class that names left or right", example.where)
+            if reason := _why_untrue(example, copy_name):
+                tally.skip(example.task, reason, example.where)
                 continue
             for path in example.images:
                 if (path, copy_name) not in new_paths:

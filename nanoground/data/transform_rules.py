@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from nanoground.data.augment import WORD, names_a_side
 from nanoground.data.box_formats import JsonObject, is_four_numbers, json_objects, rewrite_objects
 from nanoground.data.chats import REASONING, text_of
 from nanoground.data.classes import DETECTION_TASKS
 from nanoground.data.rows import Row
+from nanoground.data.spatial_words import names_a_place, names_a_side, names_an_order, plain_words
 from nanoground.data.targets import has_area
 from nanoground.data.wording import query_of
 from nanoground.flags import IMAGE_TRANSFORMS
@@ -37,7 +37,6 @@ _COLOUR = re.compile(
     r"|blond|brunette|ginger|dark|bright|ripe\b|\b(?:tan|teal|navy|olive|lime|cream|aqua|pale\w*|hues?|reds?)\b"
     r"|(?:light|deep)red|(?<![pc])red(?!uc|und|ient|irect|raw)[a-z]{2}"
 )
-_PLACE_IN_FRAME = re.compile(r"\b(?:middle|cent(?:er|re|ral)|corner|edge|from (?:the )?(?:left|right|top|bottom))\b")
 _COMPARISON = re.compile(r"\b(?:differ|chang|compar)")
 
 
@@ -90,8 +89,7 @@ def _objections(row: Row, columns: Collection[str]) -> Iterator[Objection]:
     cells = {name: _dump({name: cell}) for name, cell in row.columns.items() if name in columns and cell is not None}
     # The boxes are written out again, because a label may be spelt with escapes.
     all_text = " | ".join([*texts, *map(_dump, boxes), *cells.values()])
-    plain_text = unicodedata.normalize("NFKC", all_text)
-    words = " ".join(WORD.findall(plain_text)).lower()
+    words = plain_words(all_text)
     # In a built-in question for a class, numbers and words are only the class's name: "7, 8" or "centre back".
     about_a_class = row.task in DETECTION_TASKS and query_of(row) is not None
 
@@ -112,10 +110,13 @@ def _objections(row: Row, columns: Collection[str]) -> Iterator[Objection]:
 
     if names_a_side(all_text):
         yield ["flip"], "it says left or right"
-    if _COLOUR.search(words) or _COLOUR.search(plain_text.lower()):
+    if _COLOUR.search(words) or _COLOUR.search(unicodedata.normalize("NFKC", all_text).lower()):
         yield ["colour"], "it names a colour"
-    if not about_a_class and _PLACE_IN_FRAME.search(words):
-        yield ["crop"], "it names a place in the frame"
+    if not about_a_class and names_a_place(all_text):
+        yield ["crop"], "it names a place in the frame, or beside another object"
+    # With several images, "the second" most likely counts the images, and their order never changes.
+    if not about_a_class and len(row.images) == 1 and names_an_order(all_text):
+        yield GEOMETRY, "it counts objects in some direction"
 
 
 def _has_loose_coordinates(texts: list[str]) -> bool:

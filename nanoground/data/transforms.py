@@ -85,10 +85,18 @@ class View:
 
     def _shows_enough(self, bbox: Corners, visible_width: float, visible_height: float) -> bool:
         """Returns whether a box stays in the answer, given how much of it lies in the window."""
+        box_width, box_height = bbox[2] - bbox[0], bbox[3] - bbox[1]
+        least_share = MIN_IN_TILE if self.tile else MIN_VISIBLE
+        if visible_width * visible_height >= least_share * (box_width * box_height):
+            return True
+        if not self.tile:
+            return False
+        # A long object may have a large share in no tile. A piece can be left out only if it is shorter than the
+        # tiles' overlap, for then the neighbouring tile sees all of it too.
         left, top, right, bottom = self.window
-        area = (bbox[2] - bbox[0]) * (bbox[3] - bbox[1])
-        least = MIN_IN_TILE * min(area, (right - left) * (bottom - top)) if self.tile else MIN_VISIBLE * area
-        return visible_width * visible_height >= least
+        wide_enough = visible_width >= min(box_width, TILE_OVERLAP * (right - left))
+        high_enough = visible_height >= min(box_height, TILE_OVERLAP * (bottom - top))
+        return wide_enough and high_enough
 
 
 @dataclass(frozen=True)
@@ -224,12 +232,16 @@ def _place_crop(length: float, draw: float, edges: list[float], pixels: int) -> 
 
 
 def _place_tile(length: int, draw: float, target: Sequence[float] | None, pixels: int) -> Span:
-    """Places a span of `length` pixels on an axis: over the middle of the `target`'s two edges, or else anywhere.
+    """Places a span of `length` pixels on an axis: on the `target`, which is given by its two edges, or else anywhere.
 
     A span that would reach past the photo is pushed back in, so the borders are shown at least as often as the rest.
     """
     length = max(1, length)
-    start = sum(target) / 2 * pixels - draw * length if target else draw * pixels - length / 2
+    low, high = target or (0, 1)
+    if target and (high - low) * pixels <= length:
+        start = (low + high) / 2 * pixels - draw * length  # the span holds the target's middle
+    else:
+        start = (low + draw * (high - low)) * pixels - length / 2  # the span's middle is anywhere between the edges
     start = min(max(0, round(start)), pixels - length)
     return start / pixels, (start + length) / pixels
 

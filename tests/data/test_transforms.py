@@ -10,11 +10,13 @@ import pytest
 from PIL import Image, ImageDraw
 
 from nanoground.data import phrasings
-from nanoground.data.examples import Example, to_row
+from nanoground.data.augment import with_copies
+from nanoground.data.examples import Example, Tally, to_row
 from nanoground.data.images import load_image
 from nanoground.data.targets import Box, format_target
 from nanoground.data.transform_rules import boxes_in, ruled_out, texts_of
 from nanoground.data.transforms import WHOLE, Transforms, View, move_boxes
+from nanoground.evaluation.tiles import cover
 from tests.train_helpers import row, turn
 
 ALL, GEOMETRY = {"crop", "flip", "colour"}, {"crop", "flip"}
@@ -105,6 +107,41 @@ def test_a_detection_row_loses_just_the_boxes_that_are_mostly_cut_off(tmp_path):
     assert set(counts) == {1, 2, 3} and clipped > 5
 
 
+@pytest.mark.parametrize(
+    ("size", "side", "box"),
+    [
+        ((4000, 3000), 640, (1900, 100, 2000, 2900)),  # a pole
+        ((3000, 1000), 256, (35, 500, 2890, 512)),  # a wire
+        ((2000, 2000), 500, (260, 385, 1530, 1240)),  # larger than a tile both ways
+    ],
+)
+def test_the_pieces_that_tiles_are_taught_cover_a_long_object(size, side, box):
+    width, height = size
+    taught = np.zeros((height, width), bool)
+    for x1, y1, x2, y2 in cover(size, side):
+        view = View(tuple(np.divide((x1, y1, x2, y2), size * 2)), tile=(side, side))
+        if piece := view.move(np.divide(box, size * 2)):
+            left, top, right, bottom = np.round(np.multiply(piece, side) + (x1, y1, x1, y1)).astype(int)
+            taught[top:bottom, left:right] = True
+    left, top, right, bottom = box
+    assert taught[top:bottom, left:right].all() and taught.sum() == (right - left) * (bottom - top)
+
+
+def test_a_tile_is_not_taught_a_sliver_that_its_neighbour_sees():
+    view = View((0.0, 0.0, 0.5, 0.5), tile=(500, 500))
+    assert view.move((0.49, 0.1, 0.55, 0.2)) is None and view.move((0.48, 0.1, 0.55, 0.2))
+    assert view.move((0.1, 0.41, 0.12, 1.0)) is None and view.move((0.1, 0.39, 0.12, 1.0))
+    assert view.move((0.6, 0.0, 0.62, 1.0)) is None
+
+
+def test_training_tiles_show_a_pole_from_end_to_end(tmp_path):
+    Image.new("L", (1000, 750)).save(path := str(tmp_path / "pole.png"))
+    pole = to_row(Example("0", "voc", [path], [Box("pole", (0.475, 0.03, 0.5, 0.97))], label="pole"))
+    views = [Transforms((), 0, seed=0).views([pole], step, [path], tile_size=160) for step in range(200)]
+    tops = [view[path].window[1] for view in views if move_boxes(pole, view).solution != "[]"]
+    assert len(tops) > 80 and min(np.histogram(tops, bins=4, range=(0, 0.79))[0]) > 15
+
+
 def test_our_answers_still_run_from_left_to_right_and_others_keep_their_order_and_spelling():
     boxes, mirror = [Box("é", (0.1, 0, 0.2, 1)), Box("é", (0.5, 0, 0.7, 1))], {"a.png": View(flip=True)}
     flipped = [Box("é", (0.3, 0.0, 0.5, 1.0)), Box("é", (0.8, 0.0, 0.9, 1.0))]
@@ -165,6 +202,43 @@ def test_a_row_rules_a_transform_out_for_its_photo_and_no_other(tmp_path):
 )
 def test_what_a_row_rules_out(parts, answer, kinds):
     assert ruled_out(row("0", "a.png", *parts, answer=answer)).keys() == kinds
+
+
+def in_own_words(text, path="a.png", boxes=((0.1, 0.2, 0.3, 0.4),)):
+    return Example("0", phrasings.OWN_WORDS_TASK, [path], [Box(text, box) for box in boxes], text, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds"),
+    [
+        *((text, set()) for text in ("click the Save button", "close this window", "the largest dog", "stop the car")),
+        ("the red one", {"colour"}),
+        *((text, GEOMETRY) for text in ("top left", "man on the right", "the cup left of the plate")),
+        *((text, GEOMETRY) for text in ("the second tab", "open the 3rd file", "LAST row", "the westmost pier")),
+        *((text, {"crop"}) for text in ("the icon at the bottom", "the cup next to the laptop", "field below Name")),
+        ("the second blue link", ALL),
+    ],
+)
+@pytest.mark.parametrize("boxes", [[(0.1, 0.2, 0.3, 0.4)], []])
+def test_what_a_text_in_own_words_rules_out(text, kinds, boxes):
+    assert ruled_out(to_row(in_own_words(text, boxes=boxes))).keys() == kinds
+
+
+def test_a_class_may_be_named_like_an_order_or_a_place():
+    assert not ruled_out(to_row(Example("0", "coco", ["a.png"], [], label="first aid kit, tank top")))
+
+
+@pytest.mark.parametrize(
+    ("text", "copies"),
+    [("the red roof", 7), ("the top shelf", 1), ("the tallest tree", 1), ("the 2nd door", 0), ("top left", 0)],
+)
+def test_prepared_copies_keep_a_text_in_own_words_true(tmp_path, text, copies):
+    path, _ = marked(tmp_path / "a.png", random.Random(0), ["cat"])
+    tally = Tally()
+    _, *made = with_copies([in_own_words(text, path)], "turns", tmp_path / "copies", tally)
+    skipped = tally.counts["skipped"].get(phrasings.OWN_WORDS_TASK, {})
+    assert len(made) == copies == 7 - sum(entry["count"] for entry in skipped.values())
+    assert all(copy.question == text for copy in made) and (copies != 1 or made[0].id == "0/flip")
 
 
 def test_earlier_turns_and_the_columns_that_a_reward_reads_count_too():
