@@ -2,6 +2,7 @@
 
     python evaluate.py --model runs/grpo/final --data data/test.parquet --output_dir eval/grpo --baseline eval/sft
     python evaluate.py --predictions answers.jsonl --data data/test.parquet --output_dir eval/theirs
+    python evaluate.py --server_url http://127.0.0.1:8080/v1 --data data/test.parquet --output_dir eval/large
     python evaluate.py --model runs/grpo/final --image street.jpg --query "the red car"
 
 Writes scores.json, predictions.jsonl and report.html. A model is asked as predict.py would ask it, and not about the
@@ -17,10 +18,10 @@ from argparse import BooleanOptionalAction
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nanoground import flags
-from nanoground.data.classes import DETECTION_TASKS
+from nanoground.data.chats import text_part
 from nanoground.data.images import check_image
 from nanoground.data.rows import Row
 from nanoground.data.trained_photos import TrainedPhotos
@@ -34,17 +35,18 @@ from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.detection import Detections, add_metrics
 from nanoground.evaluation.grading import grade, read_choices
 from nanoground.evaluation.mistakes import Mistake, likely_mistakes
+from nanoground.evaluation.page import cut
+from nanoground.evaluation.predictor import Predictor
 from nanoground.evaluation.remarks import format_scores, warnings_on
 from nanoground.evaluation.report import build_report, draw_answer
 from nanoground.evaluation.scores import FORMAT_VERSION, Graded, difference, summarize
+from nanoground.evaluation.start import add_server_flags, load_predictor
 from nanoground.parser import Args, Parser, check_flags
 from nanoground.rewards.text import Tags
 from nanoground.rewards.weighted import Rewards, add_reward_flags
 from nanoground.training.eval_jobs import worker_requests
+from nanoground.training.origin import write_origin
 from nanoground.writing import fresh_output, write_json
-
-if TYPE_CHECKING:
-    from nanoground.evaluation.inference import Predictor
 
 MOST_WARNINGS = 3  # about single rows of a file that the model could not run; the scores count them all
 
@@ -52,7 +54,8 @@ MOST_WARNINGS = 3  # about single rows of a file that the model could not run; t
 # fmt: off
 def build_parser() -> Parser:
     """Returns the parser of this script's flags. Those made with `more` are shown only by --help_all."""
-    parser = Parser(__doc__, usage="(--model MODEL | --predictions FILE) --data FILE --output_dir DIR [flags]")
+    usage = "(--model MODEL | --server_url URL | --predictions FILE) --data FILE --output_dir DIR [flags]"
+    parser = Parser(__doc__, usage=usage)
     add, more = parser.group("whose answers, to which questions")
     add("--model", help="a hub name, a folder, or random:lfm2-vl-tiny")
     add("--predictions", type=Path, metavar="FILE", help='JSON Lines of {"id", "completion"}; needs no photos')
@@ -68,8 +71,8 @@ def build_parser() -> Parser:
     add("--include_trained", action="store_true", help="score photos that it trained on, and list label mistakes")
     more("--reword", action=BooleanOptionalAction, default=True,
          help="put our questions as the model was taught them, as predict.py does")
-    parser.refuse(lambda args: [bool(args.model), bool(args.predictions), args.worker].count(True) != 1,
-                  "give either --model or --predictions")
+    parser.refuse(lambda args: [asks_a_model(args), bool(args.predictions), args.worker].count(True) != 1,
+                  "give either --model or --predictions; --server_url may join --model, or stand in its place")
 
     add, more = parser.group("reading and output")
     add("--boxes_in", choices=predictions.BOXES_IN, metavar="SCALE",
@@ -87,11 +90,17 @@ def build_parser() -> Parser:
     add_reward_flags(parser)
     flags.add_model_flags(parser)
     flags.add_rollout_flags(parser)
+    add_server_flags(parser)
     return parser
 # fmt: on
 
 
-def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -> None:
+def asks_a_model(args: Args) -> bool:
+    """Says whether the command names a model to ask, on this machine or behind a server."""
+    return bool(args.model or args.server_url)
+
+
+def evaluate_files(args: Args, folder: Path, model: Predictor | None = None) -> None:
     """Scores the answers to each --data file, and writes the results to `folder`. Loads the model if none is given."""
     # 1. Check everything that can be wrong with the input, before the model loads.
     rewards = Rewards(args)
@@ -102,12 +111,13 @@ def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -
     predictions_path = folder / "predictions.jsonl"
     try:
         # 2. Get the model's answers.
-        if args.model:
+        if asks_a_model(args):
             # A right answer has no more tokens than characters.
             longest_target = max(len(row.solution) for file in files for row in file.rows)
-            model = model or load_model(args, longest_target)
+            model = model or load_predictor(args, longest_target)
             for file in files:
                 for row_id, answer in ask(model, file, args, reader):
+                    file.answered_by = model.answered_by  # a server names its model only when it answers
                     predictions.add_answer(predictions_path, file, row_id, answer)
 
         # 3. Score them.
@@ -128,7 +138,7 @@ def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -
         mistakes.sort(key=lambda mistake: -mistake["suspicion"])
 
         # 4. Write the results. scores.json comes last, so that whoever waits for it finds the other files too.
-        title = str(args.model or args.predictions)
+        title = model.name if model else str(args.predictions)
         if args.baseline:
             title += f", against {args.baseline}"
         page = build_report(title, graded, scores, args.report_rows, mistakes=mistakes)
@@ -136,6 +146,7 @@ def evaluate_files(args: Args, folder: Path, model: "Predictor | None" = None) -
         if args.include_trained:
             (folder / "label_mistakes.jsonl").write_text("".join(json.dumps(mistake) + "\n" for mistake in mistakes))
         predictions.write_predictions(predictions_path, files)
+        write_origin(folder, args)
         write_json(folder / "scores.json", scores)
     except BaseException:
         predictions.rescue(predictions_path)
@@ -156,7 +167,7 @@ def read_files(args: Args, rewards: Rewards) -> list[DataFile]:
     """Reads the --data files, adds the answers of --predictions and --baseline, and leaves out trained photos."""
     if len({path.stem for path in args.data}) < len(args.data):
         raise UserError("two --data files have the same name, and scores go by that name; rename one")
-    files = [DataFile(path, check_images=bool(args.model)) for path in args.data]
+    files = [DataFile(path, check_images=asks_a_model(args)) for path in args.data]
     rewards.check(*(file.rows for file in files))
     for file in files:
         check_choices(file.rows, rewards.tags)
@@ -164,11 +175,12 @@ def read_files(args: Args, rewards: Rewards) -> list[DataFile]:
     if args.predictions:
         box_scale = predictions.BoxScale(args.boxes_in, args.box_format, args.min_image_tokens, args.max_image_tokens)
         predictions.read_predictions(args.predictions, files, box_scale)
-    elif not args.include_trained:
+    elif args.model and not args.include_trained:
         trained_photos = TrainedPhotos.load(args.model)
         for file in files:
             overlap = trained_photos.hold_out(file.rows, file.name, added_rows=file.absent)
             file.leave_out({row.id for row in overlap.trained})
+            file.lookalike_ids = [row.id for row in overlap.lookalikes]
     if args.baseline:
         predictions.read_baseline(args.baseline, files)
     return files
@@ -187,15 +199,8 @@ def check_choices(rows: Sequence[Row], tags: Tags) -> None:
 # ---- The answers
 
 
-def load_model(args: Args, longest_target: int = 0) -> "Predictor":
-    """Loads --model. `longest_target` is the most tokens that a right answer can have."""
-    from nanoground.evaluation.inference import Predictor  # this imports torch, which --predictions does not need
-
-    return Predictor(args, longest_target)
-
-
 def ask(
-    model: "Predictor", file: DataFile, args: Args, reader: AnswerReader, upside_down: bool = False
+    model: Predictor, file: DataFile, args: Args, reader: AnswerReader, upside_down: bool = False
 ) -> Iterator[tuple[str, Completion]]:
     """Yields the id and the model's greedy answer for each question of a file, and notes in `file` how it was asked."""
     choice_rows = []
@@ -209,9 +214,11 @@ def ask(
     if absent_rows:
         print(f"{file.name}: asking {len(absent_rows):,} questions about absent classes (--no-ask_absent does not)")
 
-    reword = args.reword and not file.wording.question  # a question in the file's own words cannot be taken apart
+    reword = args.reword and not file.wording.has_own_template  # only a known template shows what a row asks for
     asking = Asking(open_rows + absent_rows, model.settings, reader, reword)
-    file.asked = asking.describe() | {"max_completion_length": model.max_completion_length}
+    file.asked = asking.describe(model.prompt_of) | {"max_completion_length": model.max_completion_length}
+    if file.asked["first"] and not upside_down:
+        print(f"{file.name}: first prompt: {cut(file.asked['first'])!r}")
     as_written = [request.row for request in asking.requests if not request.queries and labels_of(request.row)]
     if as_written:
         model.settings.warn_of_mismatch(as_written, f"{file.name}, in {len(as_written):,} rows,", args)
@@ -230,7 +237,7 @@ def ask(
         yield row.id, Completion("")
 
 
-def pick_options(model: "Predictor", file: DataFile, rows: list[Row], tags: Tags) -> Iterator[tuple[str, Completion]]:
+def pick_options(model: Predictor, file: DataFile, rows: list[Row], tags: Tags) -> Iterator[tuple[str, Completion]]:
     """Yields the id of each multiple-choice row, and its option with the highest log-probability under the model."""
     options = [[tags.like(row.solution, choice) for choice in read_choices(row)] for row in rows]
     for row, logprobs in zip(rows, model.option_logprobs(rows, options)):
@@ -263,7 +270,8 @@ def summarize_file(file: DataFile, graded: list[Graded], args: Args) -> dict[str
     completions = [answer.completion for answer in answered]
     summary |= {"missing": len(graded) - len(answered), "dropped": file.dropped}
     summary |= count_readings(readings, completions, args.lenient)
-    summary |= {"asked": file.asked, "trained": file.trained, "neighbours": file.neighbours}
+    summary |= {"answered_by": file.answered_by, "asked": file.asked}
+    summary |= {"trained": file.trained, "lookalikes": file.count_lookalikes(), "neighbours": file.neighbours}
     if file.baseline:  # it holds only the rows that neither model trained on
         pairs = [(answer, answer.before) for answer in graded if answer.before]
         summary["baseline"] = {
@@ -293,7 +301,7 @@ def add_detector_scores(summary: dict[str, Any], detections: Detections, seed: i
     add_metrics(summary["baseline"]["difference"], new_draws - old_draws, first=file.exhaustive)
 
 
-def find_label_mistakes(upright: Detections, model: "Predictor | None", args: Args) -> list[Mistake]:
+def find_label_mistakes(upright: Detections, model: Predictor | None, args: Args) -> list[Mistake]:
     """Returns the likely mistakes in a file's labels. On a detection data set, it asks the model a second time.
 
     A model learns wrong labels by heart, but only in the views that it has seen, so it gets the photos upside down.
@@ -314,13 +322,14 @@ def answer_query(args: Args, folder: Path) -> None:
     for photo in photos:
         check_image(photo)
     reader = AnswerReader(Rewards(args).tags, args.lenient)
-    model = load_model(args)
+    model = load_predictor(args)
     settings = model.settings
     query = args.query.strip()
     if settings.ask == "all" and (settings.objects or settings.question):
         query = settings.objects
         warn("the model was taught one question for all classes, and is asked that; predict.py keeps a --query's boxes")
-    row = replace(settings.wording.row("0", photos, query), where="--query", task=DETECTION_TASKS[0])  # tiles apply
+    row = replace(settings.question_row("0", photos, query), where="--query")
+    print(f"first prompt: {model.prompt_of(row)!r}")
     (completion,) = model.stream([row])
     if isinstance(completion, UserError):
         raise completion
@@ -333,8 +342,9 @@ def answer_query(args: Args, folder: Path) -> None:
         warn(f"{reading.invalid} items of the answer are not valid boxes, and are not drawn")
     for number, image in enumerate(draw_answer(photos, reading.items)):
         image.save(folder / ("answer.png" if len(photos) == 1 else f"answer-{number}.png"))
-    graded = Graded(settings.wording.row("0", photos, query, answer=""), completion, None, reading)
-    (folder / "report.html").write_text(build_report(args.model, {"query": [graded]}, {}, 1), encoding="utf-8")
+    no_target = {"role": "assistant", "content": [text_part("")]}
+    graded = Graded(replace(row, messages=[*row.prompt, no_target]), completion, None, reading)
+    (folder / "report.html").write_text(build_report(model.name, {"query": [graded]}, {}, 1), encoding="utf-8")
     (folder / "predictions.jsonl").write_text(json.dumps(predictions.line_of("query", "0", completion)) + "\n")
     print(f"see {folder / 'report.html'}")
 
@@ -350,7 +360,7 @@ def work(argv: Sequence[str]) -> None:
     engine = None  # vLLM is slow to start, so the next model takes over the last one's engine
     for weights, folder in worker_requests():
         args = build_parser().parse_args([*argv, f"--model={weights}"])
-        model = load_model(args)
+        model = load_predictor(args)
         model.adopt(engine)
         with fresh_output(folder):
             evaluate_files(args, folder, model)
@@ -365,7 +375,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.worker and args.data:
         work(argv)
     elif args.image or args.query is not None:
-        has_question = args.model and args.image and args.query and args.query.strip()
+        has_question = asks_a_model(args) and args.image and args.query and args.query.strip()
         if not has_question or args.data or args.baseline or args.reward:
             raise UserError("one question takes --model, --image and --query, and no --data, --baseline or --reward")
         with fresh_output(args.output_dir or new_answer_folder()) as folder:

@@ -5,20 +5,17 @@ A model that is asked in other words than it was taught does badly.
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from nanoground.data.chats import text_of
 from nanoground.data.rows import Row
-from nanoground.data.wording import SLOT, classes_listed, labels_of, query_of, system_of
+from nanoground.data.wording import SLOT, classes_listed, labels_of
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.boxes import detections
+from nanoground.evaluation.parts import Answer
 from nanoground.model.settings import Settings
 from nanoground.utils import find_class
-
-Answer = Completion | UserError  # a model's answer, or the reason why it could not run the question
 
 
 class Request(NamedTuple):
@@ -63,8 +60,8 @@ class Asking:
                 received[key] = answer
             yield request.row, self._answer_to(request, [received[key] for key in request.question_keys])
 
-    def describe(self) -> dict[str, Any]:
-        """Returns how the model is asked, as the entry "asked" of scores.json."""
+    def describe(self, prompt_of: Callable[[Row], str]) -> dict[str, Any]:
+        """Returns the entry "asked" of scores.json. `prompt_of` gives a question's text as the model reads it."""
         native = self.settings.native if self.settings.native_prompt else None
         prompts = {}
         for key, question in self.questions.items():
@@ -73,11 +70,11 @@ class Asking:
         for request in self.requests:
             if [prompts[key] for key in request.question_keys] != [request.row.prompt]:
                 num_reworded += 1
-        first_prompt = next(iter(prompts.values()), None)
+        first_question = next(iter(self.questions.values()), None)
         return {
             "questions": len(prompts),
             "reworded": num_reworded,
-            "first": text_of(first_prompt[-1]) if first_prompt else None,
+            "first": prompt_of(first_question) if first_question else None,
             "native_prompt": self.settings.native_prompt,
             "box_format": self.settings.box_format,
             "tile_size": self.settings.tile_size,
@@ -88,7 +85,7 @@ class Asking:
 
         The dict is empty where the row cannot be put into the model's wording.
         """
-        query = query_of(row)
+        query = self.settings.query_in(row)
         if not (row.images and query):
             return {}
         listed = classes_listed(row)
@@ -106,9 +103,8 @@ class Asking:
 
     def _reworded(self, row: Row, queries: dict[str, str]) -> list[Row]:
         """Returns the questions that ask for these queries on the row's images, in the model's own wording."""
-        wording = replace(self.taught, system=self.taught.system or system_of(row))
-        asked_for = [wording.objects] if self._at_once(queries) else list(queries)
-        return [replace(row, messages=wording.row(row.id, row.images, query).messages) for query in asked_for]
+        asked_for = [self.taught.objects] if self._at_once(queries) else list(queries)
+        return [self.settings.question_row(row.id, row.images, query, like=row) for query in asked_for]
 
     def _answer_to(self, request: Request, answers: list[Answer]) -> Answer:
         """Returns a row's answer, given the answers to its questions. If one of them is an error, that is returned."""

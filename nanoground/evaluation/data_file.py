@@ -38,8 +38,9 @@ class DataFile:
         self.rows = list(rows)
         self.data_hash = data_hashes(rows)["data_hash"]
         self.wording = wording_of(rows)
-        # This is None where the labels are too many to be classes, as referring expressions are.
-        self.classes = declared_classes(path, self.wording.objects) or target_labels(rows)
+        self.classes: list[str] | None = None  # None where the labels are referring expressions, and not classes
+        if not self.wording.own_words:
+            self.classes = declared_classes(path, self.wording.objects) or target_labels(rows)
         self.asks_for_several = Classes(rows).asks_for_several
         # A detection data set labels every object, so a class with no box on a photo is known to be absent.
         self.exhaustive = all(row.task in DETECTION_TASKS and len(row.images) == 1 for row in self.rows)
@@ -56,8 +57,10 @@ class DataFile:
         self.answers: dict[str, Completion] = {}  # by id, with boxes in 0-1
         self.baseline: DataFile | None = None  # the same file with another model's answers
         self.asked: dict[str, Any] | None = None  # how the model was asked
+        self.answered_by: dict[str, Any] | None = None  # which model or server that was
         self.left_out: list[str] = []  # the ids of the questions about photos that the model trained on
         self.trained = {"rows": 0, "photos": 0}  # how many rows and photos were left out for that
+        self.lookalike_ids: list[str] = []  # of the questions whose photo resembles a trained one, without proof
         self.dropped = 0  # how many rows the model could not run
 
     def class_of(self, row: Row) -> str | None:
@@ -77,6 +80,12 @@ class DataFile:
         self.rows = kept_rows
         self.absent = [row for row in self.absent if row.id not in ids]
         self.labels = {photo: labels for photo, labels in self.labels.items() if photo not in removed_photos}
+
+    def count_lookalikes(self) -> dict[str, int]:
+        """Returns how many rows and photos are scored although they resemble a photo that the model trained on."""
+        ids = set(self.lookalike_ids)
+        photos = {photo_of(row) for row in self.rows + self.absent if row.id in ids}
+        return {"rows": sum(row.id in ids for row in self.rows), "photos": len(photos)}
 
     def photos(self) -> list[str]:
         """Returns each photo that has labels or a question, once."""

@@ -184,6 +184,8 @@ def _read_header(line: Line, file: DataFile) -> None:
     header = line.fields.get("nanoground")
     if isinstance(header, dict):
         file.asked = header.get("asked")
+        file.answered_by = header.get("answered_by")
+        file.lookalike_ids = header.get("lookalikes") or []
         file.leave_out(set(header.get("left_out") or []))
 
 
@@ -310,7 +312,13 @@ def line_of(file_name: str, row_id: str, completion: Completion) -> dict[str, An
 
 
 def _header(file: DataFile) -> dict[str, Any]:
-    """Returns what a file's first line adds: how the model was asked, and which rows were left out."""
+    """Returns what a file's first line adds: who was asked and how, and which rows are or resemble trained ones."""
     if not file.asked:
         return {}
-    return {"nanoground": {"asked": file.asked, "left_out": file.left_out}}
+    header = {
+        "asked": file.asked,
+        "answered_by": file.answered_by,
+        "left_out": file.left_out,
+        "lookalikes": file.lookalike_ids,
+    }
+    return {"nanoground": header}

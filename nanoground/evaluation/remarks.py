@@ -78,13 +78,18 @@ def notes_on(summary: dict) -> list[str]:
     counted = [
         (summary["trained"]["rows"], "rows are left out: the model trained on their photos (see --include_trained)"),
         (
+            summary["lookalikes"]["rows"],
+            "rows are scored although their photos resemble trained ones, since none is proven to be a copy",
+        ),
+        (
             neighbours["photos"],
             f"of {neighbours['of']} photos have a nearby frame of their video in training, so scores flatter",
         ),
     ]
     if asked := summary["asked"]:
         counted.append((asked.get("reworded"), "questions were reworded, as predict.py would ask this model"))
-    if alarms := summary.get("false_alarms"):
+    alarms = summary.get("false_alarms")
+    if alarms:
         text = f"questions are about an absent class; false alarms: {alarms['with_boxes']}"
         counted.append((alarms["questions"], text))
     counted += [
@@ -94,7 +99,21 @@ def notes_on(summary: dict) -> list[str]:
     ]
     if boxes := summary.get("boxes"):
         counted.append((boxes["repeats"], "repeated boxes are dropped from precision, recall and mAP"))
-    return _sentences(counted)
+
+    notes = _sentences(counted)
+    if alarms and not alarms["questions"]:
+        notes.append("no question is about an absent object, so false alarms were not tested")
+    if summary["answered_by"] and summary["answered_by"]["server_url"]:
+        notes.append(_note_on_server(summary["answered_by"]))
+    return notes
+
+
+def _note_on_server(answered_by: dict) -> str:
+    """Returns a sentence that names the server that answered, and how far its log-probs are from --model's."""
+    note = f"the answers are from {answered_by['model'] or 'a model'} at {answered_by['server_url']}"
+    if answered_by["logprob_gap"] is not None:
+        note += f", whose log-probs are {answered_by['logprob_gap']:.2f} from those of {answered_by['wording_of']}"
+    return note
 
 
 def _unreadable(subject: str, counts_by_cause: dict[str, int], lenient: bool) -> list[tuple[int, str]]:

@@ -10,13 +10,16 @@ import pytest
 from PIL import Image
 
 import evaluate
-from nanoground.data.phrasings import all_objects
+from nanoground.data.phrasings import OWN_WORDS_TASK, all_objects
 from nanoground.data.rows import read_rows
 from nanoground.data.trained_photos import TrainedPhotos
+from nanoground.data.wording import question_of
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import Completion
+from nanoground.evaluation.predictor import Predictor
 from nanoground.model.settings import Settings
 from tests.evaluation.test_detection import convert, detector_metrics
+from tests.evaluation.test_report import page_data
 from tests.stages.test_evaluate import in_scratch, record, scores_in, write  # noqa: F401
 
 TRUTH = {"cat": [0.05, 0.05, 0.25, 0.25], "dog": [0.5, 0.05, 0.7, 0.25]}
@@ -25,7 +28,7 @@ BY_CLASS = Settings(format_hint=False, question_first=True, question="", classes
 AT_ONCE = replace(BY_CLASS, ask="all", objects=all_objects(["cat", "dog"]))
 
 
-class Model:
+class Model(Predictor):
     def __init__(self, settings):
         self.settings, self.asked = settings, 0
 
@@ -49,12 +52,11 @@ class Model:
 def scores_of(monkeypatch):
     def run(model, *flags, out="out", folder="model"):
         def load(args, longest_target):
-            room = max(model.settings.max_completion_length, longest_target)
-            model.max_completion_length = args.max_completion_length or room
+            Predictor.__init__(model, args, model.settings, False, longest_target)
             return model
 
         Path(folder).mkdir(exist_ok=True)
-        monkeypatch.setattr(evaluate, "load_model", load)
+        monkeypatch.setattr(evaluate, "load_predictor", load)
         evaluate.main(["--model", folder, "--data", "data/test.parquet", "--output_dir", out, *flags])
         return scores_in(out)["test"]
 
@@ -76,10 +78,46 @@ def test_a_model_is_asked_as_it_was_taught(scores_of, capsys, settings, ask):
     rows, model = convert([PHOTO] * 2, [*TRUTH], "--ask", ask), Model(settings)
     capsys.readouterr()
     scores = scores_of(model)
-    assert [scores["iou_f1"], *detector_metrics(scores)] == pytest.approx([1] * 5) and not capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert [scores["iou_f1"], *detector_metrics(scores)] == pytest.approx([1] * 5) and not printed.err
+    first = settings.question.replace("{label}", "cat") or f"Find {settings.objects or 'cat'}"
+    assert scores["asked"]["first"] == first and f"test: first prompt: {first!r}\n" in printed.out
     assert scores["asked"]["reworded"] == len(rows)
     assert scores["asked"]["questions"] == model.asked == (2 if settings.ask == "all" else 4)
     assert again() == scores
+
+
+def test_a_text_in_the_users_own_words_is_the_whole_question(monkeypatch, capsys):
+    class Parrot(Predictor):
+        def stream(self, rows, upside_down=False):
+            for row in rows:
+                yield Completion(json.dumps([{"bbox": TRUTH["cat"]}] * (question_of(row) == "close this window")))
+
+    settings = Settings(format_hint=False, question="{label}", own_words=True, tuned=True)
+    monkeypatch.setattr(evaluate, "load_predictor", lambda args, longest=0: Parrot(args, settings, False, longest))
+    Path("model").mkdir()
+    Image.new("RGB", (64, 64)).save("a.png")
+    target = json.dumps([{"label": "close this window", "bbox": TRUTH["cat"]}])
+    write("test.jsonl", [record("a", target, question="close this window", task=OWN_WORDS_TASK)])
+    evaluate.main(["--model", "model", "--data", "test.jsonl", "--output_dir", "out"])
+    scores = scores_in("out")["test"]
+    assert (scores["iou_f1"], scores["asked"]["reworded"], scores["by_class"]) == (1, 0, {})
+    evaluate.main(["--model", "model", "--image", "a.png", "--query", "close this window"])
+    assert capsys.readouterr().out.count("first prompt: 'close this window'\n") == 2
+    assert "bbox" in Path("answer-1/predictions.jsonl").read_text()
+
+
+def test_the_scores_say_who_answered(scores_of, capsys):
+    class Served(Model):
+        answered_by = {"model": "other.gguf", "server_url": "http://127.0.0.1:1", "wording_of": "m", "logprob_gap": 49}
+
+    convert([PHOTO], [*TRUTH])
+    assert scores_of(Model(BY_CLASS), out="local")["answered_by"]["model"] == "model"
+    assert "the answers are from" not in capsys.readouterr().out
+    scores = scores_of(Served(BY_CLASS))
+    assert scores["answered_by"] == Served.answered_by and again() == scores
+    note = "the answers are from other.gguf at http://127.0.0.1:1, whose log-probs are 49.00 from those of m"
+    assert note in capsys.readouterr().out and f"test: {note}" in page_data()["notes"]
 
 
 def test_no_reword_asks_the_rows_as_they_are(scores_of, capsys):

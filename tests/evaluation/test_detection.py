@@ -102,6 +102,16 @@ def test_an_unreadable_box_for_an_absent_class_is_a_false_alarm():
     }
 
 
+@pytest.mark.parametrize("task", ["", "voc"])
+def test_without_an_absent_question_the_report_says_that_false_alarms_were_not_tested(capsys, task):
+    with_lines(cats_and_dogs(task=task)[:2], LINES[:2])
+    assert "false alarms were not tested" in capsys.readouterr().out
+    assert "false alarms were not tested" in page_data()["notes"][-1]
+    with_lines(cats_and_dogs(task=task), LINES, out="tested")
+    run([record("sum", "3", [])], {"sum": "3"}, out="text")
+    assert "not tested" not in capsys.readouterr().out
+
+
 def test_a_box_in_the_wrong_image_is_no_hit():
     records = [record("a", answer(A, image_id=1), ["p.png", "q.png"])]
     lines = [{"id": "a", "completion": [{"bbox": A, "image_id": 0}, {"bbox": A, "image_id": 1}], "scores": [0.9, 0.1]}]

@@ -124,7 +124,10 @@ def test_the_page_in_chromium(tmp_path):
     assert any(cell.startswith("0.667") for cell in seen["table"]) and any("+0.333" in cell for cell in seen["table"])
     assert "blind: the best constant box" in seen["table"] and seen["mistakes"] == []
     assert seen["classes"][:7] == ["test", "", "", "0.500", "0.277", "1.000", "0.667"] and MARKUP in seen["classes"]
-    assert seen["notes"] == ["test: 1 answers are unreadable and count as wrong: text with no JSON box in it."]
+    assert seen["notes"] == [
+        "test: 1 answers are unreadable and count as wrong: text with no JSON box in it.",
+        "test: no question is about an absent object, so false alarms were not tested",
+    ]
     assert seen["unreadable"] == ["markup"] and seen["best"] == ["--min_score 0.25"]
     assert [float(x) for x in re.split("[ ,]", seen["curve"][0])] == pytest.approx([0, 0, 100 / 3, 0, 200 / 3, 0])
     assert seen["remarks"] == ["unreadable: text with no JSON box in it"] * 2

@@ -10,6 +10,7 @@ import evaluate
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.evaluation.grading import score
+from nanoground.evaluation.predictor import Predictor
 from nanoground.model.settings import Settings
 from nanoground.training.validation import NOT_METRICS
 from tests.rewards.test_rewards import build
@@ -197,9 +198,10 @@ def test_a_models_answers_score_the_same_again_and_outlive_a_broken_reward(capsy
 
 
 @pytest.mark.slow
-def test_one_question_is_answered_and_drawn():
+def test_one_question_is_answered_and_drawn(capsys):
     Image.new("RGB", (64, 32), "red").save("a.png")
     evaluate.main([*MODEL, "--image", "a.png", "--query", "the cat"])
+    assert "first prompt: 'Detect all instances of: the cat." in capsys.readouterr().out  # the native prompt
     assert Image.open("answer-1/answer.png").size == (512, 256)
     assert "Find the cat" in Path("answer-1/report.html").read_text()
 
@@ -258,13 +260,11 @@ def test_boxes_in_a_tag_of_the_users_are_checked_and_ask_for_its_flag():
 
 
 def test_options_are_ranked_in_the_tag_that_the_model_was_trained_with(monkeypatch):
-    class Model:
-        settings, stream, max_completion_length = Settings(), None, 4
-
+    class Model(Predictor):
         def option_logprobs(self, rows, options):
             return [[-float(option != "<answer>B</answer>") for option in own] for own in options]
 
-    monkeypatch.setattr(evaluate, "load_model", lambda args, longest_target: Model())
+    monkeypatch.setattr(evaluate, "load_predictor", lambda args, longest: Model(args, Settings(), False, longest))
     write("test.jsonl", [record("a", "<answer>B</answer>", [], choices=["A", "B"])])
     evaluate.main([*MODEL, "--data", "test.jsonl", "--output_dir", "out"])
     assert scores_in("out")["test"]["accuracy"] == 1
