@@ -56,7 +56,7 @@ def box_metrics(
 ) -> dict[str, float]:
     """Returns the box metrics of one answer's items, which are None if it did not parse, against its row's targets.
 
-    Acc@IoU and the mean IoU exist only for a row with one target. They judge the first box, however many follow.
+    Acc@IoU, the mean IoU and click are only for a row with one target. They judge the first box, however many follow.
     """
     metrics = {}
     if len(targets) == 1:
@@ -68,6 +68,7 @@ def box_metrics(
         for threshold in ACCURACY_IOUS:
             metrics[f"acc@{threshold}"] = _reaches(overlap, threshold)
         metrics["mean_iou"] = overlap
+        metrics["click"] = utils.click(predicted, targets)
     metrics["iou_f1"] = utils.matched_f1(predicted, targets, utils.iou, labels)
     metrics["ciou_f1"] = utils.matched_f1(predicted, targets, utils.ciou, labels)
     metrics["parse_rate"] = float(predicted is not None)

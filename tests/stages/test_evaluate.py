@@ -79,6 +79,19 @@ def test_what_is_missing_or_unparsable_counts_as_wrong(capsys):
     assert flat.keys() > expected.keys() and flat.items() <= scores.items()
 
 
+def test_a_click_is_the_centre_of_the_first_box_and_equals_its_reward():
+    dot, wide = [0.24, 0.39, 0.26, 0.41], [0.1, 0.2, 0.8, 0.6]  # the second covers A, but its centre lies beside it
+    records = [record(name, answer(A)) for name in "abcde"] + [record("two", answer(A, B)), record("none", "[]")]
+    given = {"a": answer(dot, B), "b": answer(dot), "c": answer(wide), "d": answer(B, A), "two": answer(A, B)}
+    old = run(records, given, out="old")
+    assert (old["click"], old["acc@0.5"], old["counts"]["click"]) == (2 / 5, 1 / 5, 5)
+    assert old["intervals"]["click"][0] < 2 / 5 < old["intervals"]["click"][1] and old["blind"]["click"] == 1
+    new = run(records[:5], given, "--reward", "click", out="rewarded")
+    assert new["click"] == new["reward/click"]
+    change = run(records, given | {"c": answer(A)}, "--baseline", "old")["baseline"]["difference"]
+    assert change["click"] == pytest.approx(1 / 5) and change["intervals"]["click"][0] == 0
+
+
 def test_migbench_averages_its_tasks_and_ignores_the_image():
     tasks = dict(zip("abcd", ["region"] * 3 + ["diff"]))
     target = answer(A, image_id=1)
