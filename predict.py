@@ -8,7 +8,6 @@ A checkpoint is asked as it was trained, and an untuned model in its native prom
 """
 
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -74,9 +73,13 @@ def describe_losses(counts: Counts, other_files: int, lenient: bool, limit: int)
     losses = [
         (len(counts.bad_photos), "photos could not be read or run, and are left out; summary.json names them"),
         (other_files, "files beside the photos are no images by their names, and were not opened"),
-        (counts.truncated, f"answers were cut at --max_completion_length {limit}; their whole boxes are kept"),
-        (counts.looped, "answers were ended where they looped; their whole boxes are kept"),
-        (len(counts.incomplete_photos), "photos may lack boxes; summary.json names them"),
+        (len(counts.unread_frames), "files have several frames or pages, of which only the first is labelled"),
+        (
+            len(counts.incomplete_photos),
+            "photos may lack boxes, and are not exported as labels; summary.json names them",
+        ),
+        (counts.truncated, f"answers were cut at --max_completion_length {limit}"),
+        (counts.looped, "answers were ended where they looped"),
         (counts.repeated_boxes, "boxes repeat another, and are left out"),
         *((count, f"answers gave no boxes: {explain(cause, lenient)}") for cause, count in counts.unreadable.items()),
         (counts.invalid_boxes, "items in readable answers are not valid boxes, and are left out"),
@@ -123,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # 4. Write the other files. summary.json comes last, so that whoever waits for it finds them all.
     classes = exported_classes(detector.classes, queries)
-    shown = range(0, done.photos, math.ceil(done.photos / args.report_photos)) if args.report_photos else range(0)
+    shown = exports.photos_to_show(detections, args.report_photos)
     headline = f"{done.boxes:,} boxes on {done.photos:,} photos"
     introduction = " ".join([f"{headline}, of which {len(shown):,} are shown.", *notes])
     summary = {"format_version": 1, "model": args.model, "queries": queries, "min_score": args.min_score}

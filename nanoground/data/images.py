@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import shlex
 import struct
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from nanoground.errors import UserError
 MAX_IMAGE_PIXELS = 80_000_000
 IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 IMAGE_SUFFIXES += (".jfif", ".jpe", ".mpo", ".avif", ".heic", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".pcx", ".qoi")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".mts", ".3gp")
 
 _ANY_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # An image's name at the end of a text. A URL's query, or the end of a printed list, may follow it.
@@ -40,9 +42,18 @@ def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
     except FileNotFoundError:
         raise UserError(f"the image {path} is missing") from None
     except UnidentifiedImageError:
+        refuse_video(str(path))
         raise UserError(f"the image {path} is corrupt, or not an image") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise UserError(f"the image {path} is corrupt or unreadable ({error})") from None
+
+
+def refuse_video(path: str) -> None:
+    """Raises a UserError that says how to get its frames, if a file is a video by its name."""
+    if path.lower().endswith(VIDEO_SUFFIXES):
+        frames = f"frames/{Path(path).stem.replace('%', '%%')}_frame_%05d.jpg"
+        command = "mkdir -p frames && " + shlex.join(["ffmpeg", "-i", path, "-vf", "fps=2", frames])
+        raise UserError(f"{path} is a video, and only photos are read. This writes two frames a second: {command}")
 
 
 def load_image(path: str | Path, at_least: tuple[int, int] | None = None) -> Image.Image:
@@ -97,6 +108,20 @@ def stored_size(path: str | Path) -> tuple[int, int]:
     """Returns the size before any EXIF rotation. It reads only the header, and is enough to estimate tokens."""
     with _opened(path) as image:
         return image.size
+
+
+def image_format(path: str | Path) -> str:
+    """Returns a photo's real format, whatever its suffix, by Pillow's name for it: "JPEG", "PNG" and so on."""
+    with _opened(path) as image:
+        return str(image.format)
+
+
+def frame_count(path: str | Path) -> int:
+    """Returns the number of an animation's frames or a TIFF's pages. `load_image` reads only the first."""
+    with _opened(path) as image:
+        if image.format == "MPO":  # a phone's JPEG, whose further pictures are previews or depth maps
+            return 1
+        return getattr(image, "n_frames", 1)  # Pillow sets it only for formats that can hold several
 
 
 def check_image(path: str | Path) -> None:

@@ -3,13 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanoground import flags
-from nanoground.data.classes import DETECTION_TASKS
-from nanoground.data.images import IMAGE_SUFFIXES, image_size
+from nanoground.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, frame_count, image_size, refuse_video
 from nanoground.data.rows import Row, batched
 from nanoground.data.wording import SLOT
 from nanoground.errors import UserError, warn
@@ -23,6 +22,7 @@ from nanoground.sources.photo_index import files_under
 from nanoground.utils import find_class, valid_box
 
 Line = dict[str, Any]  # of detections.jsonl
+FAULTS = ("truncated", "invalid_boxes", "unknown_labels", "unreadable")  # a line with one of these keys may lack boxes
 MOST_NAMED = 20  # of the photos that cannot be read, in warnings
 
 
@@ -43,20 +43,22 @@ def add_detector_flags(parser: Parser) -> None:
 def find_photos(places: Sequence[str | Path]) -> tuple[list[str], int]:
     """Returns the photos that `places` name or hold, once each, and the number of other files in their folders."""
     photos: dict[str, str] = {}  # by their absolute paths
-    num_other_files = 0
+    other_files = []
     for place in places:
         if not os.path.lexists(place):
             raise UserError(f"{place}: no such photo or folder")
-        paths = [str(place)]
+        paths = [str(place)]  # a file that is named is opened, whatever its suffix
         if os.path.isdir(place):
             files = [os.path.join(place, os.path.relpath(path, place)) for path in files_under(Path(place), [""])]
             paths = [path for path in files if path.lower().endswith(IMAGE_SUFFIXES)]
-            num_other_files += len(files) - len(paths)
+            other_files += [path for path in files if not path.lower().endswith(IMAGE_SUFFIXES)]
         for path in paths:
             photos.setdefault(os.path.abspath(path), path)
-    if not photos:
+    if all(path.lower().endswith(VIDEO_SUFFIXES) for path in photos):  # true of no photo at all, too
+        for path in [*photos.values(), *other_files]:
+            refuse_video(path)
         raise UserError(f"there is no photo in {', '.join(map(str, places))}")
-    return list(photos.values()), num_other_files
+    return list(photos.values()), len(other_files)
 
 
 @dataclass
@@ -73,7 +75,8 @@ class Counts:
     looped: int = 0  # answers that were ended early
     unreadable: Counter[str] = field(default_factory=Counter)  # answers, by cause
     bad_photos: dict[str, str] = field(default_factory=dict)  # each with the cause
-    incomplete_photos: list[str] = field(default_factory=list)  # a fault in an answer may have cost them boxes
+    unread_frames: dict[str, int] = field(default_factory=dict)  # after the first, of an animation or a TIFF
+    incomplete_photos: list[str] = field(default_factory=list)  # they may lack boxes, and so are in no export
 
 
 class _Result(NamedTuple):
@@ -96,8 +99,7 @@ class _Rows(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         photo_number, question_number = divmod(index, len(self.questions))
-        row = self.settings.question_row(str(index), [self.photos[photo_number]], self.questions[question_number])
-        return replace(row, task=DETECTION_TASKS[0])  # so that --tile_size applies
+        return self.settings.question_row(str(index), [self.photos[photo_number]], self.questions[question_number])
 
 
 class Detector:
@@ -152,6 +154,7 @@ class Detector:
             try:
                 completions = _completions(photo_answers)
                 width, height = image_size(photo)  # the photo may have gone since it was answered
+                num_frames = frame_count(photo)
             except UserError as error:
                 self._pass_over(photo, error)
                 continue
@@ -161,6 +164,8 @@ class Detector:
                 pairs = zip(completions, queries)
                 results = [self._read(completion, query, (width, height), min_score) for completion, query in pairs]
             self.counts.photos += 1
+            if num_frames > 1:
+                self.counts.unread_frames[photo] = num_frames - 1
             if any(result.faults for result in results):
                 self.counts.incomplete_photos.append(photo)
             for query, result in zip(queries, results):
@@ -185,6 +190,7 @@ class Detector:
 
         reading, num_repeats = detections(completion, self.predictor.reader, class_of)
         self.counts.repeated_boxes += num_repeats
+        faults = self._count_faults(completion, reading)
         boxes = []
         for item, score in zip(reading.items or (), reading.scores or (), strict=True):
             box = valid_box(item)
@@ -193,17 +199,18 @@ class Detector:
             label = class_of(item)
             if not label:
                 self.counts.unknown_labels += 1
+                faults["unknown_labels"] = faults.get("unknown_labels", 0) + 1
             elif score is not None and score < min_score:
                 self.counts.below_min_score += 1
             else:
                 pixels = [round(edge * side, 4) for edge, side in zip(box, (*size, *size))]
                 boxes.append({"label": label, "bbox": pixels, "score": score})
-        return _Result(boxes, self._count_faults(completion, reading))
+        return _Result(boxes, faults)
 
     def _count_faults(self, completion: Completion, reading: Reading) -> dict[str, Any]:
         """Adds what is wrong with an answer to `counts`, and returns it as keys for the answer's line."""
         faults: dict[str, Any] = {}
-        if completion.truncated:
+        if completion.truncated or reading.repaired == "cut_off":
             faults["truncated"] = True
         if completion.looped:
             faults["looped"] = True

@@ -4,21 +4,23 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from nanoground.data.chats import image_part, text_part
+from nanoground.data.images import image_format, load_image
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Reading
-from nanoground.evaluation.detector import Line
+from nanoground.evaluation.detector import FAULTS, Line
 from nanoground.evaluation.report import build_report
 from nanoground.evaluation.scores import Graded
 from nanoground.writing import replacing
 
-CUT = "the answer did not end, so boxes may be missing"
+# Ultralytics passes over a photo unless both its suffix and its real format are among these.
+YOLO_FORMATS = ("bmp", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp")
 
 
 class LabelledPhoto(NamedTuple):
@@ -28,7 +30,7 @@ class LabelledPhoto(NamedTuple):
     width: int
     height: int
     boxes: list[dict]
-    faulty_lines: list[Line]  # those whose answer was cut or unreadable
+    faulty_lines: list[Line]  # those whose answer may lack boxes
 
     def in_unit(self, box: dict) -> list[float]:
         """Returns the corners of one of the boxes in 0-1 of the photo."""
@@ -48,13 +50,13 @@ def _read_photos(detections: Path) -> Iterator[LabelledPhoto]:
         for path, group in groupby(map(json.loads, file), key=lambda line: line["image"]):
             lines = list(group)
             boxes = [box for line in lines for box in line["boxes"]]
-            faulty_lines = [line for line in lines if "truncated" in line or "unreadable" in line]
+            faulty_lines = [line for line in lines if line.keys() & FAULTS]
             yield LabelledPhoto(path, lines[0]["width"], lines[0]["height"], boxes, faulty_lines)
 
 
 def _photos_to_export(detections: Path) -> Iterator[LabelledPhoto]:
-    """Yields the photos but for those whose faulty answers left no box, which every tool would take for empty ones."""
-    return (photo for photo in _read_photos(detections) if photo.boxes or not photo.faulty_lines)
+    """Yields the photos whose answers are all whole. In training, any other's missing objects would be background."""
+    return (photo for photo in _read_photos(detections) if not photo.faulty_lines)
 
 
 def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) -> None:
@@ -114,19 +116,32 @@ def write_yolo(detections: Path, folder: Path, root: str, classes: Sequence[str]
     The photos are copied and not linked, since Ultralytics rewrites some JPEGs in place.
     """
     for photo in _photos_to_export(detections):
-        if not os.path.exists(photo.path):
-            warn(f"--yolo: {photo.path} has gone, and is left out")
+        try:
+            photo_format = image_format(photo.path).lower()
+        except UserError as error:  # as when the photo has gone since it was answered
+            warn(f"--yolo: {error}, and is left out")
             continue
         name = _yolo_name(photo.path, root)
         # The labels go first. After a full disk, a photo without its whole label file would pass for an empty one.
         with replacing(folder / "labels" / name.with_suffix(".txt")) as partial:
             partial.write_text("".join(_yolo_line(photo, box, classes) for box in photo.boxes))
-        with replacing(folder / "images" / name) as partial:
-            shutil.copyfile(photo.path, partial)
+        _copy_for_yolo(photo.path, photo_format, folder / "images" / name)
     (folder / "classes.txt").write_text("".join(f"{name}\n" for name in classes), encoding="utf-8")
     names = json.dumps(list(classes), ensure_ascii=False)  # JSON is YAML
     config = f"train: images\nval: images\nnc: {len(classes)}\nnames: {names}\n"  # Ultralytics requires both splits
     (folder / "data.yaml").write_text(config, encoding="utf-8")
+
+
+def _copy_for_yolo(photo: str, photo_format: str, copy: Path) -> None:
+    """Copies a photo so that Ultralytics reads it: under another suffix, or as a PNG, where that is needed."""
+    if photo_format not in YOLO_FORMATS:
+        with replacing(copy.with_suffix(".png")) as partial:
+            load_image(photo).save(partial, "PNG")
+        return
+    if copy.suffix.lower().removeprefix(".") not in YOLO_FORMATS:
+        copy = copy.with_suffix(f".{photo_format}")
+    with replacing(copy) as partial:
+        shutil.copyfile(photo, partial)
 
 
 def _yolo_line(photo: LabelledPhoto, box: dict, classes: Sequence[str]) -> str:
@@ -135,10 +150,21 @@ def _yolo_line(photo: LabelledPhoto, box: dict, classes: Sequence[str]) -> str:
     return f"{classes.index(box['label'])} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
 
 
-def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: range) -> str:
+def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: Collection[int]) -> str:
     """Returns report.html, with a card for each photo whose place in the detections is in `shown`."""
-    cards = [_card(photo, queries) for number, photo in enumerate(_read_photos(detections)) if number in shown]
+    cards = [_card(photo, queries) for place, photo in enumerate(_read_photos(detections)) if place in shown]
     return build_report(title, {"": cards}, {}, len(cards), note)
+
+
+def photos_to_show(detections: Path, most: int) -> set[int]:
+    """Returns the places of at most `most` photos for the report: the faulty ones, then others from all over."""
+    faulty: list[int] = []
+    whole: list[int] = []
+    for place, photo in enumerate(_read_photos(detections)):
+        (faulty if photo.faulty_lines else whole).append(place)
+    room = min(len(whole), most - len(faulty))
+    evenly_spaced = [whole[number * len(whole) // room] for number in range(room)]
+    return {*faulty[:most], *evenly_spaced}
 
 
 def _card(photo: LabelledPhoto, queries: Sequence[str]) -> Graded:
@@ -147,13 +173,22 @@ def _card(photo: LabelledPhoto, queries: Sequence[str]) -> Graded:
     no_target = {"role": "assistant", "content": [text_part("")]}
     row = Row(photo.path, [question, no_target])
 
-    text_lines = [f"{line['query']}: {line.get('completion', CUT)}" for line in photo.faulty_lines]
+    text_lines = [_describe_fault(line) for line in photo.faulty_lines]
     items = []
     for box in photo.boxes:
-        caption = f"{box['label']} {box['score']:.2f}"
-        items.append({"label": caption, "bbox": [min(1.0, edge) for edge in photo.in_unit(box)]})
+        caption = box["label"] if box["score"] is None else f"{box['label']} {box['score']:.2f}"
+        corners = [min(1.0, edge) for edge in photo.in_unit(box)]
+        items.append({"label": caption, "bbox": corners, "colour": queries.index(box["label"])})
         text_lines.append(f"{caption} {[round(edge) for edge in box['bbox']]}")
     causes = [line["unreadable"] for line in photo.faulty_lines if "unreadable" in line]
     reading = Reading(items, unreadable=causes[0] if causes else None)
-    metrics = {"lowest score": min(box["score"] for box in photo.boxes)} if photo.boxes else {}
+
+    scores = [box["score"] for box in photo.boxes if box["score"] is not None]
+    metrics = {"lowest score": min(scores)} if scores and not photo.faulty_lines else {}  # without one, it comes first
     return Graded(row, "\n".join(text_lines) or "nothing found", None, reading, metrics)
+
+
+def _describe_fault(line: Line) -> str:
+    """Returns a line of text for the report that names a query's faults, and quotes an unreadable answer."""
+    faults = ", ".join(fault.replace("_", " ") for fault in FAULTS if fault in line)
+    return f"not exported ({line['query']}: {faults}) {line.get('completion', '')}".strip()

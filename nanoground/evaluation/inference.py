@@ -14,6 +14,7 @@ from nanoground.evaluation import predictor
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.chunks import ChunkEncoder, encoded_chunks, plan_chunks, runnable
 from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
+from nanoground.evaluation.grading import read_targets
 from nanoground.evaluation.parts import Answer, Part, join_parts
 from nanoground.evaluation.predictor import ROOM_TO_THINK as ROOM_TO_THINK
 from nanoground.evaluation.predictor import inference_settings
@@ -42,7 +43,7 @@ def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags
     world = engine.policy.world
     row_numbers = range(world.rank, len(rows), world.size)
     reader = AnswerReader(tags, lenient=False)
-    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit), reader)
+    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit, tags), reader)
     local_answers = dict(zip(row_numbers, stream, strict=True))
 
     answered = [(number, answer) for number, answer in local_answers.items() if isinstance(answer, Completion)]
@@ -55,13 +56,13 @@ def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags
 
 
 def _answer_parts(
-    engine: Engine, rows: Sequence[Row], row_numbers: range, limit: int, upside_down: bool = False
+    engine: Engine, rows: Sequence[Row], row_numbers: range, limit: int, tags: Tags, upside_down: bool = False
 ) -> Iterator[tuple[Part, Answer]]:
     """Yields each part of these rows with its greedy answer, a chunk at a time. Nothing is kept."""
     policy = engine.policy
     for chunk in encoded_chunks(policy, rows, row_numbers, policy.settings.tile_size, upside_down):
         prompts = runnable(chunk)
-        box_parts = [part for part, prompt in prompts.items() if _asks_for_boxes(prompt.row)]
+        box_parts = [part for part, prompt in prompts.items() if read_targets(prompt.row, tags) is not None]
         text_parts = [part for part in prompts if part not in box_parts]
         answers: dict[Part, Answer] = {part: error for part, error in chunk.items() if isinstance(error, UserError)}
         # Only an answer of boxes is ended where it loops. In any other, a table of zeros may be right.
@@ -72,10 +73,6 @@ def _answer_parts(
                     answers[part] = _to_completion(policy.encoder, sample, sampling)
         for part in chunk:
             yield part, answers[part]
-
-
-def _asks_for_boxes(row: Row) -> bool:
-    return '"bbox"' in row.solution or "[]" in row.solution
 
 
 def _to_completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -> Completion:
@@ -129,7 +126,8 @@ class LocalPredictor(predictor.Predictor):
             else:
                 self.engine = start_engine(self.policy, self.args, self.max_completion_length)
             self._check(self.engine, rows)
-        answers = _answer_parts(self.engine, rows, range(len(rows)), self.max_completion_length, upside_down)
+        limit = self.max_completion_length
+        answers = _answer_parts(self.engine, rows, range(len(rows)), limit, self.reader.tags, upside_down)
         return join_parts(answers, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:

@@ -70,3 +70,9 @@ def test_a_pngs_exif_may_stand_after_its_pixels(tmp_path):
 def test_a_float_photo_just_over_a_usual_range_is_not_black(tmp_path, peak, white):
     Image.fromarray(np.array([[0.4 * white, peak]], np.float32)).save(tmp_path / "a.tif")
     assert load_image(tmp_path / "a.tif").getpixel((0, 0)) == (102, 102, 102)
+
+
+def test_a_video_is_named_as_one_with_a_command_for_its_frames(tmp_path):
+    (tmp_path / "my clip.mov").write_bytes(b"\0\0\0\x18ftypqt  " + bytes(99))
+    with pytest.raises(UserError, match="is a video.*ffmpeg -i '.*my clip.mov' -vf fps=2 'frames/my clip_frame_%05d"):
+        load_image(tmp_path / "my clip.mov")

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from nanoground.data.transforms import TILE_OVERLAP
+from nanoground.data.transforms import TILE_OVERLAP, View
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.tiles import cover, join
 from nanoground.rewards.text import Tags
@@ -14,18 +14,13 @@ READER = AnswerReader(Tags(), False)
 SIZE, SIDE = (1000, 700), 300
 
 
-def area(box):
-    return max(0, box[2] - box[0]) * max(0, box[3] - box[1])
-
-
-def seen(objects, tile, noise=lambda: 0, side=SIDE):
+def seen(objects, tile, noise=lambda: 0, size=SIZE):
     """What a model would answer that has learnt its training tiles."""
-    items = []
+    tile_size = tile[2] - tile[0], tile[3] - tile[1]
+    view, items = View(tuple(np.divide(tile, size * 2)), tile=tile_size), []
     for label, box in objects:
-        inside = [*np.maximum(box[:2], tile[:2]), *np.minimum(box[2:], tile[2:])]
-        if area(inside) >= min(area(box), area(tile)) / 4:
-            moved = (np.array(inside) + noise() - tile[:2] * 2) / side
-            items.append({"label": label, "bbox": moved.clip(0, 1).round(4).tolist()})
+        if moved := view.move(np.divide(box, size * 2).tolist()):
+            items.append({"label": label, "bbox": (moved + noise() / np.array(tile_size * 2)).clip(0, 1).tolist()})
     return Completion(json.dumps(items), scores=[0.5] * len(items))
 
 
@@ -59,6 +54,19 @@ def test_each_object_comes_out_once_and_whole(name):
     assert all(any(a == b and abs(box - true).max() < 3 for a, box in found) for b, true in SCENES[name])
 
 
+def test_perfect_answers_give_back_an_object_of_any_shape():
+    rng = np.random.default_rng(0)
+    cases = [((4000, 3000), 640, [1950, 100, 2050, 2900]), ((4000, 3000), 640, [30, 1170, 3990, 1180])]
+    for _ in range(300):
+        size = tuple(rng.integers(100, 1500, 2).tolist())
+        extent = np.exp(rng.uniform(np.log(4), np.log(size)))
+        corner = rng.uniform(0, size - extent)
+        cases.append((size, SIDE, [*corner, *(corner + extent)]))
+    for size, side, box in cases:
+        (item,) = json.loads(join({tile: seen([("a", box)], tile, size=size) for tile in cover(size, side)}, READER))
+        assert np.multiply(item["bbox"], size * 2) == pytest.approx(box, abs=1)
+
+
 def test_what_is_wrong_in_a_tile_shows_in_the_photos_answer():
     tiles, box = cover(SIZE, SIDE), '{"label": "a", "bbox": [0.1, 0.1, 0.2, 0.2]}'
     empty = dict.fromkeys(tiles, Completion("[]", scores=[]))
@@ -76,7 +84,7 @@ def test_perfect_answers_for_each_tile_of_real_mosaics_join_to_the_labels(real_d
     for image in labels["images"]:
         boxes = [one["bbox"] for one in labels["annotations"] if one["image_id"] == image["id"]]
         cells = [("WBC", (x, y, x + width, y + height)) for x, y, width, height in boxes]
-        found = json.loads(join({tile: seen(cells, tile, side=side) for tile in cover(size, side)}, READER))
+        found = json.loads(join({tile: seen(cells, tile, size=size) for tile in cover(size, side)}, READER))
         right += sum(any(iou(np.multiply(one["bbox"], size * 2), box) > 0.7 for one in found) for _, box in cells)
         given += len(found)
     assert right >= 0.97 * max(given, len(labels["annotations"])) > 60

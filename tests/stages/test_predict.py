@@ -264,15 +264,16 @@ def test_a_photo_that_goes_in_mid_run_is_counted_and_passed_over(answering, tmp_
     assert summary["photos"] == 2 and summary["complete"] and "is missing" in summary["bad_photos"][photos[1]]
 
 
-def test_cut_and_looped_answers_keep_their_boxes_and_the_yolo_folder_reads_back(answering):
+def test_cut_and_looped_answers_keep_their_boxes_and_only_whole_ones_are_exported(answering):
     crowd = [{"label": "cat", "bbox": [i / 50, 0.25, (i + 1) / 50, 0.75]} for i in range(50)]
     answers = {"crowd": crowd, "loop": crowd[:2] + crowd[2:3] * 40, "none": [], "late": [{"label": "cat " * 4000}]}
+    answers["pair"] = crowd[:2]
     Path("set/images").mkdir(parents=True)
     for name in answers:
         photo(Path("set/images"), name, (100, 100))
     answering(lambda prompt: json.dumps(answers[Path(prompt.images[0].path).stem]))
     flags = "--images", "set", "--query", "cat", "--yolo", "--max_completion_length", 400
-    cut, late, loop, none = label(LFM2, *flags)
+    cut, late, loop, none, _ = label(LFM2, *flags)
     assert cut["truncated"] and "looped" not in cut and 5 < len(cut["boxes"]) < 50
     assert [box["bbox"] for box in cut["boxes"]] == [[2 * i, 25, 2 * i + 2, 75] for i in range(len(cut["boxes"]))]
     assert loop["looped"] and [box["bbox"][0] for box in loop["boxes"]] == [0, 2, 4] and late["unreadable"]
@@ -280,16 +281,73 @@ def test_cut_and_looped_answers_keep_their_boxes_and_the_yolo_folder_reads_back(
     assert (summary["truncated"], summary["looped"]) == (1, 2) and summary["repeated_boxes"] >= 2
     assert summary["incomplete_photos"] == [line["image"] for line in (cut, late, loop)] and "truncated" not in none
 
-    # The photo whose answer never came to a box is in neither export.
-    wanted = {"crowd": len(cut["boxes"]), "loop": 3, "none": 0}
+    wanted = {"none": 0, "pair": 2}
     assert [Path(image["file_name"]).stem for image in read("out/coco.json")["images"]] == list(wanted)
     assert Path("out/data.yaml").read_text().startswith("train: images\nval: images\n")
     copies = {path.stem: "/labels/".join(str(path).rsplit("/images/", 1)) for path in Path("out").rglob("*.png")}
     assert {name: Path(path).with_suffix(".txt").read_text().count("\n") for name, path in copies.items()} == wanted
-    assert len(list(Path("set").rglob("*"))) == 5
+    assert len(list(Path("set").rglob("*"))) == 6
     shutil.rmtree("set")
     prepare_data.main(["--source=yolo", "--input=out", "--shares", "100", "0", "0", "--negatives=1", "--output=data"])
     assert {Path(one.images[0]).stem: len(json.loads(one.solution)) for one in read_rows("data/sft.parquet")} == wanted
+
+
+def test_a_fault_in_one_classes_answer_keeps_the_photo_out_of_the_exports_and_in_the_report(answering, tmp_path):
+    box = {"label": "cat", "bbox": [0.1, 0.1, 0.5, 0.5]}
+    about_dogs = {"a": "[]", "b": "[]", "c": "[]", "junk": json.dumps([box, {"bbox": [1]}]), "prose": "Two dogs."}
+    about_dogs["unclosed"] = f'[{json.dumps(box)}, {{"label": "dog", "bbox": [0.6'
+    photos = [photo(tmp_path, name) for name in about_dogs]
+
+    def answer(prompt):
+        is_about_dogs = "dog" in text_of(prompt.row.prompt[-1])
+        return about_dogs[Path(prompt.images[0].path).stem] if is_about_dogs else json.dumps([box])
+
+    answering(answer)
+    lines = label(LFM2, "--images", *photos, "--query", "cat", "dog", "--yolo", "--lenient", "--report_photos", 4)
+    assert all(line["boxes"] for line in lines if line["query"] == "cat")
+    assert [image["file_name"] for image in read("out/coco.json")["images"]] == ["a.png", "b.png", "c.png"]
+    assert sorted(path.name for path in Path("out/labels").iterdir()) == ["a.txt", "b.txt", "c.txt"]
+    assert read("out/summary.json")["incomplete_photos"] == photos[3:]
+    page = Path("out/report.html").read_text()
+    assert [path for path in photos if path in page] == [photos[0], *photos[3:]]
+    assert "not exported (dog: unreadable) Two dogs." in page
+
+
+def test_a_box_of_no_known_class_keeps_the_photo_out_of_the_exports(trained, answering, tmp_path):
+    answering(lambda _: json.dumps([{"label": name, "bbox": [0.1, 0.1, 0.5, 0.5]} for name in ("Cat", "cta")]))
+    lines = label(trained / "sft/final", "--images", photo(tmp_path, "a"))
+    labels_count = trained.name.startswith("all")  # a model that is asked for one class need not spell it
+    assert all(("unknown_labels" in line) == labels_count for line in lines)
+    assert len(read("out/coco.json")["images"]) == (0 if labels_count else 1)
+
+
+def test_yolo_gets_only_files_that_ultralytics_reads_and_further_frames_are_counted(answering, capsys):
+    Path("photos").mkdir()
+    red, blue = Image.new("RGB", (64, 48), "red"), Image.new("RGB", (64, 48), "blue")
+    for name, kind in {"plain.JPG": "JPEG", "web.jfif": "JPEG", "misnamed.jpg": "GIF", "old.ppm": "PPM"}.items():
+        red.save(f"photos/{name}", kind)
+    red.save("photos/moving.gif", save_all=True, append_images=[blue, red])
+    red.save("photos/scan.tif", save_all=True, append_images=[blue])
+    red.save("photos/phone.jpg", "MPO", save_all=True, append_images=[blue])  # a second picture, such as a depth map
+    answering(lambda _: "[]")
+    label(LFM2, "--images", "photos", "--query", "cat", "--yolo")
+
+    formats = {path.name: Image.open(path).format for path in Path("out/images").iterdir()}
+    converted = dict.fromkeys(["misnamed.png", "old.png", "moving.png"], "PNG")
+    assert formats == converted | {"plain.JPG": "JPEG", "web.jpeg": "JPEG", "scan.tif": "TIFF", "phone.jpg": "MPO"}
+    assert Path("out/images/web.jpeg").read_bytes() == Path("photos/web.jfif").read_bytes()
+    assert Image.open("out/images/moving.png").tobytes() == red.tobytes()
+    assert read("out/summary.json")["unread_frames"] == {"photos/moving.gif": 2, "photos/scan.tif": 1}
+    assert "2 files have several frames" in capsys.readouterr().err
+
+
+def test_only_an_answer_of_boxes_is_ended_where_it_loops(answering):
+    zeros = [0] * 48
+    texts = [json.dumps(value) for value in ({"errors": [], "counts": zeros}, {"bbox": "none", "counts": zeros}, zeros)]
+    rows = [row(str(number), "Count them", answer=text) for number, text in enumerate([*texts, "[]"])]
+    answering(lambda prompt: texts[int(prompt.row.id) % 3])
+    *answers, boxes = inference.generate_answers(make_engine(make_policy()), rows, 999, Tags())[0]
+    assert answers == texts and boxes.looped
 
 
 def test_large_photos_are_scaled_to_fit_and_come_in_smaller_chunks(answering, monkeypatch, tmp_path):
@@ -369,6 +427,8 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
     [
         (["--images", "nowhere"], "nowhere: no such photo or folder"),
         (["--images", "empty"], "no photo in empty"),
+        (["--images", "videos/clip.MP4"], "clip.MP4 is a video.*ffmpeg"),
+        (["--images", "videos"], "clip.MP4 is a video.*ffmpeg"),
         (["--images", "a.png"], "remembers no classes; say what to find with --query"),
         (["--images", "a.png", "--query", " "], "a --query is empty"),
         (["--images", ".", "--query", "cat", "--yolo"], "2 photos would share the label file a.txt"),
@@ -378,6 +438,7 @@ def test_bad_input_is_refused_before_the_engine_starts(tmp_path, monkeypatch, fl
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(inference, "start_engine")
     Path("empty").mkdir(), Path("a.png").touch(), Path("a.jpg").touch()
+    Path("videos").mkdir(), Path("videos/clip.MP4").touch()
     with pytest.raises(UserError, match=message):
         label(LFM2, *flags)
     assert not Path("out").exists()
