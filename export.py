@@ -15,10 +15,10 @@ from pathlib import Path
 
 from nanoground import load_detector
 from nanoground.errors import UserError, run_main
+from nanoground.evaluation.chat_client import request_messages
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
 from nanoground.parser import Parser
-from nanoground.rollout.openai_engine import request_messages
 from nanoground.training.model_card import SCALES, code_block
 from nanoground.writing import fresh_output
 

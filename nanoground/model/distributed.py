@@ -62,6 +62,15 @@ class World:
             raise failure
         return result
 
+    def on_main_only(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` like `on_main`, but returns its result only on the main process, and None on the others.
+
+        The result is never sent, so it need not be picklable.
+        """
+        results = []
+        self.on_main(lambda: results.append(work()))
+        return results[0] if self.is_main else None
+
     def print(self, message: str) -> None:
         if self.is_main:
             print(message, flush=True)

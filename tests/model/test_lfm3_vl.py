@@ -10,7 +10,8 @@ import transformers as hf
 import evaluate
 from nanoground.data.images import load_image
 from nanoground.data.wording import Wording
-from nanoground.evaluation.inference import ROOM_TO_THINK, Predictor
+from nanoground.evaluation.predictor import ROOM_TO_THINK
+from nanoground.evaluation.start import load_predictor
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample, Sampling
 from nanoground.model.saving import save_model
@@ -106,7 +107,7 @@ def test_its_native_prompt_and_its_thinking(tmp_path):
     assert json.loads(encoder.decode(Sample(prompt, prompt.answer)).partition("</think>")[2]) == json.loads(BOX)
 
     args = evaluate.build_parser().parse_args(["--model", LFM3, "--data", "unread", "--output_dir", "unwritten"])
-    assert Predictor(args).max_completion_length == ROOM_TO_THINK
+    assert load_predictor(args).max_completion_length == ROOM_TO_THINK
 
 
 def test_the_2b_shape_has_the_published_models_size():

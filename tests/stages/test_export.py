@@ -18,7 +18,6 @@ from nanoground.errors import UserError
 from nanoground.model.saving import save_model
 from tests.llama_cpp_helpers import readme_block
 from tests.rewards.servers import serve
-from tests.rollout.test_openai_engine import reply
 from tests.train_helpers import LFM2, QWEN, SMOL, make_policy, photo
 
 COPIES = (
@@ -92,7 +91,7 @@ def test_a_missing_or_failing_program_is_named_and_leaves_nothing(tmp_path, monk
 
 def ask(out, path, monkeypatch):
     """What the README's client sends."""
-    with serve(lambda *_: (200, reply([], 0)), monkeypatch) as server:
+    with serve(lambda *_: (200, {"choices": [{"message": {"content": "[]"}}]}), monkeypatch) as server:
         monkeypatch.setenv("SERVER_URL", server.url)
         monkeypatch.setattr(sys, "argv", ["client.py", path])
         exec(readme_block(out, "python"), {})
