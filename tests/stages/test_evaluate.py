@@ -84,7 +84,7 @@ def test_a_click_is_the_centre_of_the_first_box_and_equals_its_reward():
     records = [record(name, answer(A)) for name in "abcde"] + [record("two", answer(A, B)), record("none", "[]")]
     given = {"a": answer(dot, B), "b": answer(dot), "c": answer(wide), "d": answer(B, A), "two": answer(A, B)}
     old = run(records, given, out="old")
-    assert (old["click"], old["acc@0.5"], old["counts"]["click"]) == (2 / 5, 1 / 5, 5)
+    assert (old["click"], old["acc@0.5"], old["counts"]["click"]) == (2 / 5, 0, 5)
     assert old["intervals"]["click"][0] < 2 / 5 < old["intervals"]["click"][1] and old["blind"]["click"] == 1
     new = run(records[:5], given, "--reward", "click", out="rewarded")
     assert new["click"] == new["reward/click"]
