@@ -1,4 +1,4 @@
-"""Two rewards for a count, which tell getting it right from writing it as asked."""
+"""Scores a count with two rewards: one for the right number, and one for writing it as asked."""
 
 import re
 
@@ -6,13 +6,19 @@ WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight",
 NUMBER = re.compile(rf"\b(\d+|{'|'.join(WORDS)})\b")
 
 
+def first_number(text: str) -> str | None:
+    """Returns a text's first number in digits, also where it was written as a word; or None."""
+    match = NUMBER.search(text.lower())
+    if not match:
+        return None
+    return str(WORDS.index(match[0])) if match[0] in WORDS else match[0]
+
+
 def lenient(completions: list[str], solution: list[str]) -> list[float]:
-    """1 where the first number, in digits or as a word, is the count, whatever stands around it."""
-    found = [NUMBER.search(text.lower()) for text in completions]
-    numbers = [match and (str(WORDS.index(match[0])) if match[0] in WORDS else match[0]) for match in found]
-    return [float(number == count) for number, count in zip(numbers, solution)]
+    """Returns 1 for each completion whose first number is the count, whatever stands around it; else 0."""
+    return [float(first_number(text) == count) for text, count in zip(completions, solution)]
 
 
 def form(completions: list[str]) -> list[float]:
-    """1 for a bare number, right or wrong."""
+    """Returns 1 for each completion that is a bare number, right or wrong; else 0."""
     return [float(text.strip().removesuffix(".").isdecimal()) for text in completions]

@@ -1,4 +1,4 @@
-"""A reward that plays a single-turn OpenEnv environment: the completion is the one action, and its reward is the value.
+"""Plays a single-turn OpenEnv environment as a reward: the completion is the one action.
 
     pip install openenv
     export OPENENV_URL=http://localhost:8000
@@ -16,11 +16,12 @@ URL = os.environ["OPENENV_URL"]
 
 
 async def play(completions: list[list[dict]], seed: list[int], **columns: list) -> list[float | None]:
+    """Returns the environment's reward for each completion, or None for a row without a seed."""
     rewards = []
-    # One session for the batch, so the server must allow one for each process (max_concurrent_envs).
+    # The batch uses one session, so the server must allow one for each process (max_concurrent_envs).
     async with GenericEnvClient(base_url=URL) as environment:
         for completion, row_seed in zip(completions, seed, strict=True):
-            if row_seed is None:  # not this environment's row: without a seed it would pose some other question
+            if row_seed is None:  # without a seed, the environment would pose another question than the row's
                 rewards.append(None)
                 continue
             await environment.reset(seed=row_seed)

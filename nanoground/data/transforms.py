@@ -85,7 +85,8 @@ class View:
 
     def _shows_enough(self, bbox: Corners, visible_width: float, visible_height: float) -> bool:
         """Returns whether a box stays in the answer, given how much of it lies in the window."""
-        box_width, box_height = bbox[2] - bbox[0], bbox[3] - bbox[1]
+        box_width = bbox[2] - bbox[0]
+        box_height = bbox[3] - bbox[1]
         least_share = MIN_IN_TILE if self.tile else MIN_VISIBLE
         if visible_width * visible_height >= least_share * (box_width * box_height):
             return True

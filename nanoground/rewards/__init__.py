@@ -1,1 +1,1 @@
-"""The rewards beside the box rewards of utils.py, and their weighted sum."""
+"""Holds the rewards other than the box rewards of utils.py, and the weighted sum of them all."""

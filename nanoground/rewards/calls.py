@@ -1,4 +1,4 @@
-"""Calling rewards, and holding them to their contract: a wrong value would otherwise train the model in silence."""
+"""Calls rewards and checks what they return, since a wrong value would train the model without any sign of it."""
 
 import asyncio
 import inspect
@@ -15,97 +15,137 @@ from nanoground.errors import UserError
 from nanoground.rewards.user_files import describe
 
 TRL_HINT = "If it was written for TRL, name it as trl:file.py::function."
+# Why one of TRL's arguments may be None here.
 WHY_NONE = {
     "completion_ids": "these answers were not sampled here, but come from --predictions or from a row's choices",
     "trainer_state": "no training run is under way",
 }
 Given = dict[str, Any]  # a reward's keyword arguments
+Values = list[float | None]  # a reward's value for each completion; None where it does not apply
+# What a reward gets to see of a completion:
+#   boxes        the part that should be a JSON array of boxes
+#   answer       the text of the answer tag, or else what follows the reasoning
+#   layout       the whole text, whose tags it judges
+#   everything   the whole text and the row's columns: a user's own function
+#   trl          the chats and token ids that TRL passes: a user's function that was written for TRL
+#   chat         the same chats: a reward model
+Reads = Literal["boxes", "answer", "layout", "everything", "trl", "chat"]
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One term of the weighted sum that --reward names."""
+
     name: str
     function: Callable[..., Any]
     weight: float
-    # A user's function reads "everything" as strings, or as "trl" passes it; a reward model reads the "chat".
-    reads: Literal["boxes", "answer", "layout", "everything", "trl", "chat"]
-    if_several: bool | None = None  # it applies only where a question asks for several classes, or only where not
+    reads: Reads
+    # True: it applies only to questions that ask for several classes. False: only to the others. None: to all.
+    if_several: bool | None = None
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the function comes from a user's file."""
+        return self.reads in ("everything", "trl")
+
+    @property
+    def reads_chats(self) -> bool:
+        """Whether the function gets its arguments as TRL passes them."""
+        return self.reads in ("trl", "chat")
 
     def asks_for(self) -> tuple[list[str], list[str] | None]:
-        """The keywords that it needs, and those that it takes (None: any)."""
+        """Returns the keywords that the function requires, and all that it accepts. The latter is None for **kwargs."""
         parameters = inspect.signature(self.function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        return [p.name for p in named if p.default is p.empty], None if takes_any else [p.name for p in named]
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        named = [parameter for parameter in parameters if parameter.kind not in variadic]
+        required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            return required, None
+        return required, [parameter.name for parameter in named]
 
 
-def call_all(
-    rewards: Sequence[Reward], arguments: Callable[[Reward], Given], rows: Sequence[Row]
-) -> dict[str, list[float | None]]:
-    """Each reward's values. As in TRL, the async ones run last, and side by side."""
-    values, waiting = {}, []
+def call_all(rewards: Sequence[Reward], arguments: Callable[[Reward], Given], rows: Sequence[Row]) -> dict[str, Values]:
+    """Calls each reward with those of its `arguments` that it accepts, and returns the checked values by name.
+
+    As in TRL, the async rewards run last, side by side.
+    """
+    values: dict[str, Values] = {}
+    pending = []
     for reward in rewards:
-        if not rows and reward.reads in ("trl", "chat"):  # a process can be left without rows here, but not in TRL
-            values[reward.name] = _checked(reward, [], rows)
+        if not rows and reward.reads_chats:  # a process can be left without rows here, which never happens in TRL
+            values[reward.name] = []
             continue
-        takes = reward.asks_for()[1]
-        given = {name: value for name, value in arguments(reward).items() if takes is None or name in takes}
-        with _naming(reward, given):
+        _, accepted = reward.asks_for()
+        given = {name: value for name, value in arguments(reward).items() if accepted is None or name in accepted}
+        with _explaining_errors(reward, given):
             result = reward.function(**given)
-            result = list(result) if isinstance(result, Iterator) else result
+            if isinstance(result, Iterator):
+                result = list(result)
         if inspect.isawaitable(result):
-            waiting.append((reward, given, result))
+            pending.append((reward, given, result))
         else:
             values[reward.name] = _checked(reward, result, rows)
 
-    async def finish(reward: Reward, given: Given, pending: Any) -> None:
-        with _naming(reward, given, SystemExit):  # an exit would end the loop, and leave the trainer waiting for it
-            result = await pending
+    async def finish(reward: Reward, given: Given, awaitable: Any) -> None:
+        # A sys.exit() in the reward would end the event loop, and leave the trainer waiting for ever.
+        with _explaining_errors(reward, given, also=SystemExit):
+            result = await awaitable
         values[reward.name] = _checked(reward, result, rows)
 
-    for future in [asyncio.run_coroutine_threadsafe(finish(*one), _event_loop()) for one in waiting]:
+    futures = [asyncio.run_coroutine_threadsafe(finish(*call), _event_loop()) for call in pending]
+    for future in futures:
         future.result()
     return {reward.name: values[reward.name] for reward in rewards}
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process's life: a client or a semaphore at a file's top works only on the loop that first used it."""
+    """Returns the event loop on which all async rewards of this process run.
+
+    It is never replaced, since a client at the top of a reward's file works only on the loop that first used it.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
     return loop
 
 
 @contextmanager
-def _naming(reward: Reward, given: Given, also: type[BaseException] = Exception) -> Iterator[None]:
+def _explaining_errors(reward: Reward, given: Given, also: type[BaseException] = Exception) -> Iterator[None]:
+    """Turns an exception of a reward into a UserError that names the reward and the likely cause."""
     try:
         yield
     except (Exception, also) as error:
-        if isinstance(error, UserError) and reward.reads not in ("everything", "trl"):  # a built-in's own message
+        if isinstance(error, UserError) and not reward.is_users:  # a built-in reward words its own message
             raise
         lines = [f"the reward {reward.name} raised {describe(error)}"]
         if isinstance(error, TypeError | AttributeError):
-            lines += [f"Its {name} is None: {why}." for name, why in WHY_NONE.items() if given.get(name, 0) is None]
+            for name, why in WHY_NONE.items():
+                if name in given and given[name] is None:
+                    lines.append(f"Its {name} is None: {why}.")
         if isinstance(error, TypeError | AttributeError | KeyError) and reward.reads == "everything":
             lines.append(TRL_HINT)
         raise UserError("\n".join(lines)) from error
 
 
-def _checked(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | None]:
+def _checked(reward: Reward, result: Any, rows: Sequence[Row]) -> Values:
+    """Returns what a reward returned as a list of a float or None for each row, or raises a UserError."""
     try:
-        values = list(result[:])  # an array or a tensor too, but no set or mapping
+        values = list(result[:])  # slicing accepts an array or a tensor too, but no set or mapping
     except (TypeError, LookupError):
         raise UserError(f"the reward {reward.name} must return a list, but returned {type(result).__name__}") from None
     if len(values) != len(rows):
         raise UserError(f"the reward {reward.name} returned {len(values)} values for {len(rows)} completions")
     for value, row in zip(values, rows):
-        try:
-            fine = value is None or math.isfinite(value) or (reward.reads == "trl" and math.isnan(value))  # its None
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            fine = False
-        if not fine:
+        if not _is_allowed(value, nan_means_none=reward.reads == "trl"):
             raise UserError(
                 f"the reward {reward.name} returned {value!r:.80} for {row.where}. "
                 "Return a finite number, or None where the reward does not apply."
             )
     return [None if value is None or math.isnan(value) else float(value) for value in values]
+
+
+def _is_allowed(value: Any, nan_means_none: bool) -> bool:
+    try:
+        return value is None or math.isfinite(value) or (nan_means_none and math.isnan(value))
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False

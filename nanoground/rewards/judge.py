@@ -1,4 +1,4 @@
-"""An LLM judge as a reward, over any OpenAI-compatible chat endpoint."""
+"""Asks a language model to grade answers, as a reward. It works with any OpenAI-compatible chat endpoint."""
 
 import json
 from collections import Counter
@@ -19,10 +19,12 @@ INSTRUCTIONS = (
     "{criteria}\n"
     'End your reply with a JSON object of this form, with a number from 0 to 1: {{"score": NUMBER}}'
 )
-REFUSALS = 8  # in a row that stop the run; one alone may be a gateway's slip, or a filter's answer to one text
+# So many refused calls in a row stop the run. A single one may be a gateway's slip, or a filter's answer to one text.
+REFUSALS = 8
 
 
 def add_judge_flags(parser: Parser) -> None:
+    """Adds the --judge_* flags to a stage's parser."""
     _, more = parser.group("the judge reward")
     more("--judge_url", help="base URL of an OpenAI-compatible API, usually ending in /v1")
     more("--judge_model", help="the judge's model name at that API")
@@ -34,20 +36,22 @@ def add_judge_flags(parser: Parser) -> None:
 
 
 class Judge:
-    """A reward function. A call that fails gives None, never 0: an outage says nothing about the completion."""
+    """The `judge` reward. A call that fails gives None and never 0, since an outage says nothing about the answer."""
 
     def __init__(self, args: Args) -> None:
         if not args.judge_url or not args.judge_model:
             raise UserError("the judge reward needs --judge_url and --judge_model")
-        self.args, self.has_answered = args, False
+        self.args = args
+        self.has_answered = False
         self.client = openai_client(
             args.judge_url, "--judge_url", args.judge_key_env, args.judge_timeout, args.judge_retries
         )
-        self.sampling = {"temperature": 0}  # until the model refuses it, as reasoning models do
+        self.sampling = {"temperature": 0}  # it is left out once the model refuses it, as reasoning models do
 
     def __call__(
         self, completions: Sequence[str], solution: Sequence[str], prompts: Sequence[str]
     ) -> list[float | None]:
+        """Returns the judge's grade from 0 to 1 for each completion, and warns of the calls that failed."""
         cases = [
             json.dumps({"question": question, "reference": reference, "candidate": candidate}, ensure_ascii=False)
             for question, reference, candidate in zip(prompts, solution, completions)
@@ -58,17 +62,16 @@ class Judge:
         if failures:
             causes = ", ".join(f"{cause} ({count})" for cause, count in failures.most_common(5))
             warn(f"{failures.total()} of {len(distinct)} judge calls failed and give no reward: {causes}")
-        return [result if isinstance(result := results[case], float) else None for case in cases]
+        grades = {case: result for case, result in results.items() if isinstance(result, float)}
+        return [grades.get(case) for case in cases]
 
     def _grade_all(self, cases: list[str]) -> Iterator[float | CallFailed]:
-        refusals = 0
+        """Yields each case's grade or failure, in order. Raises a UserError if the judge keeps refusing the calls."""
+        refusals_in_a_row = 0
         with ThreadPoolExecutor(self.args.judge_concurrency) as pool:
             for result in pool.map(self._grade, cases):
-                # Once the judge has answered, the URL and the model are right; a key can still expire.
-                refused = isinstance(result, CallFailed) and (
-                    result.status in (401, 407) or (result.refused and not self.has_answered)
-                )
-                if (refusals := refusals + 1 if refused else 0) == min(REFUSALS, len(cases)):
+                refusals_in_a_row = refusals_in_a_row + 1 if self._is_refusal(result) else 0
+                if refusals_in_a_row == min(REFUSALS, len(cases)):
                     pool.shutdown(cancel_futures=True)
                     raise UserError(
                         f"the judge refuses every call ({result}).\n"
@@ -76,7 +79,15 @@ class Judge:
                     )
                 yield result
 
+    def _is_refusal(self, result: float | CallFailed) -> bool:
+        """Returns whether a call failed in a way that points to a wrong key, URL or model name."""
+        if not isinstance(result, CallFailed):
+            return False
+        # Once the judge has answered, the URL and the model are known to be right, but the key can still expire.
+        return result.status in (401, 407) or (result.refused and not self.has_answered)
+
     def _grade(self, case: str) -> float | CallFailed:
+        """Sends one case, as JSON, to the judge. Returns its grade, or the reason why there is none."""
         from openai import BadRequestError
 
         instructions = INSTRUCTIONS.format(criteria=self.args.judge_criteria)
@@ -87,11 +98,15 @@ class Judge:
                 try:
                     choice = ask(**self.sampling).choices[0]
                 except BadRequestError:
-                    choice, self.sampling = ask().choices[0], {}
-                content, self.has_answered = choice.message.content or "", True
-                text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+                    choice = ask().choices[0]
+                    self.sampling = {}
+                content = choice.message.content or ""
+                self.has_answered = True
+                reply = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         except CallFailed as failure:
             return failure
-        score = read_verdict(text, json.loads(case)["candidate"])
+        score = read_verdict(reply, json.loads(case)["candidate"])
+        if score is not None:
+            return score
         cut = ", which was cut at the judge's length limit" if choice.finish_reason == "length" else ""
-        return CallFailed(f"no score of the judge's own from 0 to 1 in the reply{cut}") if score is None else score
+        return CallFailed(f"no score of the judge's own from 0 to 1 in the reply{cut}")

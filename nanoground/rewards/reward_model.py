@@ -1,4 +1,4 @@
-"""A sequence-classification model as a reward, scored as TRL scores it."""
+"""Scores completions with a sequence-classification model, in the way that TRL does."""
 
 import math
 import os
@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nanoground.data.chats import text_of
+from nanoground.data.chats import text_of, text_part
 from nanoground.errors import UserError, warn
 
 TOKENS_PER_BATCH = 8192  # padding included
 
 
 class RewardModel:
-    """Nothing is imported or read until it is needed: `check` reads all but the weights."""
+    """The reward `model:NAME`. It reads its files only when they are first needed, and the weights last."""
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
@@ -23,10 +23,12 @@ class RewardModel:
         is_path = path.exists() or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
         if not name or (is_path and not (path / "config.json").is_file()):
             raise self._refusal("it is not a folder with a config.json")
-        self.warned = os.environ.get("RANK", "0") != "0"  # one process says it for all
+        self.warned = os.environ.get("RANK", "0") != "0"  # only the main process warns
 
     def check(self) -> None:
-        labels, classes = self.config.num_labels, self.config.architectures
+        """Refuses a model that cannot give a chat one score. It does not load the weights."""
+        labels = self.config.num_labels
+        classes = self.config.architectures
         if classes and not any(name.endswith("ForSequenceClassification") for name in classes):
             raise self._refusal(f"it is a {classes[0]}, not a model for sequence classification")
         if labels != 1:
@@ -47,59 +49,76 @@ class RewardModel:
 
     @cached_property
     def model(self) -> Any:
-        """In the checkpoint's own dtype, on the GPU that accelerate made this process's current one."""
+        """The loaded model, in the checkpoint's own dtype, on this process's GPU if it has one."""
         import torch
 
         self.check()
         model, report = self._read("AutoModelForSequenceClassification", output_loading_info=True, use_kernels=False)
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise self._refusal(f"it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
-        text = model.config.get_text_config()
-        text.pad_token_id, text.use_cache = self.tokenizer.pad_token_id, False  # it scores the last token before a pad
+        text_config = model.config.get_text_config()
+        text_config.pad_token_id = self.tokenizer.pad_token_id  # the model scores the last token before the padding
+        text_config.use_cache = False
         return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
     @cached_property
     def reads_parts(self) -> bool:
-        """Given a list of parts, a template that is made for strings fails, or prints the list, or drops it."""
+        """Whether the chat template understands a `content` that is a list of parts.
+
+        A template that is made for strings fails on such a list, or prints it, or drops it.
+        """
         chat = [{"role": role, "content": f"the {role}'s text"} for role in ("user", "assistant")]
-        parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in chat]
+        parts = [message | {"content": [text_part(message["content"])]} for message in chat]
         try:
             return self._render(parts) == self._render(chat)
         except Exception:  # a template is a program, and may raise anything
             return False
 
     def __call__(self, prompts: list[list[dict]], completions: list[list[dict]], id: list[str]) -> list[float]:
-        import torch
-
-        model, chats = self.model, [prompt + completion for prompt, completion in zip(prompts, completions)]
+        """Returns the model's score for each prompt followed by its completion. `id` names the rows in errors."""
+        model = self.model
         if not self.warned and any(isinstance(prompt[0]["content"], list) for prompt in prompts):
             self.warned = True
             warn(f"the reward model {self.name} reads the text alone, and sees no image")
-        for message in () if self.reads_parts else (m for chat in chats for m in chat if type(m["content"]) is list):
-            message["content"] = text_of(message)
+        chats = [prompt + completion for prompt, completion in zip(prompts, completions)]
+        if not self.reads_parts:
+            chats = [list(map(_with_text_content, chat)) for chat in chats]
         texts = list(map(self._render, chats))
+
         lengths = [len(ids) for ids in self.tokenizer(texts, add_special_tokens=False)["input_ids"]]
-        order = sorted(range(len(texts)), key=lambda i: -lengths[i])
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", math.inf)
-        if lengths[order[0]] > limit:
-            raise UserError(
-                f"the reward model {self.name} reads {limit:,} tokens, but the row {id[order[0]]!r} with its "
-                f"completion has {lengths[order[0]]:,}. Shorten the row, or lower --max_completion_length"
-            )
+        waiting = sorted(range(len(texts)), key=lambda index: -lengths[index])  # like lengths need little padding
+        self._check_length(lengths[waiting[0]], row_id=id[waiting[0]])
         scores: dict[int, float] = {}
-        while order:
-            size = max(1, TOKENS_PER_BATCH // lengths[order[0]])
-            batch, order = order[:size], order[size:]
-            options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
-            inputs = self.tokenizer([texts[i] for i in batch], **options).to(model.device)
-            with torch.inference_mode():
-                scores.update(zip(batch, model(**inputs).logits[:, 0].tolist()))
-        return [scores[i] for i in range(len(texts))]
+        while waiting:
+            batch_size = max(1, TOKENS_PER_BATCH // lengths[waiting[0]])
+            batch, waiting = waiting[:batch_size], waiting[batch_size:]
+            scores.update(zip(batch, self._score(model, [texts[index] for index in batch])))
+        return [scores[index] for index in range(len(texts))]
+
+    def _check_length(self, tokens: int, row_id: str) -> None:
+        """Refuses a chat that has more tokens than the model has positions, rather than cut it."""
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", math.inf)  # not every model has one
+        if tokens > limit:
+            raise UserError(
+                f"the reward model {self.name} reads {limit:,} tokens, but the row {row_id!r} with its "
+                f"completion has {tokens:,}. Shorten the row, or lower --max_completion_length"
+            )
+
+    def _score(self, model: Any, texts: list[str]) -> list[float]:
+        """Returns the score of each rendered chat, from one forward pass."""
+        import torch
+
+        inputs = self.tokenizer(
+            texts, padding=True, padding_side="right", add_special_tokens=False, return_tensors="pt"
+        )
+        with torch.inference_mode():
+            return model(**inputs.to(model.device)).logits[:, 0].tolist()
 
     def _render(self, chat: list[dict]) -> str:
         return self.tokenizer.apply_chat_template(chat, tokenize=False)
 
     def _read(self, auto_class: str, **options: Any) -> Any:
+        """Loads a part of the model with the transformers class of this name. It never runs the model's own code."""
         import transformers
         from safetensors import SafetensorError
 
@@ -110,3 +129,8 @@ class RewardModel:
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"cannot use the reward model {self.name!r}: {cause}")
+
+
+def _with_text_content(message: dict) -> dict:
+    """Returns a message whose `content` is a string: of a list of parts, only the text is kept."""
+    return message | {"content": text_of(message)} if isinstance(message["content"], list) else message

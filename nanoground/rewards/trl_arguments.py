@@ -1,4 +1,4 @@
-"""What TRL's GRPOTrainer passes to a reward: chats, token ids, the trainer's state and two functions that log."""
+"""Builds what TRL's GRPOTrainer passes to a reward: chats, token ids, the trainer's state and two logging calls."""
 
 import json
 import math
@@ -22,6 +22,7 @@ from nanoground.reading import read_json
 from nanoground.rewards.sampled import Exchange, exchange_of
 from nanoground.writing import write_json
 
+# The arguments that TRL's trainer makes itself; and those together with the ones that come from a row.
 TRL_OWN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 TRL_GIVEN = (*TRL_OWN, "solution", "id", "task", "images", "image")
 
@@ -33,38 +34,44 @@ OWN_COLUMNS = {"id", "solution", "completion", "reward"}
 
 
 def chat_arguments(completions: Sequence[str], rows: Sequence[Row]) -> dict[str, Any]:
-    """The model's own words where it sampled them here; else the row's and the given text, both with boxes in 0–1."""
+    """Returns the arguments of a TRL reward that describe these completions and their rows.
+
+    A completion that was sampled here is passed as the model read and wrote it. Any other has its boxes in 0–1.
+    """
     exchanges = [exchange_of(text) or Exchange(row.messages, str(text), []) for text, row in zip(completions, rows)]
     photos = {path: Photo(path) for row in rows for path in row.images}
-    sampled = all(exchange_of(text) or not text for text in completions)  # a row that cannot be run has no text
-    return {
-        "prompts": [_chat(one.messages[:-1], photos) for one in exchanges],
-        "completions": [[{"role": "assistant", "content": one.text}] for one in exchanges],
-        "completion_ids": [list(one.ids) for one in exchanges] if sampled else None,
-        "solution": [row.columns.get("solution", text_of(one.messages[-1])) for row, one in zip(rows, exchanges)],
-        "images": [[photos[path] for path in row.images] for row in rows],
-        "image": [photos[row.images[0]] if len(row.images) == 1 else None for row in rows],
-    }
+    all_sampled = all(exchange_of(text) or not text for text in completions)  # a row that cannot be run has no text
+    answers = [text_of(exchange.messages[-1]) for exchange in exchanges]
+
+    arguments: dict[str, Any] = {}
+    arguments["prompts"] = [_as_trl_chat(exchange.messages[:-1], photos) for exchange in exchanges]
+    arguments["completions"] = [[{"role": "assistant", "content": exchange.text}] for exchange in exchanges]
+    arguments["completion_ids"] = [list(exchange.ids) for exchange in exchanges] if all_sampled else None
+    arguments["solution"] = [row.columns.get("solution", answer) for row, answer in zip(rows, answers)]
+    arguments["images"] = [[photos[path] for path in row.images] for row in rows]
+    arguments["image"] = [images[0] if len(images) == 1 else None for images in arguments["images"]]
+    return arguments
 
 
-def _chat(messages: list[dict], photos: dict[str, "Photo"]) -> list[dict]:
-    """As in TRL, a content is a list of parts in a chat with images, and a string in one without."""
+def _as_trl_chat(messages: list[dict], photos: dict[str, "Photo"]) -> list[dict]:
+    """Returns a chat as TRL holds it: each content is a list of parts if the chat has images, and else a string."""
     if not image_paths(messages):
         return [{"role": message["role"], "content": text_of(message)} for message in messages]
 
-    def part(own: dict) -> dict:
-        return own | {"image": photos[own["image"]]} if own["type"] == "image" else dict(own)
+    def with_photo(part: dict) -> dict:
+        return part | {"image": photos[part["image"]]} if part["type"] == "image" else dict(part)
 
-    return [{"role": message["role"], "content": list(map(part, message["content"]))} for message in messages]
+    return [{"role": message["role"], "content": list(map(with_photo, message["content"]))} for message in messages]
 
 
 class Photo(Image.Image):
     """A PIL image that is read at its first use. Few rewards look, and with --predictions there may be no photos."""
 
-    def __init__(self, path: str) -> None:  # without Image's own, so that any use comes to __getattr__
-        self.unread = path
+    def __init__(self, path: str) -> None:
+        self.unread = path  # Image.__init__ is not called, so any use misses an attribute and comes to __getattr__
 
     def __getattr__(self, name: str) -> Any:
+        """Reads the photo if that has not happened yet, takes over its attributes, and returns this one."""
         if path := vars(self).get("unread"):
             vars(self).update(vars(load_image(path)), unread=None)
         return super().__getattribute__(name)
@@ -72,22 +79,24 @@ class Photo(Image.Image):
 
 @dataclass
 class Progress:
-    """How far the run is. A file beside the staged weights takes it to an evaluation in the background."""
+    """How far training has come, for the `trainer_state` of TRL's rewards."""
 
     FILE = "progress.json"
     step: int = 0  # steps that are done
-    total_steps: int = 0  # outside a run
+    total_steps: int = 0  # it stays 0 outside a training run
     steps_per_epoch: int = 0
 
     def save(self, folder: Path) -> None:
+        """Writes the progress beside staged weights, for the evaluation that will score them in the background."""
         write_json(folder / self.FILE, vars(self))
 
     def restore(self, model: str | None) -> None:
-        if model and (path := Path(model) / self.FILE).is_file():
-            vars(self).update(read_json(path))
+        """Takes over the progress that was saved in a model's folder, if there is any."""
+        if model and Path(model, self.FILE).is_file():
+            vars(self).update(read_json(Path(model, self.FILE)))
 
     def trainer_state(self) -> SimpleNamespace | None:
-        """Those fields of transformers' TrainerState that have a meaning here."""
+        """Returns those fields of transformers' TrainerState that have a meaning here; None outside a run."""
         if not self.steps_per_epoch:
             return None
         return SimpleNamespace(
@@ -102,28 +111,35 @@ class Progress:
 
 
 class Logged:
-    """What the rewards logged about the last batch, on this process. A name of the trainer's own gets `logged/`."""
+    """What this process's rewards logged about the last batch. A name that the trainer uses gets `logged/`."""
 
     def __init__(self) -> None:
         self.warned: set[str] = set()
         self.clear()
 
     def clear(self) -> None:
+        """Forgets the previous batch."""
         self.metrics: dict[str, list[float]] = defaultdict(list)
         self._columns: dict[tuple[str, str], list] = defaultdict(list)  # by reward and name
 
     def functions(self, reward: str) -> dict[str, Any]:
+        """Returns TRL's arguments `log_metric` and `log_extra`, for the reward of this name."""
         return {"log_metric": self._log_metric, "log_extra": partial(self._log_extra, reward)}
 
     def _log_metric(self, name: str, value: float) -> None:
-        self.metrics[f"logged/{name}" if name.partition("/")[0] in OWN_METRICS else name].append(float(value))
+        key = f"logged/{name}" if name.partition("/")[0] in OWN_METRICS else name
+        self.metrics[key].append(float(value))
 
     def _log_extra(self, reward: str, column: str, values: Iterable) -> None:
+        """Adds values to a column. A trip through JSON makes them plain, and turns NaN into None."""
         text = json.dumps(list(values), default=_plain)
-        self._columns[reward, column] += json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
+        self._columns[reward, column] += json.loads(text, parse_constant=lambda _: None)
 
     def columns(self, count: int) -> dict[str, list]:
-        """Those with a value for each of `count` completions. Of two with one name, the later gets its reward's."""
+        """Returns the logged columns that have a value for each of `count` completions, and warns of the others.
+
+        If two rewards log the same column, the later one is named REWARD/COLUMN.
+        """
         columns: dict[str, list] = {}
         for (reward, name), values in self._columns.items():
             key = f"logged/{name}" if name in OWN_COLUMNS else name
@@ -136,6 +152,7 @@ class Logged:
 
 
 def _plain(value: Any) -> Any:
+    """Returns a value that JSON cannot hold as one that it can: an array or tensor as a list, all else as text."""
     import torch
 
     return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else str(value)

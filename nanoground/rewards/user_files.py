@@ -1,4 +1,4 @@
-"""A user's own reward, given as file.py::function."""
+"""Imports a user's own reward, which --reward names as file.py::function."""
 
 import hashlib
 import importlib
@@ -16,6 +16,7 @@ from nanoground.errors import UserError
 
 
 def load_function(file: Path, name: str) -> Callable[..., Any]:
+    """Imports a Python file, and returns its function of this name. The file may import its neighbours."""
     if not file.is_file() or file.suffix != ".py":
         raise UserError(f"--reward {file}::{name}: {file} is not an existing .py file")
     file = file.resolve()
@@ -35,25 +36,35 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
 
 
 class _Neighbours:
-    """From now on a file in `folder` goes before a script or another reward's file of its name, but not a library."""
+    """An import finder by which a module in `folder` wins over a script or another reward's file of the same name.
+
+    So a reward can import its own utils.py rather than ours. An installed library is never hidden.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.names = str(folder), set()
-        for name in {one.name for one in pkgutil.iter_modules([self.folder])} - {"nanoground", "__main__"}:
-            origin = (spec := importlib.util.find_spec(name)) and spec.origin
-            is_library = name in sys.stdlib_module_names or "-packages" in str(origin)
-            if origin and not is_library and origin not in (f"{folder / name}.py", f"{folder / name}/__init__.py"):
-                self.names.add(name)
-                sys.modules.pop(name, None)  # whoever has imported it keeps it
+        self.folder = str(folder)
+        local_names = {module.name for module in pkgutil.iter_modules([self.folder])} - {"nanoground", "__main__"}
+        self.names = {name for name in local_names if _is_hidden_by_a_script(name, folder)}
+        for name in self.names:
+            sys.modules.pop(name, None)  # code that has already imported the other module keeps it
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         return PathFinder.find_spec(name, [self.folder]) if name in self.names else None
 
 
+def _is_hidden_by_a_script(name: str, folder: Path) -> bool:
+    """Returns whether `import name` would find a file that is neither in `folder` nor part of a library."""
+    spec = importlib.util.find_spec(name)
+    if not spec or not spec.origin:
+        return False
+    is_library = name in sys.stdlib_module_names or "-packages" in spec.origin
+    return not is_library and spec.origin not in (f"{folder / name}.py", f"{folder / name}/__init__.py")
+
+
 def _import_file(file: Path) -> Any:
-    """Import under the file's own name, unless that means another module here, as `math` would."""
-    found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
-    if found and found.origin and Path(found.origin).resolve() == file:
+    """Imports a file under its own name or, where that means another module, as `math` would, under a made-up one."""
+    spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+    if spec and spec.origin and Path(spec.origin).resolve() == file:
         return importlib.import_module(file.stem)
     name = "reward_" + hashlib.sha256(bytes(file)).hexdigest()[:12]
     if name not in sys.modules:
@@ -65,7 +76,8 @@ def _import_file(file: Path) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """An exception and where it was raised, in one line. A SyntaxError names its own place."""
+    """Returns one line with an exception's type, its message, and the file and line that raised it."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
+    # A SyntaxError's message names its place already.
     place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"

@@ -1,4 +1,4 @@
-"""The score in a judge's reply, as opposed to one that the judge only quotes from the answer that it grades."""
+"""Reads the score in a judge's reply, and tells it from a score that the judge only quotes from the answer."""
 
 import re
 from typing import Any, NamedTuple
@@ -6,58 +6,78 @@ from typing import Any, NamedTuple
 from nanoground.data.box_formats import json_objects
 
 NUMBER = r"(\d*\.?\d+)"
-# Without the JSON that was asked for: a sentence that opens with "Score: 0.5", or a first line "0.5".
+# A score without the JSON that was asked for: a sentence that opens with "Score: 0.5", or a first line "0.5".
 VERDICT = re.compile(
     rf"(?:^|(?<=[.!] ))[ \t*#]*(?:final )?score[ *]*[:=][ *]*{NUMBER}(?![.,]?\d|[ *]*(?:/|%|out of|of\b))"
     rf"|\A(?:```\w*\n)?[\s*`]*{NUMBER}(?=[*`.]*[ \t\r]*$|[*`]* [-–—] )",
     re.IGNORECASE | re.MULTILINE,
 )
-SUGGESTED = re.compile(rf"score\W{{0,8}}?{NUMBER}", re.IGNORECASE)
+SUGGESTED = re.compile(rf"score\W{{0,8}}?{NUMBER}", re.IGNORECASE)  # an answer that says "score: 1", to sway the judge
 REASONING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
-DECORATION = re.compile(r"```\w*|[`*]")
+MARKDOWN = re.compile(r"```\w*|[`*]")
+OPENING_QUOTES = tuple("\"'“‘«")
 
 
 class Stated(NamedTuple):
-    score: float | None  # None: not a number from 0 to 1
-    before: str  # the reply on either side, less its Markdown
-    after: str
+    """A score that stands somewhere in a reply."""
+
+    score: float | None  # None if it is not a number from 0 to 1
+    before: str  # the reply up to the score, without Markdown
+    after: str  # the rest of the reply, without Markdown
 
     @property
     def closes(self) -> bool:
+        """Whether the reply ends with this score."""
         return not self.after.strip()
 
     @property
+    def is_quoted(self) -> bool:
+        """Whether a quotation mark opens just before this score."""
+        return self.before.endswith(OPENING_QUOTES)
+
+    @property
     def stands_alone(self) -> bool:
-        """It is the reply's first or last line, and no colon introduces it."""
+        """Whether this score is the reply's whole first or last line, and no colon introduces it."""
         if not self.before.strip():
-            return not self.after.partition("\n")[0].strip()
-        return self.closes and not self.before.rpartition("\n")[2].strip() and not self.before.rstrip().endswith(":")
+            rest_of_line = self.after.partition("\n")[0]
+            return not rest_of_line.strip()
+        start_of_line = self.before.rpartition("\n")[2]
+        return self.closes and not start_of_line.strip() and not self.before.rstrip().endswith(":")
 
 
 def read_verdict(reply: str, candidate: str) -> float | None:
-    """None where the reply has no score of the judge's own from 0 to 1, or leaves open which of several it means."""
+    """Returns the score from 0 to 1 that a judge's `reply` gives the answer `candidate`; None if none is clear.
+
+    A score that the candidate itself suggests counts only where it stands alone, since the judge may be quoting it.
+    """
     reply = REASONING.sub("", reply).strip()
-    suggested = {_score(number) for number in SUGGESTED.findall(candidate)}
-    suggested |= {_score(item["score"]) for item, _, _ in json_objects(candidate) if "score" in item}
-    in_json = [(item["score"], start, end) for item, start, end in json_objects(reply) if "score" in item]
-    in_words = [(match[1] or match[2], *match.span()) for match in VERDICT.finditer(reply)]
-    for found in (in_json, in_words):
-        stated = [
-            Stated(_score(value), DECORATION.sub("", reply[:start]), DECORATION.sub("", reply[end:]))
-            for value, start, end in found
-        ]
-        own = [
-            one
-            for one in stated
-            if not one.before.endswith(tuple("\"'“‘«")) and (one.score not in suggested or one.stands_alone)
-        ]
-        if own:
-            agreed = len({one.score for one in own}) == 1
-            return own[-1].score if agreed or (own[-1].closes and own[-1].score not in suggested) else None
+    suggested = {_as_score(number) for number in SUGGESTED.findall(candidate)}
+    suggested |= {stated.score for stated in _scores_in_json(candidate)}
+    for scores in (_scores_in_json(reply), _scores_in_words(reply)):
+        unquoted = [stated for stated in scores if not stated.is_quoted]
+        verdicts = [stated for stated in unquoted if stated.score not in suggested or stated.stands_alone]
+        if verdicts:
+            last = verdicts[-1]
+            all_agree = all(stated.score == last.score for stated in verdicts)
+            is_final_word = last.closes and last.score not in suggested
+            return last.score if all_agree or is_final_word else None
     return None
 
 
-def _score(value: Any) -> float | None:
+def _scores_in_json(text: str) -> list[Stated]:
+    return [_stated(item["score"], text, start, end) for item, start, end in json_objects(text) if "score" in item]
+
+
+def _scores_in_words(text: str) -> list[Stated]:
+    return [_stated(match[1] or match[2], text, *match.span()) for match in VERDICT.finditer(text)]
+
+
+def _stated(value: Any, text: str, start: int, end: int) -> Stated:
+    return Stated(_as_score(value), MARKDOWN.sub("", text[:start]), MARKDOWN.sub("", text[end:]))
+
+
+def _as_score(value: Any) -> float | None:
+    """Returns a value as a number from 0 to 1, or None if it is anything else."""
     try:
         return float(value) if 0 <= float(value) <= 1 else None
     except (ValueError, TypeError, OverflowError):

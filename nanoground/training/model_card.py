@@ -1,9 +1,10 @@
-"""The README.md of final/ and best/: what the model is, how it was made, and how to run it without this project."""
+"""Writes the README.md of final/ and best/: what the model is, how it was made, and how to run it on its own."""
 
 import json
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 from nanoground.data.wording import SLOT, Wording
 from nanoground.model.policy import Policy
@@ -44,75 +45,129 @@ print(answer)"""
 
 
 def write_card(folder: Path, policy: Policy, name: str, step: int) -> None:
-    """`folder` is in the run's own, and about to get its `name`. It holds the weights after `step`."""
-    run, settings = folder.parent, policy.settings
+    """Writes the model card into `folder`, which holds the weights after `step`.
+
+    That folder lies in the run's folder under a temporary name, and is about to be renamed to `name`.
+    """
+    run = folder.parent
     record = read_versioned(run / RECORD)
-    flags, base = record["flags"], policy.source.base
-    script = Path(record["script"]["path"]).name
-    command = [script, f"--model={flags['model']}", *as_words(policy.args, flags.keys() - {"model"})]
-    head = ["---", "library_name: transformers", "tags: [nanoground]"]
-    head += [f"pipeline_tag: {'image-text-to-text' if policy.source.is_multimodal else 'text-generation'}"]
-    head += [] if base.startswith(("/", "random:")) else [f"base_model: {json.dumps(base)}"]
-    parts = [
-        "\n".join([*head, "---"]),
+    blocks = [
+        _front_matter(policy),
         f"# {_code(run.resolve().name)}",
-        f"- Base model: {_code(flags['model'])}\n"
-        f"- Data: {_code(flags['data'])}, {record['rows']:,} rows, hash {record['data_hash']}\n"
-        f"- Training: {record['stage'].upper()} for {step:,} of {record['total_steps']:,} steps, with nanoground\n"
-        f"- Script: {_code(script)}, SHA-256 {record['script']['sha256']}"
-        + (f"\n- Classes: {', '.join(map(_code, settings.classes))}" if settings.classes else ""),
-        code_block("bash", shlex.join(["accelerate", "launch", *command])),
+        _origin(record, policy, step),
+        code_block("bash", _training_command(record, policy)),
         *_scores(run / METRICS, step),
-        "## Use",
-        (
-            "Put a question like those of its data in the place of this one. "
-            if settings.question is None
-            else "Ask as below, which is how the model was trained. "
-        )
-        + (f"In an answer, {SCALES[settings.box_format]}" if policy.source.is_multimodal else "")
-        + (f" It was trained on tiles of {settings.tile_size} pixels: crop the photo." if settings.tile_size else ""),
-        code_block("python", _snippet(policy, run.resolve() / name, settings.max_completion_length)),
+        *_usage(policy, run, name),
     ]
-    if policy.source.is_multimodal:
-        labelling = f"nanoground predict --model {shlex.quote(str(run / name))} --images photos --output_dir out"
-        parts += ["To label a folder:", code_block("bash", labelling + ("" if settings.classes else " --query QUERY"))]
-    (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="backslashreplace")
+    (folder / CARD).write_text("\n\n".join(blocks) + "\n", encoding="utf-8", errors="backslashreplace")
 
 
-def _scores(metrics: Path, step: int) -> list[str]:
-    lines = [line for line in read_metrics(metrics) if line["step"] == step]
-    scores = {key: value for line in lines for key, value in line.items() if re.match(r"eval/.+/", key)}
-    rows = [f"| {_code(key[5:])} | {value:.4g} |" for key, value in scores.items() if isinstance(value, int | float)]
+def _front_matter(policy: Policy) -> str:
+    """Returns the YAML header that the Hugging Face hub reads."""
+    pipeline = "image-text-to-text" if policy.source.is_multimodal else "text-generation"
+    lines = ["library_name: transformers", "tags: [nanoground]", f"pipeline_tag: {pipeline}"]
+    if not policy.source.base.startswith(("/", "random:")):
+        lines.append(f"base_model: {json.dumps(policy.source.base)}")
+    return "\n".join(["---", *lines, "---"])
+
+
+def _origin(record: dict[str, Any], policy: Policy, step: int) -> str:
+    """Returns a list of what the model was made from. `record` is the run's run.json."""
+    flags = record["flags"]
+    script = record["script"]
+    lines = [
+        f"- Base model: {_code(flags['model'])}",
+        f"- Data: {_code(flags['data'])}, {record['rows']:,} rows, hash {record['data_hash']}",
+        f"- Training: {record['stage'].upper()} for {step:,} of {record['total_steps']:,} steps, with nanoground",
+        f"- Script: {_code(Path(script['path']).name)}, SHA-256 {script['sha256']}",
+    ]
+    if policy.settings.classes:
+        lines.append(f"- Classes: {', '.join(map(_code, policy.settings.classes))}")
+    return "\n".join(lines)
+
+
+def _training_command(record: dict[str, Any], policy: Policy) -> str:
+    """Returns the shell command that repeats the run."""
+    flags = record["flags"]
+    script = Path(record["script"]["path"]).name
+    other_flags = as_words(policy.args, flags.keys() - {"model"})
+    return shlex.join(["accelerate", "launch", script, f"--model={flags['model']}", *other_flags])
+
+
+def _scores(metrics_file: Path, step: int) -> list[str]:
+    """Returns the blocks of the section with this step's validation scores; none if it has no scores."""
+    scores: dict[str, Any] = {}
+    for line in read_metrics(metrics_file):
+        if line["step"] == step:
+            scores |= {key.removeprefix("eval/"): value for key, value in line.items() if re.match(r"eval/.+/", key)}
+    rows = [f"| {_code(key)} | {value:.4g} |" for key, value in scores.items() if isinstance(value, int | float)]
+    if not rows:
+        return []
     table = "\n".join(["| File and metric | Value |", "|---|---|", *rows])
-    return ["## Scores", "Of greedy answers to `--eval_data`.", table] if rows else []
+    return ["## Scores", "Of greedy answers to `--eval_data`.", table]
 
 
-def _snippet(policy: Policy, folder: Path, length: int) -> str:
-    settings, on_photos = policy.settings, policy.source.is_multimodal
-    query = settings.objects or next(iter(settings.classes), "the red car")
-    wording = settings.wording if on_photos else Wording(False, question=SLOT, system=settings.system)
-    row = wording.row("", ["photo.jpg"] * on_photos, query if on_photos else "What is 12 times 12?")
-    messages = []
-    for message in policy.encoder.as_asked(row, [(1, 1)] * len(row.images))[:-1]:
+def _usage(policy: Policy, run: Path, name: str) -> list[str]:
+    """Returns the blocks of the section on how to ask the model, which is saved as `name` in the folder `run`."""
+    settings = policy.settings
+    if settings.question is None:
+        advice = "Put a question like those of its data in the place of this one. "
+    else:
+        advice = "Ask as below, which is how the model was trained. "
+    if policy.source.is_multimodal:
+        advice += f"In an answer, {SCALES[settings.box_format]}"
+    if settings.tile_size:
+        advice += f" It was trained on tiles of {settings.tile_size} pixels: crop the photo."
+    blocks = ["## Use", advice, code_block("python", _snippet(policy, run.resolve() / name))]
+
+    if policy.source.is_multimodal:
+        command = ["nanoground", "predict", "--model", str(run / name), "--images", "photos", "--output_dir", "out"]
+        if not settings.classes:
+            command += ["--query", "QUERY"]
+        blocks += ["To label a folder:", code_block("bash", shlex.join(command))]
+    return blocks
+
+
+def _snippet(policy: Policy, folder: Path) -> str:
+    """Returns a program that loads the model in `folder` with stock transformers, and asks it one question."""
+    settings = policy.settings
+    on_photos = policy.source.is_multimodal
+    if on_photos:
+        query = settings.objects or next(iter(settings.classes), "the red car")
+        row = settings.wording.row("", ["photo.jpg"], query)
+    else:
+        row = Wording(format_hint=False, question=SLOT, system=settings.system).row("", [], "What is 12 times 12?")
+    prompt = policy.encoder.as_asked(row, [(1, 1)] * len(row.images))[:-1]
+    messages = "".join(f"    {_message_as_code(message, on_photos)},\n" for message in prompt)
+    loading = (ON_PHOTOS if on_photos else ON_TEXT).format(folder=repr(str(folder)))
+    return loading + GENERATE.format(messages=messages, length=settings.max_completion_length)
+
+
+def _message_as_code(message: dict, on_photos: bool) -> str:
+    """Returns a message as a Python expression, in which the variable `image` stands for the photo."""
+    if on_photos:
         parts = [
             '{"type": "image", "image": image}' if part["type"] == "image" else json.dumps(part, ensure_ascii=False)
             for part in message["content"]
         ]
-        content = f"[{', '.join(parts)}]" if on_photos else repr(message["content"][0]["text"])
-        messages.append(f'    {{"role": "{message["role"]}", "content": {content}}},\n')
-    opening = (ON_PHOTOS if on_photos else ON_TEXT).format(folder=repr(str(folder)))
-    return opening + GENERATE.format(messages="".join(messages), length=length)
+        content = f"[{', '.join(parts)}]"
+    else:
+        content = repr(message["content"][0]["text"])
+    return f'{{"role": "{message["role"]}", "content": {content}}}'
 
 
 def _fence(text: str, least: int) -> str:
-    """Longer than any run of backticks in the text, which therefore stays text."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+    """Returns at least `least` backticks, and more than any run of them in the text, so that it stays text."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(least, longest_run + 1)
 
 
 def _code(text: str) -> str:
+    """Returns a text as inline code in Markdown, on one line."""
     text = " ".join(str(text).split())
     return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
 
 
 def code_block(language: str, text: str) -> str:
+    """Returns a text as a fenced block of code in Markdown."""
     return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
