@@ -152,6 +152,12 @@ class Settings:
             return row  # its task says whether it is in own words, and it is never tiled
         return replace(row, task=like.task if like else DETECTION_TASKS[0])  # --tile_size applies to detection tasks
 
+    def example_row(self, image: str) -> Row:
+        """Returns a row that asks a real question of the training rows about `image`, to show how to ask the model."""
+        # A checkpoint of an earlier release has no example, and an untuned model has no classes either.
+        query = self.objects or self.example_query or next(iter(self.classes), "the red car")
+        return self.question_row("example", [image], query)
+
     def query_in(self, row: Row) -> str | None:
         """Returns the query that asks this model what a data row asks. None means: ask the row as it is written."""
         query = query_of(row)

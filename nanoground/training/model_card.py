@@ -3,10 +3,11 @@
 import json
 import re
 import shlex
+from copy import copy
 from pathlib import Path
 from typing import Any
 
-from nanoground.data.wording import SLOT, Wording
+from nanoground.data.wording import SLOT
 from nanoground.model.policy import Policy
 from nanoground.model.settings import read_versioned
 from nanoground.parser import as_words
@@ -82,7 +83,8 @@ def _origin(record: dict[str, Any], policy: Policy, step: int) -> str:
         f"- Script: {_code(Path(script['path']).name)}, SHA-256 {script['sha256']}",
     ]
     if policy.settings.classes:
-        lines.append(f"- Classes: {', '.join(map(_code, policy.settings.classes))}")
+        kind = "Questions" if policy.settings.own_words else "Classes"
+        lines.append(f"- {kind}: {', '.join(map(_code, policy.settings.classes))}")
     return "\n".join(lines)
 
 
@@ -90,7 +92,9 @@ def _training_command(record: dict[str, Any], policy: Policy) -> str:
     """Returns the shell command that repeats the run."""
     flags = record["flags"]
     script = Path(record["script"]["path"]).name
-    other_flags = as_words(policy.args, flags.keys() - {"model"})
+    args = copy(policy.args)
+    vars(args).update(flags)  # run.json also has the values that followed from the data, such as the batch size
+    other_flags = as_words(args, flags.keys() - {"model"})
     return shlex.join(["accelerate", "launch", script, f"--model={flags['model']}", *other_flags])
 
 
@@ -110,8 +114,9 @@ def _scores(metrics_file: Path, step: int) -> list[str]:
 def _usage(policy: Policy, run: Path, name: str) -> list[str]:
     """Returns the blocks of the section on how to ask the model, which is saved as `name` in the folder `run`."""
     settings = policy.settings
-    if settings.question is None:
-        advice = "Put a question like those of its data in the place of this one. "
+    takes_whole_questions = settings.question in (None, SLOT)
+    if takes_whole_questions:
+        advice = "The question below is one of the training rows'. Put your own in its place, in like words. "
     else:
         advice = "Ask as below, which is how the model was trained. "
     if policy.source.is_multimodal:
@@ -122,8 +127,8 @@ def _usage(policy: Policy, run: Path, name: str) -> list[str]:
 
     if policy.source.is_multimodal:
         command = ["nanoground", "predict", "--model", str(run / name), "--images", "photos", "--output_dir", "out"]
-        if not settings.classes:
-            command += ["--query", "QUERY"]
+        if takes_whole_questions or not settings.classes:
+            command.append(f"--query={settings.example_query or 'QUERY'}")
         blocks += ["To label a folder:", code_block("bash", shlex.join(command))]
     return blocks
 
@@ -133,10 +138,9 @@ def _snippet(policy: Policy, folder: Path) -> str:
     settings = policy.settings
     on_photos = policy.source.is_multimodal
     if on_photos:
-        query = settings.objects or next(iter(settings.classes), "the red car")
-        row = settings.wording.row("", ["photo.jpg"], query)
+        row = settings.example_row("photo.jpg")
     else:
-        row = Wording(format_hint=False, question=SLOT, system=settings.system).row("", [], "What is 12 times 12?")
+        row = settings.question_row("example", [], settings.example_query)
     prompt = policy.encoder.as_asked(row, [(1, 1)] * len(row.images))[:-1]
     messages = "".join(f"    {_message_as_code(message, on_photos)},\n" for message in prompt)
     loading = (ON_PHOTOS if on_photos else ON_TEXT).format(folder=repr(str(folder)))
