@@ -7,12 +7,18 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # uv installs no bytecode. Where none may be written either, every process compiles torch anew, for half a minute.
 unset PYTHONDONTWRITEBYTECODE
+venv_python=$ROOT/.venv/bin/python
+
+# Succeeds if .venv was made to its end. `python -m venv` links the interpreter first, and may fail after that.
+has_venv() {
+  [ -f "$ROOT/.venv/bin/activate" ] && "$venv_python" -c 'import pip' 2> /dev/null
+}
 
 # Prints the interpreter to try before .venv: the one that $PYTHON names or, if there is no .venv, the PATH's.
 users_python() {
   if [ -n "${PYTHON:-}" ]; then
     echo "$PYTHON"
-  elif [ ! -x "$ROOT/.venv/bin/python" ]; then
+  elif ! has_venv; then
     command -v python || command -v python3 || true
   fi
 }
@@ -23,14 +29,26 @@ is_ready() {
   [ -n "$1" ] && "$1" "$ROOT/scripts/ready.py" ${NEEDS:-} 2> /dev/null
 }
 
-# Makes .venv, with no packages in it but pip.
+# Makes .venv, or completes one that is half made. No package that is in it is removed.
 make_venv() {
-  local base_python
+  if "$venv_python" -c 'import ensurepip' 2> /dev/null; then
+    "$venv_python" -m venv "$ROOT/.venv"
+    return
+  fi
+  local base_python version
   base_python=${PYTHON:-$(command -v python3.11 || command -v python3)}
   if ! "$base_python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     echo "error: Python 3.11 is needed; set PYTHON to its path" >&2
     exit 1
   fi
+  if ! "$base_python" -c 'import ensurepip' 2> /dev/null; then
+    version=$("$base_python" -c 'import sysconfig; print(sysconfig.get_python_version())')
+    echo "error: $base_python cannot make .venv, since it lacks ensurepip." >&2
+    echo "On Debian or Ubuntu: sudo apt install python$version-venv. Then run this command again." >&2
+    exit 1
+  fi
+  # `venv` would keep the links to another interpreter, and `install` would trust the stamps of that one's packages.
+  rm -f "$ROOT"/.venv/bin/python{,3,3.*} "$ROOT"/.venv/*.txt
   "$base_python" -m venv "$ROOT/.venv"
 }
 
@@ -59,10 +77,10 @@ if [ -z "${OWN_VENV:-}" ] && is_ready "$candidate"; then
   return
 fi
 
-if [ ! -x "$ROOT/.venv/bin/python" ]; then
+if ! has_venv; then
   make_venv
 fi
 export VIRTUAL_ENV=$ROOT/.venv
 export PATH=$VIRTUAL_ENV/bin:$PATH
-export PYTHON=$VIRTUAL_ENV/bin/python
+export PYTHON=$venv_python
 install requirements "$(grep -v '^vllm' "$ROOT/requirements.txt")"

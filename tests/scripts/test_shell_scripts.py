@@ -159,6 +159,43 @@ def test_a_ready_environment_is_used_and_nothing_is_installed(tmp_path):
     assert done.stdout.strip() == sys.executable and not (tmp_path / ".venv").exists()
 
 
+@pytest.fixture
+def set_up_venv(tmp_path):
+    """Sources venv.sh in a checkout that requires no package, with a Python that may lack ensurepip."""
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    (tmp_path / "requirements.txt").touch()
+    (tmp_path / "debian").mkdir()
+    (tmp_path / "debian/ensurepip.py").write_text("raise ImportError")
+
+    def run(has_ensurepip):
+        variables = {"PYTHON": sys.executable, "OWN_VENV": "1", "PYTHONPATH": "" if has_ensurepip else "debian"}
+        command = ["bash", "-euc", 'source scripts/venv.sh; "$PYTHON" -m pip --version']
+        return subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize("left_behind", ["no pip", "a link to an interpreter that is gone"])
+def test_a_python_that_cannot_make_a_venv_says_what_to_install_and_a_half_made_one_is_repaired(
+    set_up_venv, tmp_path, left_behind
+):
+    venv = tmp_path / ".venv"
+    advice = f"apt install python3.{sys.version_info.minor}-venv"
+    refused = set_up_venv(has_ensurepip=False)
+    assert refused.returncode == 1 and advice in refused.stderr and not venv.exists()
+
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (venv / "bin/activate").unlink()
+    (venv / "mine").touch()
+    if left_behind != "no pip":
+        (venv / "bin/python").unlink()
+        (venv / "bin/python").symlink_to(tmp_path / "gone")
+    assert advice in set_up_venv(has_ensurepip=False).stderr
+    repaired = set_up_venv(has_ensurepip=True)
+    assert repaired.returncode == 0 and str(venv) in repaired.stdout, repaired.stderr
+    assert (venv / "bin/activate").exists() and (venv / "mine").exists()
+
+
 @pytest.mark.parametrize("torch, accepted", [("2.11.0+cu128", True), ("2.14.0a0+git1234", True), ("2.10.0", False)])
 def test_which_torch_is_ready(monkeypatch, torch, accepted):
     real = ready.metadata.version
