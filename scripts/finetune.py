@@ -1,137 +1,254 @@
-"""One round, from a labelled export to labelled new photos, on one GPU. docs/your-photos.md walks through two.
+"""Trains a model on a labelled export, scores it, and labels new photos with it, on one GPU.
 
     scripts/finetune.sh runs/round-1 new-photos --source yolo --input cones
+    nanoground finetune runs/round-1 new-photos --source yolo --input cones
 
 The same command continues what was stopped, and redoes each stage whose flags, labels, photos or model have changed.
-MODEL names the starting model, such as the last round's best/. SKIP_GRPO=1 ends with SFT. LORA_RANK=0 trains all
-weights. SFT_FLAGS and GRPO_FLAGS add flags to one trainer, TRAIN_FLAGS to both, and FLAGS to all that run the model.
+These environment variables steer it; docs/your-photos.md walks through two rounds.
+
+    MODEL            the starting model, such as the last round's best/ (default: LiquidAI/LFM2.5-VL-450M)
+    SKIP_GRPO=1      ends the training with SFT
+    LORA_RANK=0      trains all weights (default: 16)
+    SFT_FLAGS, GRPO_FLAGS, PREDICT_FLAGS
+                     add flags to that one script
+    TRAIN_FLAGS      adds flags to both trainers
+    FLAGS            adds flags to every script that runs the model
 """
 
-import hashlib
 import os
-import re
-import shlex
 import shutil
-import signal
-import subprocess
-import sys
-import tempfile
+from argparse import REMAINDER, ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+import evaluate
+import grpo
+import predict
+import prepare_data
+import sft
 from nanoground.data.rows import read_rows
+from nanoground.data.wording import labels_of
 from nanoground.errors import UserError, run_main
-from nanoground.reading import read_json, sha256
-from nanoground.sources.photo_index import files_under
-from nanoground.writing import locked, write_json
+from nanoground.model.loading import ModelSource
+from nanoground.model.settings import Settings
+from nanoground.parser import Args
+from nanoground.reading import read_json
+from nanoground.training import pipeline
+from nanoground.training.pipeline import Stage, flags_from
+from nanoground.writing import locked
 
-RECORD = "stages.json"  # the digest of what each stage was started with
-LAST_FILE = {"sft.py": "final", "grpo.py": "final", "evaluate.py": "scores.json", "predict.py": "summary.json"}
+DEFAULT_MODEL = "LiquidAI/LFM2.5-VL-450M"
+SPLIT_FLAGS = ["--shares", "90", "0", "10", "--val_share", "0.1", "--val_as_test"]
+# The trainers only crop, because in a mirror a letter or an arrow may be of another class.
+AUGMENTATION_FLAGS = ["--image_transforms", "crop", "--image_transforms_strength", "0.3"]
+GRPO_SAMPLING_FLAGS = ["--prompts_per_step", "8", "--num_generations", "8"]
+LORA_LEARNING_RATES = {"sft": "2e-4", "grpo": "1e-5"}
 
-
-def extra(*variables: str) -> list[str]:
-    return [word for variable in variables for word in shlex.split(os.environ.get(variable, ""))]
-
-
-def run(script: str, *words: str | Path) -> None:
-    previous = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the script too, which needs time to save
-    status = subprocess.run([sys.executable, Path(__file__).parents[1] / script, *words]).returncode
-    signal.signal(signal.SIGINT, previous)
-    if status:
-        sys.exit(status)
+Scores = dict[str, Any]  # one data file's entry in scores.json
 
 
-def digest(*words: str | Path) -> str:
-    """Of a command. A Path counts by its contents, rows with their photos and labels; and so does a reward's file."""
-    parts = [word for word in words if isinstance(word, str)]
-    rewards = [Path(found[1]) for word in parts if (found := re.match(r"(?:--reward=)?(?:trl:)?(.*\.py)::", word))]
-    for path in [word for word in words if isinstance(word, Path)] + rewards:
-        files = [file for file in files_under(path, [""]) if file.name != "README.md"] if path.is_dir() else [path]
-        if path.suffix == ".parquet":
-            files += path.parent.glob(f"{path.stem}.labels.json")
-            files += sorted({Path(image) for row in read_rows(path, check_images=False) for image in row.images})
-        parts += [f"{os.path.relpath(file, path)} {sha256(file)}" for file in files if file.is_file()]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+def build_parser() -> ArgumentParser:
+    usage = "%(prog)s OUT_DIR NEW_PHOTOS --source KIND --input EXPORT [further flags of prepare_data.py]"
+    parser = ArgumentParser(usage=usage, description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path, metavar="OUT_DIR", help="a new folder, or that of the round to continue")
+    parser.add_argument("photos", type=Path, metavar="NEW_PHOTOS", help="a photo or a folder of photos to label")
+    parser.add_argument("data_flags", nargs=REMAINDER, metavar="FLAGS", help="these go to prepare_data.py")
+    return parser
 
 
-def claim(out: Path) -> None:
-    if not (out / RECORD).exists():
-        if any(out.glob("[!.]*")):
-            raise UserError(f"{out} is not empty, and has no {RECORD} of this script. Choose a new folder")
-        write_json(out / RECORD, {})
+# ---- The stages
 
 
-def is_done(folder: Path, script: str) -> bool:
-    return (last := folder / LAST_FILE[script]).exists() and (script != "predict.py" or read_json(last)["complete"])
+def training(
+    script: ModuleType, out: Path, model: str | Path, rows: Path, prompt_flags: list[str] | None = None
+) -> Stage:
+    """Returns the stage in which sft.py or grpo.py trains `model` on `rows`. The user's flags come last, and win."""
+    name = script.__name__
+    words: list[str | Path] = ["--model", model, "--data", rows, "--eval_data", out / "data/val.parquet", "--resume"]
+    words += AUGMENTATION_FLAGS
+    if script is grpo:
+        words += GRPO_SAMPLING_FLAGS
+    words += prompt_flags or []
+    lora_rank = os.environ.get("LORA_RANK") or "16"
+    if lora_rank != "0":
+        words += ["--lora_rank", lora_rank, "--lora_vision", "--learning_rate", LORA_LEARNING_RATES[name]]
+    words += flags_from("FLAGS", "TRAIN_FLAGS", f"{name.upper()}_FLAGS")
+    return Stage(script, out / name, words)
 
 
-def stage(folder: Path, script: str, *words: str | Path) -> None:
-    """Run a script, unless it has finished on the same inputs. What is in its way is moved, never deleted."""
-    print(f"\n== {script}", flush=True)
-    record, inputs = read_json(folder.parent / RECORD), digest(*words)
-    if (same := record.get(folder.name) == inputs) and is_done(folder, script):
-        return print(f"done before: {folder}")
-    if folder.exists() and not (same and "--resume" in words):
-        aside = folder.rename(Path(tempfile.mkdtemp(prefix="earlier-", dir=folder.parent)) / folder.name)
-        print(f"{folder} {'was stopped' if same else 'had other inputs'}, and is now {aside}", flush=True)
-    write_json(folder.parent / RECORD, record | {folder.name: inputs})
-    run(script, *words, "--output_dir", folder)
-    if not is_done(folder, script):  # a trainer that SIGTERM stops exits with 0
-        raise UserError(f"{script} was stopped; the same command continues")
+def prompt_flags_for(args: Args) -> list[str]:
+    """Returns the flags that give an untuned model its native prompt, if it has one, and boxes with 3 decimals.
+
+    `args` are SFT's flags without them, and whatever those choose is left alone. So is a model that this project has
+    trained: it keeps the prompt and the box format that it has learnt.
+    """
+    native = ModelSource(args.model, args.seed).family.native_prompt()
+    if Settings.of(args, native=native).tuned:
+        return []
+    flags = []
+    box_format = "bbox" if args.box_decimals else args.box_format  # only that format has decimals
+    if native and args.native_prompt is not False and box_format in (None, native.box_format):
+        flags.append("--native_prompt")
+        box_format = native.box_format
+    if box_format in (None, "bbox") and not args.box_decimals:
+        flags += ["--box_decimals", "3"]
+    return flags
 
 
-def convert(data: Path, flags: list[str]) -> dict:
-    """Every time, since only the converter knows which files an export holds. Returns the splits' summary."""
+def scoring(folder: Path, model: Path, rows: Path, baseline: Path | None = None) -> Stage:
+    """Returns the stage in which evaluate.py scores `model` on `rows`, and compares it with a `baseline` folder."""
+    words: list[str | Path] = ["--model", model, "--data", rows]
+    if baseline:
+        words += ["--baseline", baseline]
+    return Stage(evaluate, folder, [*words, *flags_from("FLAGS")])
+
+
+def labelling(out: Path, model: Path, photos: Path, min_score: float) -> Stage:
+    """Returns the stage in which predict.py labels the new photos."""
+    words: list[str | Path] = ["--model", model, "--images", photos, "--min_score", str(min_score), "--yolo"]
+    return Stage(predict, out / "labelled", [*words, *flags_from("FLAGS", "PREDICT_FLAGS")])
+
+
+def convert(data: Path, data_flags: list[str]) -> dict[str, Any]:
+    """Converts the export into the folder `data`, and returns the "splits" of its summary.json.
+
+    This is done every time, since only the converter knows which files an export holds.
+    """
     print("\n== prepare_data.py", flush=True)
-    shutil.rmtree(new := data.with_name("data.partial"), ignore_errors=True)
-    run("prepare_data.py", "--shares", "90", "0", "10", "--val_share", "0.1", "--val_as_test", *flags, "--output", new)
+    partial = data.with_name("data.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    pipeline.run_script(prepare_data, [*data_flags, "--output", partial])
     shutil.rmtree(data, ignore_errors=True)
-    return read_json(new.rename(data) / "summary.json")["splits"]
+    partial.rename(data)
+
+    splits = read_json(data / "summary.json")["splits"]
+    if not splits.get("val", {}).get("rows"):
+        raise UserError("no photo could be held out to choose the model by. Add other scenes, or a val split")
+    if not any(labels_of(row) for row in read_rows(data / "val.parquet", check_images=False)):
+        raise UserError(f"{data / 'val.parquet'} holds no box to choose the model by. Label more photos with boxes")
+    return splits
 
 
-def train(out: Path, name: str, model: str | Path, rows: Path) -> Path:
-    """Train, and score the best step on the validation photos. Returns that model."""
-    given, val = extra("FLAGS", "TRAIN_FLAGS", f"{name.upper()}_FLAGS"), out / "data/val.parquet"
-    # Only crops: in a mirror, a letter or an arrow may be of another class.
-    flags = ["--resume", "--image_transforms", "crop", "--image_transforms_strength", "0.3"]
-    flags += ["--prompts_per_step", "8", "--num_generations", "8"] if name == "grpo" else []
-    if not Path(model, "nanoground.json").exists():  # or else it keeps the prompt and the boxes that it has learnt
-        flags += [] if os.environ.get("MODEL") else ["--native_prompt"]
-        flags += [] if any(word.startswith("--box_") for word in given) else ["--box_decimals", "3"]
-    if (rank := os.environ.get("LORA_RANK") or "16") != "0":
-        flags += ["--lora_rank", rank, "--lora_vision", "--learning_rate", "2e-4" if name == "sft" else "1e-5"]
-    stage(out / name, f"{name}.py", "--model", model, "--data", rows, "--eval_data", val, *flags, *given)
-    baseline: list[str | Path] = ["--baseline", out / "val-sft"] if name == "grpo" else []
-    stage(out / f"val-{name}", "evaluate.py", "--model", out / name / "best", "--data", val, *baseline, *extra("FLAGS"))
-    return out / name / "best"
-
-
-def main(out: Path, photos: Path, flags: list[str]) -> None:
-    start, data = os.environ.get("MODEL") or "LiquidAI/LFM2.5-VL-450M", out / "data"
+def check_folders(out: Path, photos: Path, model: str, data_flags: list[str]) -> None:
+    """Refuses a round that could move its own inputs aside, or label its own pictures."""
     if not photos.exists():
         raise UserError(f"{photos}: no such photo or folder")
-    for given in (photos, Path(start), *(Path(flag.rpartition("=")[2]) for flag in flags)):
-        if given.exists() and given.resolve().is_relative_to(out.resolve()):
-            raise UserError(f"{given} is inside {out}, which this round may write anew. Give each round its own folder")
+    flag_values = [Path(word.rpartition("=")[2]) for word in data_flags]
+    for path in (photos, Path(model), *flag_values):
+        if path.exists() and path.resolve().is_relative_to(out.resolve()):
+            raise UserError(f"{path} is inside {out}, which this round may write anew. Give each round its own folder")
     if out.resolve().is_relative_to(photos.resolve()):
         raise UserError(f"{out} is inside {photos}, so its pictures would be labelled too. Choose another folder")
-    claim(out)
 
+
+# ---- The verdict
+
+
+def blind_iou_f1(scores: Scores) -> float:
+    """Returns the IoU-F1 of a model that never looks: it gives one constant box, or always [], whichever is better."""
+    blind = scores["blind"]
+    return max(blind["iou_f1"], blind.get("empty_iou_f1", 0))
+
+
+def beats_blind_model(scores: Scores) -> bool:
+    return bool(scores.get("blind")) and scores["iou_f1"] > blind_iou_f1(scores)
+
+
+def describe_scores(title: str, scores: Scores) -> str:
+    """Returns a line with a split's IoU-F1, its 95% interval, and the IoU-F1 of a blind model."""
+    heading = f"{title}, {scores['photos']:,} photos"
+    if not scores.get("blind"):
+        return f"{heading}: they hold no box to find"
+    interval = scores["intervals"]["iou_f1"]
+    spread = f"95% interval {interval[0]:.3f} to {interval[1]:.3f}" if interval else "one photo gives no interval"
+    return f"{heading}: IoU-F1 {scores['iou_f1']:.3f} ({spread}); a blind model has {blind_iou_f1(scores):.3f}"
+
+
+def score_lines(out: Path, val_scores: Scores, test_split: dict[str, Any]) -> str:
+    """Returns the round's validation and test scores as text. `test_split` is from the data's summary.json."""
+    lines = [describe_scores("Validation", val_scores)]
+    if test_split["rows"]:
+        lines.append(describe_scores("Test", read_json(out / "test/scores.json")["test"]))
+    else:
+        lines.append("There are no test photos. The validation photos chose the model, so their score flatters it.")
+    if test_split.get("own") == "val":
+        lines.append("The export has no test split, so its validation split was the test, and chose nothing.")
+    return "\n".join(lines)
+
+
+def failure_message(out: Path, model: Path, val_folder: Path) -> str:
+    """Returns the error for a model that is no better than a blind one, with what to try."""
+    return (
+        f"on the validation photos, {model} is no better than a model that never looks, so it labelled nothing.\n"
+        f"- Look at its answers in {val_folder / 'report.html'}, and check that the labels there are right.\n"
+        f'- If the validation score in {out / "sft/curves.png"} still rises, train longer: SFT_FLAGS="--epochs N".\n'
+        '- If the objects are small, use tiles: FLAGS="--tile_size 640".\n'
+        "- Label more photos, of varied scenes. One constant box is also hard to beat on only a few validation photos."
+    )
+
+
+# ---- The round
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    out = args.out
+    data = out / "data"
+    start = os.environ.get("MODEL") or DEFAULT_MODEL
+    with_grpo = os.environ.get("SKIP_GRPO", "") in ("", "0")
+    sft_model = out / "sft/best"
+    # GRPO's start is a candidate for its best/, so on the validation photos that is never worse than SFT's.
+    model = out / "grpo/best" if with_grpo else sft_model
+
+    # 1. Check every script's flags before anything is written or moved. Building a stage checks them.
+    check_folders(out, args.photos, start, args.data_flags)
+    data_flags = [*SPLIT_FLAGS, *args.data_flags]
+    source = prepare_data.parse_args([*data_flags, "--output", str(data)]).source
+    start_model = Path(start) if os.path.isdir(start) else start
+    sft_args = training(sft, out, start_model, data / "sft.parquet").args
+    sft_stage = training(sft, out, start_model, data / "sft.parquet", prompt_flags_for(sft_args))
+    val_stage = scoring(out / "val-sft", sft_model, data / "val.parquet")
+    test_stage = scoring(out / "test", model, data / "test.parquet")
+    # These two are built again below, once their rows and their --min_score are known.
+    if with_grpo:
+        training(grpo, out, sft_model, data / "sft.parquet")
+    labelling(out, model, args.photos, min_score=0)
+
+    pipeline.claim(out)
     with locked(out / ".lock", wait=False):
-        splits = convert(data, flags)
-        if not splits.get("val", {}).get("rows"):
-            raise UserError("no photo could be held out to choose the model by. Add other scenes, or a val split")
-        best = train(out, "sft", Path(start) if os.path.isdir(start) else start, data / "sft.parquet")
-        if os.environ.get("SKIP_GRPO", "") in ("", "0"):  # its start is a candidate, so on val it hands on no worse
-            best = train(out, "grpo", best, data / ("grpo.parquet" if splits["grpo"]["rows"] else "sft.parquet"))
+        # 2. Train, and score each trainer's best step on the validation photos.
+        splits = convert(data, data_flags)
+        sft_stage.run()
+        val_stage.run()
+        if with_grpo:
+            grpo_rows = data / ("grpo.parquet" if splits["grpo"]["rows"] else "sft.parquet")
+            training(grpo, out, sft_model, grpo_rows).run()
+            val_stage = scoring(out / "val-grpo", model, data / "val.parquet", baseline=val_stage.folder)
+            val_stage.run()
+
+        # 3. Score the test photos, and stop if the model has learnt nothing.
         if splits["test"]["rows"]:
-            stage(out / "test", "evaluate.py", "--model", best, "--data", data / "test.parquet", *extra("FLAGS"))
-        best_f1 = read_json(out / f"val-{best.parent.name}/scores.json")["val"].get("best_f1")
-        words = ["--min_score", str(best_f1["min_score"] if best_f1 else 0), "--yolo", *extra("FLAGS")]
-        stage(out / "labelled", "predict.py", "--model", best, "--images", photos, *words)
-    if splits["test"].get("own") == "val":
-        print(f"\nThe export has no test split: {out / 'test'} scores its validation split, which chose nothing")
-    print(f"\nThe model is {best}. Its boxes, at the --min_score {words[1]} that val chose, are in {out / 'labelled'}")
+            test_stage.run()
+        val_scores = read_json(val_stage.folder / "scores.json")["val"]
+        results = score_lines(out, val_scores, splits["test"])
+        if not beats_blind_model(val_scores):
+            print(f"\n{results}", flush=True)
+            raise UserError(failure_message(out, model, val_stage.folder))
+
+        # 4. Label the new photos, at the --min_score that has the best F1 on the validation photos.
+        best_f1 = val_scores.get("best_f1")
+        label_stage = labelling(out, model, args.photos, best_f1["min_score"] if best_f1 else 0)
+        # A table's texts are each about one photo, so they are no classes to ask of every new one.
+        has_classes = source != "refer" and Settings.of(label_stage.args).classes
+        if has_classes or label_stage.args.query:
+            label_stage.run()
+            ending = f"Its boxes, at --min_score {label_stage.args.min_score:g}, are in {label_stage.folder}"
+        else:
+            ending = f"It has no classes to look for. To label {args.photos}, run the same command with\n"
+            ending += "    PREDICT_FLAGS=\"--query 'what to find' 'and what else'\""
+    print(f"\n{results}\nThe model is {model}. {ending}")
 
 
 if __name__ == "__main__":
-    run_main(lambda: main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    run_main(main)

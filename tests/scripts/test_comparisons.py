@@ -1,14 +1,19 @@
+import csv
 import json
-import sys
+import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
 
+import evaluate
 from examples import counting
 from nanoground.errors import UserError
-from scripts import compare_runs, finetune, grpo_or_sft
-from tests.train_helpers import NOISY, metrics, photo, row, rows_file, train
+from nanoground.training import pipeline
+from nanoground.training.origin import write_origin
+from scripts import compare_runs, grpo_or_sft
+from tests.train_helpers import NOISY, ROOT, metrics, photo, row, rows_file, train
 
 
 def stored_run(folder, seed, scores, data_hash="rows", **flags):
@@ -48,15 +53,111 @@ def test_seeds_become_one_line_in_their_range_and_other_runs_stand_apart(tmp_pat
             compare_runs.main(words)
 
 
-def test_grpo_and_more_sft_start_alike_get_equal_time_and_are_paired(tmp_path, monkeypatch, capsys):
-    def in_process(script, *words):
-        started.append(script)
-        sys.modules[script.removesuffix(".py")].main(list(map(str, words)))
+def stored_evaluation(name, run, iou_f1, *flags, checkpoint="best", data_hash="test rows", **metrics):
+    model = Path(run, checkpoint)
+    model.mkdir(parents=True, exist_ok=True)
+    write_origin(Path(name), evaluate.build_parser().parse_args(["--model", str(model), "--output_dir", name, *flags]))
+    metrics["iou_f1"] = iou_f1
+    scores = {"n": 9, "data_hash": data_hash, "intervals": dict.fromkeys(metrics), **metrics}
+    Path(name, "scores.json").write_text(json.dumps({"test": scores}))
+    return name
 
-    import evaluate  # noqa: F401
+
+@pytest.fixture
+def three_seeds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [stored_run(tmp_path / f"run{seed}", seed, [0.5]) for seed in range(3)]
+    return [stored_evaluation(f"e{seed}", run, score) for seed, (run, score) in enumerate(zip(runs, [0.4, 0.5, 0.9]))]
+
+
+def csv_table(capsys, *words):
+    compare_runs.main([*words, "--format", "csv"])
+    said = capsys.readouterr()
+    return list(csv.DictReader(said.out.splitlines())), said.err
+
+
+def test_evaluations_give_the_mean_and_the_sample_deviation_over_their_runs_seeds(three_seeds, capsys):
+    other = stored_evaluation("other", stored_run(Path("run-beta"), 0, [0.5], beta=0.01), 0.25)
+    for run in Path().glob("run*"):  # an evaluation does not depend on its run's folder
+        shutil.rmtree(run)
+    compare_runs.main([*three_seeds, other])
+    assert capsys.readouterr().out.splitlines() == [
+        "| data | setting | seeds | iou_f1 | folders |",
+        "|---|---|---|---|---|",
+        "| test | beta 0 | 3 | 0.600 ± 0.265 | e0, e1, e2 |",
+        "| test | beta 0.01 | 1 | 0.250 | other |",
+    ]
+    table, warnings = csv_table(capsys, *three_seeds, other)
+    assert [(line["iou_f1 mean"], line["iou_f1 std"]) for line in table] == [("0.6", "0.264575"), ("0.25", "")]
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    "difference", ["checkpoint", "reading", "test rows", "training rows", "start", "resumed", "same seed", "no run"]
+)
+def test_an_evaluation_that_differs_by_more_than_the_seed_is_never_averaged_in(three_seeds, capsys, difference):
+    run_flags = {"training rows": {"data_hash": "edited"}, "start": {"model": "runs/sft/best"}}.get(difference, {})
+    run = stored_run(Path("run3"), 0 if difference == "same seed" else 3, [0.5], **run_flags)
+    record = Path(run, "run.json")
+    if difference == "resumed":
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"changes": [{"step": 1, "change": "--beta"}]}))
+    if difference == "no run":
+        record.unlink()
+    options = {"checkpoint": {"checkpoint": "final"}, "test rows": {"data_hash": "others"}}.get(difference, {})
+    stored_evaluation("e3", run, 0.0, *(["--lenient"] if difference == "reading" else []), **options)
+    table, warnings = csv_table(capsys, *three_seeds, "e3")
+    assert [(line["folders"], line["iou_f1 mean"]) for line in table] == [("e0, e1, e2", "0.6"), ("e3", "0")]
+    assert ("the same rows" in warnings) == (difference == "test rows")
+
+
+def test_evaluations_without_a_record_stand_alone_until_a_group_joins_them(three_seeds, capsys):
+    for folder in three_seeds:
+        Path(folder, "origin.json").unlink()
+    table, warnings = csv_table(capsys, *three_seeds)
+    assert [line["setting"] for line in table] == three_seeds and "--group" in warnings
+    compare_runs.main(["e2", "--group", "a|<b>", "e0", "e1"])
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        r"| test | a\|\<b> | 2 | 0.450 ± 0.071 | e0, e1 |",
+        "| test | e2 | 1 | 0.900 | e2 |",
+    ]
+
+
+@pytest.mark.parametrize("archive", sorted(ROOT.glob("tests/stored/*.tar.xz")), ids=lambda path: path.name)
+def test_the_evaluations_of_earlier_releases_are_read(archive, tmp_path, capsys):
+    with tarfile.open(archive) as files:
+        files.extractall(tmp_path, filter="data")
+    (line,), _ = csv_table(capsys, str(tmp_path / "eval"))
+    assert float(line["iou_f1 mean"]) == json.loads((tmp_path / "eval/scores.json").read_text())["test"]["iou_f1"]
+
+
+def test_a_metric_that_one_seed_lacks_has_no_mean(three_seeds, capsys):
+    stored_evaluation("e0", "run0", 0.4, recall=0.7)
+    (line,), warnings = csv_table(capsys, *three_seeds)
+    assert "recall mean" not in line and "e1 has no recall" in warnings
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("e0 run0", "one kind at a time"),
+        ("e0 --output table.png", "is printed"),
+        ("run0 --format csv", "is for evaluations"),
+        ("--group e0 e1 e2", "give a name"),
+        ("--group mine e0 e1 ./e0", "twice"),
+    ],
+)
+def test_a_comparison_that_cannot_be_meant_is_refused(three_seeds, words, message):
+    with pytest.raises(UserError, match=message):
+        compare_runs.main(words.split())
+
+
+def test_grpo_and_more_sft_start_alike_get_equal_time_and_are_paired(tmp_path, monkeypatch, capsys):
+    def in_process(script, words):
+        started.append(script)
+        script.main(list(map(str, words)))
 
     monkeypatch.setattr("nanoground.training.log.plot_curves", lambda *_: None)
-    monkeypatch.setattr(finetune, "run", in_process)
+    monkeypatch.setattr(pipeline, "run_script", in_process)
     files, started, out = {}, [], tmp_path / "out"
     for name in ("train", "val"):
         (folder := tmp_path / name).mkdir()
@@ -69,6 +170,10 @@ def test_grpo_and_more_sft_start_alike_get_equal_time_and_are_paired(tmp_path, m
     for _ in range(2):
         grpo_or_sft.main([*map(str, words), "--output_dir", str(out), "--steps", "3"])
     assert len(started) == 6  # the second call found everything done
+    monkeypatch.setenv("SFT_FLAGS", "--weight_decai 1")
+    with pytest.raises(SystemExit):
+        grpo_or_sft.main([*map(str, words), "--output_dir", str(out), "--steps", "4"])
+    assert len(started) == 6 and not any(out.glob("earlier-*"))
 
     used = {arm: json.loads((out / arm / "run.json").read_text())["flags"] for arm in ("sft", "grpo")}
     assert [(own["learning_rate"], own["image_transforms"]) for own in used.values()] == [
@@ -78,6 +183,10 @@ def test_grpo_and_more_sft_start_alike_get_equal_time_and_are_paired(tmp_path, m
     seconds = {arm: [line["time/step"] for line in metrics(out / arm)] for arm in ("grpo", "pace", "sft")}
     assert len(seconds["sft"]) == max(1, round(sum(seconds["grpo"]) * 16 / sum(seconds["pace"][4:])))
     assert "on 3 photos, with one seed, the two cannot be told apart, and neither is" in capsys.readouterr().out
+
+    compare_runs.main([str(out / "val-sft"), str(out / "val-grpo"), "--format", "csv"])
+    table = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [(line["data"], line["seeds"], line["iou_f1 mean"]) for line in table] == [("rows", "1", "0")] * 2
 
 
 @pytest.mark.parametrize(

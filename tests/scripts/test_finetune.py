@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,10 @@ from PIL import Image
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.parser import check_flags
+from nanoground.training import pipeline
 from scripts import finetune
 from tests.data_helpers import write
-from tests.train_helpers import LFM2, ROOT, metrics
+from tests.train_helpers import LFM2, ROOT, metrics, rows_file, train
 
 EXPORT = ["--source", "yolo", "--input", "export", "--shares", "70", "0", "30"]
 TRAINING, SCORING = ["sft", "val-sft", "grpo", "val-grpo"], ["test", "labelled"]
@@ -56,28 +56,53 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("GRPO_FLAGS", "--prompts_per_step 2 --num_generations 2 --no-mask_truncated_completions")
 
 
+def scores_of(iou_f1, **blind):
+    scores = {
+        "photos": 6,
+        "iou_f1": iou_f1,
+        "intervals": {"iou_f1": [iou_f1 / 2, 0.9]},
+        "blind": {"iou_f1": 0.3} | blind,
+    }
+    return scores | {"best_f1": {"min_score": 0.25}}
+
+
 @pytest.fixture
-def stubbed(project, monkeypatch):
+def scores():
+    """What the stubbed evaluate.py writes."""
+    return {"val": scores_of(0.7), "test": scores_of(0.6)}
+
+
+@pytest.fixture
+def stubbed(project, scores, monkeypatch):
     """A round in which the model's stages only parse their flags and leave their files. It returns those that ran."""
     ran = {}
 
-    def run(script, *words):
-        stage, words = import_module(script.removesuffix(".py")), list(map(str, words))
-        if script == "prepare_data.py":
-            return stage.main(words)
-        check_flags(args := stage.build_parser().parse_args(words))
+    def run_script(script, words):
+        words = list(map(str, words))
+        if script is finetune.prepare_data:
+            return script.main(words)
+        check_flags(args := script.build_parser().parse_args(words))
         folder = Path(args.output_dir)
         ran[folder.name] = args
-        write(folder / "best/nanoground.json", str(time.time_ns()))
-        if "STOPPED" not in os.environ:
-            write(folder / finetune.LAST_FILE[script], {"complete": True, "val": {"best_f1": {"min_score": 0.25}}})
+        write(folder / "begun", "by the stub")
+        if "STOPPED" in os.environ:
+            return
+        if script is finetune.evaluate:
+            write(folder / "scores.json", scores)
+            write(folder / "predictions.jsonl", str(time.time_ns()))
+        elif script is finetune.predict:
+            write(folder / "summary.json", {"complete": True})
+        elif not (folder / "final").exists():  # as a trainer, which leaves a finished run alone
+            for model in ("best", "final"):
+                write(folder / model / "nanoground.json", {"format_version": 1, "classes": ["cone", "cube"]})
+                write(folder / model / "model.safetensors", str(time.time_ns()))
 
-    def one_round(out="run"):
+    def one_round(out="run", export=EXPORT):
         ran.clear()
-        finetune.main(Path(out), Path("new/images"), EXPORT)
+        finetune.main([out, "new/images", *export])
         return dict(ran)
 
-    monkeypatch.setattr(finetune, "run", run)
+    monkeypatch.setattr(pipeline, "run_script", run_script)
     return one_round
 
 
@@ -108,6 +133,138 @@ def test_a_stopped_trainer_is_resumed_in_place(stubbed, monkeypatch):
         stubbed()
     monkeypatch.delenv("STOPPED")
     assert stubbed()["sft"].resume and not any(Path("run").glob("earlier-*"))
+
+
+@pytest.mark.parametrize(
+    "variable, value",
+    [
+        ("TRAIN_FLAGS", "--epochz 3"),
+        ("GRPO_FLAGS", "--num_generations 1"),
+        ("FLAGS", "--epochs 3"),  # which only the trainers know
+        ("PREDICT_FLAGS", "--min_score 7"),
+        ("SFT_FLAGS", "--system_prompt 'open"),
+        ("GRPO_FLAGS", "--reward iuo_f1"),
+        ("GRPO_FLAGS", "--reward=trl:missing.py::reward"),
+        ("LORA_RANK", "sixteen"),
+        ("MODEL", "random:lfm2-vl-tinny"),
+    ],
+)
+def test_a_mistyped_flag_is_refused_before_anything_is_written(stubbed, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises((SystemExit, UserError)):
+        stubbed()
+    assert not Path("run").exists()
+
+
+def test_only_a_flag_that_changes_the_result_redoes_a_stage_and_finished_work_is_found_again(
+    stubbed, monkeypatch, capsys
+):
+    stubbed()
+    weights = Path("run/grpo/best/model.safetensors").read_text()
+    monkeypatch.setenv("TRAIN_FLAGS", "--gradient_checkpointing --max_steps=1 --seed 0 --save_steps 5")
+    monkeypatch.setenv("FLAGS", "--max_tokens_per_batch 512 --max_completion_length 4")
+    assert not stubbed() and not stubbed(str(Path("run").resolve()))
+
+    monkeypatch.setenv("SFT_FLAGS", "--weight_decay 0.1")
+    assert list(stubbed()) == TRAINING + SCORING
+    assert "run/sft had another --weight_decay, and is now run/earlier-" in capsys.readouterr().out
+    monkeypatch.delenv("SFT_FLAGS")
+    assert not stubbed() and Path("run/grpo/best/model.safetensors").read_text() == weights
+    assert len(list(Path("run").glob("earlier-*"))) == 6  # the other try is kept in its turn
+
+    parser = finetune.grpo.build_parser()
+    parser.set_defaults(beta=0.5)
+    monkeypatch.setattr(finetune.grpo, "build_parser", lambda: parser)
+    assert list(stubbed()) == ["grpo", "val-grpo", *SCORING]
+
+
+def test_every_neutral_flag_is_a_flag():
+    trainer_flags = vars(finetune.grpo.build_parser().parse_args(["--data=", "--output_dir="]))
+    assert {*pipeline.NEUTRAL_FLAGS} <= trainer_flags.keys()
+
+
+def test_a_stage_is_done_only_if_it_holds_what_later_ones_read(stubbed):
+    stubbed()
+    shutil.rmtree("run/grpo/final")
+    assert not stubbed()
+    Path("run/val-grpo/predictions.jsonl").unlink()
+    assert list(stubbed()) == ["val-grpo"]
+    shutil.rmtree("run/sft/best")
+    write(Path("run/sft/checkpoint-1/state.json"), {})
+    assert stubbed()["sft"].resume and Path("run/sft/best").exists() and Path("run/sft/checkpoint-1").exists()
+
+
+def test_a_stage_that_an_earlier_version_recorded_is_still_done(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job/sft/final").mkdir(parents=True)
+    Path("rows.jsonl").write_text("rows")
+    write(Path("job/stages.json"), {"sft": "ae5ec012591a98cd520a852a42302abe00ac975928a5f7807cb1845e369d9f33"})
+    ran = []
+    monkeypatch.setattr(pipeline, "run_script", lambda *_: (ran.append(1), Path("job/sft/final").mkdir(parents=True)))
+
+    def run(*flags):
+        pipeline.Stage(finetune.sft, Path("job/sft"), ["--data", Path("rows.jsonl"), "--resume", *flags]).run()
+        return len(ran)
+
+    assert run() == 0
+    record = json.loads(Path("job/stages.json").read_text())
+    del record["sft"]["weight_decay"], record["sft"]["adam_beta1"]  # as if these flags came with a later version
+    write(Path("job/stages.json"), record)
+    assert run("--weight_decay=1") == 1 and run() == 1
+
+
+def test_the_last_lines_give_the_test_score_with_its_interval_and_the_blind_one(stubbed, capsys):
+    stubbed()
+    assert capsys.readouterr().out.splitlines()[-3:] == [
+        "Validation, 6 photos: IoU-F1 0.700 (95% interval 0.350 to 0.900); a blind model has 0.300",
+        "Test, 6 photos: IoU-F1 0.600 (95% interval 0.300 to 0.900); a blind model has 0.300",
+        "The model is run/grpo/best. Its boxes, at --min_score 0.25, are in run/labelled",
+    ]
+
+
+@pytest.mark.parametrize("val", [scores_of(0), scores_of(0.3), scores_of(0.5, empty_iou_f1=0.5)])
+def test_a_model_that_is_no_better_than_a_blind_one_fails_and_labels_nothing(stubbed, scores, capsys, val):
+    scores["val"] = val
+    with pytest.raises(UserError, match="(?s)no better than a model that never looks.*val-grpo/report.html.*--epochs"):
+        stubbed()
+    assert "Test, 6 photos: IoU-F1 0.600" in capsys.readouterr().out and not Path("run/labelled").exists()
+
+
+@pytest.mark.parametrize(
+    "model, flags, native, decimals",
+    [
+        (LFM2, "", True, 3),
+        ("random:qwen3-vl-tiny", "", True, None),
+        ("random:smolvlm-tiny", "", None, 3),  # which has no native prompt
+        (LFM2, "--box_decimals 2", True, 2),
+        (LFM2, "--no-native_prompt", False, 3),
+        (LFM2, "--box_format bbox_2d", None, None),
+        ("random:qwen3-vl-tiny", "--box_decimals 2", None, 2),  # its native boxes have none
+    ],
+)
+def test_an_untuned_model_starts_from_its_native_prompt_unless_a_flag_says_otherwise(
+    stubbed, monkeypatch, model, flags, native, decimals
+):
+    monkeypatch.setenv("MODEL", model)
+    monkeypatch.setenv("SFT_FLAGS", flags)
+    ran = stubbed()
+    assert (ran["sft"].native_prompt, ran["sft"].box_decimals) == (native, decimals)
+    assert (ran["grpo"].native_prompt, ran["grpo"].box_decimals) == (None, None)  # it keeps what SFT has taught
+
+
+def test_a_copy_of_an_untuned_model_has_the_native_prompt_and_a_tuned_one_keeps_its_own(stubbed, monkeypatch):
+    train("sft", rows_file(Path.cwd()), "saved", "--max_steps", 0)
+    monkeypatch.setenv("MODEL", "saved/final")
+    assert stubbed()["sft"].native_prompt is None
+    Path("saved/final/nanoground.json").unlink()
+    assert stubbed()["sft"].native_prompt
+
+
+def test_rows_without_boxes_are_refused_before_training(stubbed):
+    lines = [json.dumps({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(60)]
+    write(Path("sums.jsonl"), "\n".join(lines))
+    with pytest.raises(UserError, match="holds no box"):
+        stubbed(export=["--source", "qa", "--input", "sums.jsonl"])
 
 
 def test_without_grpo_and_without_lora(stubbed, monkeypatch):
@@ -142,8 +299,17 @@ def test_two_rounds_after_a_kill_in_the_first_stage(project, monkeypatch):
         os.killpg(killed.pid, signal.SIGKILL)
     write(first / "data.partial/sft.parquet", "half of it")
 
-    monkeypatch.setattr(finetune, "run", lambda script, *words: import_module(script[:-3]).main(list(map(str, words))))
-    finetune.main(first, Path("new/images"), EXPORT)
+    monkeypatch.setattr(pipeline, "run_script", lambda script, words: script.main(list(map(str, words))))
+    with pytest.raises(UserError, match="no better than a model that never looks"):  # after one step
+        finetune.main([str(first), "new/images", *EXPORT])
+
+    # A deleted best/ is written again from the checkpoints, with no step trained, and so no later stage is redone.
+    logged = metrics(first / "sft")
+    shutil.rmtree(first / "sft/best")
+    monkeypatch.setattr(finetune, "beats_blind_model", lambda _: True)
+    finetune.main([str(first), "new/images", *EXPORT])
+    assert metrics(first / "sft") == logged
+    assert [path.name for path in first.glob("earlier-*/*")] == ["sft-final"]
     assert flags_of(first / "grpo")["model"] == str(first / "sft/best")
     assert [line["step"] for line in metrics(first / "grpo") if "eval/val/iou_f1" in line] == [0, 1]
     assert json.loads((first / "labelled/summary.json").read_text())["photos"] == 2
@@ -153,7 +319,7 @@ def test_two_rounds_after_a_kill_in_the_first_stage(project, monkeypatch):
     shutil.copytree("new", "export", dirs_exist_ok=True)
     add_photos("export", range(20, 30))
     monkeypatch.setenv("MODEL", str(first / "grpo/best"))
-    finetune.main(second, Path("new/images"), EXPORT)
+    finetune.main([str(second), "new/images", *EXPORT])
     assert flags_of(second / "sft")["model"] == str(first / "grpo/best")
     answers = [json.loads(row.solution) for row in read_rows(second / "data/sft.parquet")]
     assert [{"label": "cone", "bbox": [0.2, 0.2, 0.4, 0.4]}] in answers
