@@ -17,7 +17,7 @@ import pytest
 import evaluate
 import grpo
 import prepare_data
-from nanoground.__main__ import NAMES as STAGES
+from nanoground.__main__ import STAGE_COMMANDS, TOOL_COMMANDS
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from tests.data_helpers import write
@@ -150,7 +150,8 @@ def test_the_wheel_runs_from_another_folder(tmp_path):
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
     code = [path for path in (ROOT / "nanoground").rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert {name for name in names if "/stages/" not in name} == {path.relative_to(ROOT).as_posix() for path in code}
-    assert {Path(name).stem for name in names if "/stages/" in name} == {*STAGES, "utils"}
+    scripts = {*STAGE_COMMANDS, "utils", *(f"scripts/{name}" for name in TOOL_COMMANDS)}
+    assert {name for name in names if "/stages/" in name} == {f"nanoground/stages/{name}.py" for name in scripts}
 
     # A new environment, which borrows the heavy dependencies.
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
@@ -165,7 +166,15 @@ def test_the_wheel_runs_from_another_folder(tmp_path):
     watch = ["--eval_data", "rows.jsonl", "--eval_mode", "sidecar", "--include_trained"]
     run(python, "-m", "accelerate.commands.launch", "-m", "nanoground", "grpo", *flags, *watch, cwd=tmp_path)
     assert metrics(tmp_path / "run")[-1]["eval/rows/n"] == 1
-    (tmp_path / "utils.py").write_text("raise ImportError('the user has a file of this name')")
+    for name in ("utils", "evaluate", "sft", "scripts"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('the user has a file of this name')")
+
+    assert "see compare.png" in run(command, "compare_runs", "run", cwd=tmp_path)
+    assert "--steps" in run(python, "-m", "nanoground", "grpo_or_sft", "--help", cwd=tmp_path)
+    # finetune checks every script's flags, and starts the installed prepare_data.py, which finds no export.
+    words = [command, "finetune", "round", "small.png", "--source", "yolo", "--input", "no-export"]
+    done = subprocess.run(words, cwd=tmp_path, env=os.environ | {"MODEL": LFM2}, capture_output=True, text=True)
+    assert done.stdout.endswith("== prepare_data.py\n") and done.stderr.splitlines()[-1].startswith("error: no-export")
 
     source = (ROOT / "grpo.py").read_text().replace("run.log(step, meter,", "run.log(step, meter, mine=7,")
     (tmp_path / "my_grpo.py").write_text(source)
