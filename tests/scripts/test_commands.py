@@ -174,7 +174,7 @@ def test_the_wheel_runs_from_another_folder(tmp_path):
     # finetune checks every script's flags, and starts the installed prepare_data.py, which finds no export.
     words = [command, "finetune", "round", "small.png", "--source", "yolo", "--input", "no-export"]
     done = subprocess.run(words, cwd=tmp_path, env=os.environ | {"MODEL": LFM2}, capture_output=True, text=True)
-    assert done.stdout.endswith("== prepare_data.py\n") and done.stderr.splitlines()[-1].startswith("error: no-export")
+    assert done.stdout.endswith("== prepare_data.py\n") and "no-export: no such file" in done.stderr
 
     source = (ROOT / "grpo.py").read_text().replace("run.log(step, meter,", "run.log(step, meter, mine=7,")
     (tmp_path / "my_grpo.py").write_text(source)

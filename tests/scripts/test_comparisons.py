@@ -187,6 +187,7 @@ def test_grpo_and_more_sft_start_alike_get_equal_time_and_are_paired(tmp_path, m
     compare_runs.main([str(out / "val-sft"), str(out / "val-grpo"), "--format", "csv"])
     table = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert [(line["data"], line["seeds"], line["iou_f1 mean"]) for line in table] == [("rows", "1", "0")] * 2
+    assert "script sft.py" in table[0]["setting"] and "script grpo.py" in table[1]["setting"]
 
 
 @pytest.mark.parametrize(
