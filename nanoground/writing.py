@@ -13,21 +13,26 @@ from filelock import FileLock, Timeout
 
 from nanoground.errors import UserError
 
-_LOCK = ".lock"  # in an output folder, while a run writes to it
+_LOCK = ".lock"  # An output folder holds this file while a run writes to it.
 
 
 def cache_folder() -> Path:
+    """Returns the folder in which downloads stay by default, usually ~/.cache/nanoground."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanoground"
 
 
 def checked_write(folder: Path, write: Callable[[], None]) -> None:
-    """Run `write`. Each library reports a full disk in its own way, and tokenizers as a bare Exception."""
+    """Calls `write`, which saves a checkpoint in `folder`, and turns a failure to write into a UserError.
+
+    Each library reports a full disk in its own way, and tokenizers raises a bare Exception.
+    """
     from safetensors import SafetensorError
 
     try:
         write()
     except Exception as error:
-        if not isinstance(error, OSError | SafetensorError) and type(error) is not Exception:
+        is_write_error = isinstance(error, OSError | SafetensorError) or type(error) is Exception
+        if not is_write_error:
             raise
         advice = "Earlier checkpoints are complete: make room, then --resume"
         raise UserError(f"cannot write {folder}: {error}. {advice}") from None
@@ -35,7 +40,7 @@ def checked_write(folder: Path, write: Callable[[], None]) -> None:
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """A temporary name to write to, which becomes `path` only once the writing has succeeded."""
+    """Yields a temporary path to write to, and renames that file to `path` if the block ends without an error."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -47,6 +52,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 
 def write_json(path: str | Path, obj: Any) -> None:
+    """Writes `obj` as indented JSON in UTF-8. The file appears whole or not at all."""
     with replacing(path) as partial:
         text = json.dumps(obj, indent=2, ensure_ascii=False) + "\n"
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -54,13 +60,16 @@ def write_json(path: str | Path, obj: Any) -> None:
 
 @contextmanager
 def locked(file: Path, wait: bool = True) -> Iterator[None]:
-    """Keep other runs out while the block lasts. The lock's file exists only for that long."""
+    """Holds a lock on `file` while the block lasts, to keep other runs out, and deletes the file afterwards.
+
+    If another run has the lock, this waits for it, or with `wait=False` raises UserError.
+    """
     lock = FileLock(file, blocking=wait)
     try:
         lock.acquire()
     except Timeout:
         raise UserError(f"another run is writing to {file.parent}. Choose a new folder.") from None
-    except OSError:  # some cluster file systems have no locks
+    except OSError:  # Some cluster file systems have no locks.
         pass
     try:
         yield
@@ -70,32 +79,49 @@ def locked(file: Path, wait: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def fresh_output(folder: str | Path, *lasting: str | Path | None) -> Iterator[Path]:
-    """Claim a folder, and leave it as it was found if the work fails, so that the corrected command can run.
+def fresh_output(folder: str | Path, *download_folders: str | Path | None) -> Iterator[Path]:
+    """Yields a new or empty output folder, locked, and undoes all that was written there if the block fails.
 
-    `lasting` are places for downloads, which must outlive a failure.
+    The corrected command can then use the same folder. Downloads must outlive a failure, so this refuses
+    `download_folders` that lie inside the output.
     """
-    for place in filter(None, lasting):
-        if Path(place).resolve().is_relative_to(Path(folder).resolve()):
-            raise UserError(f"{place} is inside {folder}, which a failed run empties. Keep downloads outside it.")
-    folder, existed = Path(folder), os.path.isdir(folder)
+    for download_folder in download_folders:
+        if download_folder and Path(download_folder).resolve().is_relative_to(Path(folder).resolve()):
+            raise UserError(
+                f"{download_folder} is inside {folder}, which a failed run empties. Keep downloads outside it."
+            )
+    folder = Path(folder)
+    existed = os.path.isdir(folder)
     if os.path.lexists(folder) and not existed:
         raise UserError(f"{folder} is a file; the output must be a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop counts as failing
+
+    # A scheduler's SIGTERM now acts like Ctrl-C, so that it too leads to the clean-up.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with locked(folder / _LOCK, wait=False):
-            if held := min(set(os.listdir(folder)) - {_LOCK}, default=None):
-                raise UserError(f"{folder} already holds {held}, and nothing is overwritten. Choose a new folder.")
+            contents = set(os.listdir(folder)) - {_LOCK}
+            if contents:
+                raise UserError(
+                    f"{folder} already holds {min(contents)}, and nothing is overwritten. Choose a new folder."
+                )
             try:
                 yield folder
             except BaseException:
-                for entry in set(folder.iterdir()) - {folder / _LOCK}:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                _delete_contents(folder)
                 raise
     except BaseException:
         if not existed and not os.listdir(folder):
             folder.rmdir()
         raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGTERM, previous_handler)
+
+
+def _delete_contents(folder: Path) -> None:
+    """Deletes everything in an output folder but its lock file."""
+    for entry in set(folder.iterdir()) - {folder / _LOCK}:
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
