@@ -1,1 +1,1 @@
-"""One module for each kind of data set. Each yields `Example`s, and tells a `Tally` what it left out or fixed."""
+"""Reads data sets, with one module for each format. A reader yields `Example`s, and counts its fixes in a `Tally`."""

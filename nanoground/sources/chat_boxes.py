@@ -1,244 +1,258 @@
-"""The boxes in another trainer's chat, from its notation and its scale into ours."""
+"""Converts the boxes in another trainer's chat from its notation and its scale to ours."""
 
 import argparse
 import json
 import re
 from functools import cache
-from typing import Any
 
 from nanoground.data import phrasings, targets
-from nanoground.data.box_formats import is_fractions, json_objects, rewrite_objects
+from nanoground.data.box_formats import json_objects, rewrite_objects
 from nanoground.data.chats import REASONING, image_paths, text_of, text_part
 from nanoground.data.examples import Tally, has_hint
-from nanoground.data.targets import WrongScale, four_numbers, has_area, to_number
+from nanoground.data.targets import WrongScale, four_numbers, has_area, is_far_outside, to_number
 from nanoground.errors import UserError
 from nanoground.reading import excerpt
+from nanoground.sources import box_scales
+from nanoground.sources.chat_tags import PLACEHOLDER, Placeholders, rewrite_tags
 from nanoground.sources.frames import Frame, frame_of, stated_size
-from nanoground.sources.notations import BARE_BOX, FOUR, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
+from nanoground.sources.notations import BARE_BOX, BRACKETED_BOX, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
 from nanoground.sources.tables import parsed
-from nanoground.sources.turns import is_asked_for
 
-SCALES = ("unit", "pixels", "thousandths", "padded", "none")
+SCALES = box_scales.SCALES
 
 _BOX_KEY = re.compile(r"""["']bbox(?:_2d)?["']\s*:""")
 _ONLY_A_POINT = re.compile(r"[\w.]*[\[({][\W\dxy]*")  # as in click(x=200, y=300)
-_FENCE = re.compile(r"```[A-Za-z]*")
-_DESCRIBES = re.compile(r"\bdescribes:\s*(.+?)\.?\s*$|\bthe category '([^']+)'", re.MULTILINE)  # VLM-R1, Visual-RFT
-_AS_LLAVA = re.compile(r"the region this sentence describes:|short description for this region:")
-_FILLER = re.compile(r"(?:\W|\b(?:is|are|at|in|located|and|image\W?\d+)\b)*", re.IGNORECASE)  # from a ref to its box
-_HINT_AFTER = 2  # the one of our hints that leaves room for reasoning and tags
-_OWN_FORMAT = re.compile(r"bbox_2d|\bx_?(?:1|min)\s*,\s*y_?(?:1|min)\b|\b0(?: to |[-–]|, ?)1000\b")
-_SWIFT_SCALES = {"real": "pixels", "norm1": "unit", "norm_1": "unit", "norm_1000": "thousandths"}
-_SWIFT_LISTS = ("ref", "bbox", "image_id")
-_BOX_TAG = r"<bbox>|<\|box_start\|>|<box>"
-_TAG = re.compile(
-    r'(?P<value>"<ref-object>")|(?P<key>"bbox(?:_2d)?"\s*:\s*<bbox>)'  # ms-swift's placeholders inside JSON
-    r"|(?:<ref-object>|(?:<\|object_ref_start\|>|<ref>)(?P<ref>[^<]*)(?:<\|object_ref_end\|>|</ref>))"
-    rf"(?P<boxed>(?=\s*(?:{_BOX_TAG})))?"
-    rf"|(?P<box>(?:{_BOX_TAG})(?P<corners>[-\d\s.,()\[\]]+)(?:<\|box_end\|>|</b?box>)|<bbox>)"
-)
+_CODE_FENCE = re.compile(r"```[A-Za-z]*")
+# This finds the wanted object in the questions of VLM-R1 and of Visual-RFT.
+_DESCRIBED_OBJECT = re.compile(r"\bdescribes:\s*(.+?)\.?\s*$|\bthe category '([^']+)'", re.MULTILINE)
+_LLAVA_QUESTION = re.compile(r"the region this sentence describes:|short description for this region:")
+_DESCRIBES_A_FORMAT = re.compile(r"bbox_2d|\bx_?(?:1|min)\s*,\s*y_?(?:1|min)\b|\b0(?: to |[-–]|, ?)1000\b")
+_LENIENT_HINT = 2  # Of our format hints, this one leaves room for reasoning and tags.
+_NOT_ANSWER_TAGS = ("think", "ref", "box", "bbox", "point", "points")
 
 
 class BoxReader:
-    """Converts the texts of one row, in their order."""
+    """Converts the boxes in one row's messages, from the first message to the last."""
 
-    def __init__(self, args: argparse.Namespace, record: dict, where: str, tally: Tally) -> None:
-        self.record, self.where, self.tally = record, where, tally
-        self.scale, self.box_frame, self.frame_of = args.boxes_in, args.box_frame, cache(self._frame_of)
-        self.images: list[str] = []  # those that the chat has shown so far
-        self.stated: tuple[float, float] = 0, 0  # the size that the row gives its only image
-        self.refs: list = []  # what ms-swift's placeholders stand for
-        self.boxes: list[tuple[Any, Any]] = []  # corners, and the image's number
-        self.asked: set[str] = set()  # what the question since the last answer asks for
-        self.may_be_padded = False
-
-    def convert(self, messages: list[dict]) -> None:
+    def __init__(self, messages: list[dict], record: dict, args: argparse.Namespace, where: str, tally: Tally) -> None:
+        """Prepares to convert `messages`. `record` has the row's other cells, and loses `objects` if that is used."""
+        self.messages = messages
+        self.box_frame = args.box_frame
+        self.where = where
+        self.tally = tally
+        self.frame_of = cache(self._frame_of)
+        self.caption = str(record.get("normal_caption") or "")  # VLM-R1 keeps the wanted object's name there.
+        self.stated_size: tuple[float, float] = (0, 0)
         if len(image_paths(messages)) == 1:
-            self.stated = stated_size(self.record.get("width"), self.record.get("height"))
-        if self.record.get("objects") and re.search("<ref-object>|<bbox>", "".join(map(text_of, messages))):
-            self._take_objects(parsed(self.record.pop("objects")))
-        self.may_be_padded = self.scale is None and bool(_AS_LLAVA.search("".join(map(text_of, messages))))
-        caption, one_turn = str(self.record.get("normal_caption") or ""), len(messages) <= 3
-        for index, message in enumerate(messages):
-            self.images += image_paths([message])
-            if message["role"] == "user" and self.images:
-                for part in (part for part in message["content"] if part["type"] == "text"):
-                    part["text"] = self._question(part["text"])
-                if caption and (one_turn or caption.casefold() in text_of(message).casefold()):
-                    self.asked = {caption}
-            elif message["role"] == "assistant" and self.images and not image_paths([message]):
-                if isinstance(reasoning := message.get(REASONING), str):
-                    message[REASONING] = self._prose(self._untagged(reasoning))
-                message["content"] = [text_part(self._answer(text_of(message), messages[:index]))]
-                self.asked = set()
-        if self.refs or self.boxes:
-            raise UserError(f'"objects" has {len(self.refs)} ref and {len(self.boxes)} bbox that no placeholder takes')
+            self.stated_size = stated_size(record.get("width"), record.get("height"))
 
-    def _frame_of(self, path: str, in_pixels: bool) -> Frame:
-        return frame_of(path, self.stated if in_pixels else (0, 0), self.box_frame, "chats", self.where, self.tally)
+        all_text = "".join(map(text_of, messages))
+        self.placeholders = Placeholders()
+        if record.get("objects") and PLACEHOLDER.search(all_text):
+            self.placeholders = Placeholders.from_objects(parsed(record.pop("objects")))
+        self.scale = self.placeholders.scale or args.boxes_in
+        self.asks_like_llava = bool(_LLAVA_QUESTION.search(all_text))
 
-    def _take_objects(self, objects: Any) -> None:
-        """ms-swift's column, which may state the scale."""
-        if isinstance(objects, list) and all(isinstance(one, dict) for one in objects):  # as before its version 3
-            columns = {"ref": "caption", "bbox": "bbox", "image_id": "image", "bbox_type": "bbox_type"}
-            objects = {key: [one[name] for one in objects if name in one] for key, name in columns.items()}
-        if not isinstance(objects, dict) or not all(isinstance(objects.get(key) or [], list) for key in _SWIFT_LISTS):
-            raise UserError(f'the placeholders need "objects" with lists "bbox" and "ref", not {excerpt(objects)}')
-        refs, boxes, places = (objects.get(key) or [] for key in _SWIFT_LISTS)
-        if places and len(places) != len(boxes):
-            raise UserError(f'"objects" has {len(boxes)} boxes, and an image_id for {len(places)}')
-        self.refs, self.boxes = list(refs), list(zip(boxes, places or [0] * len(boxes)))
-        if kind := objects.get("bbox_type"):
-            scales = {_SWIFT_SCALES.get(str(one)) for one in (kind if isinstance(kind, list) else [kind]) if one}
-            if len(scales) > 1 or None in scales:
-                raise UserError(f"bbox_type is real or norm1, the same for all boxes; not {excerpt(kind)}")
-            self.scale = scales.pop() if scales else self.scale
+        # These two change as `convert` goes through the chat.
+        self.images: list[str] = []  # the images that the chat has shown so far
+        self.asked_for: set[str] = set()  # the objects that the current question asks for
 
-    def _question(self, text: str) -> str:
-        text = self._prose(self._untagged(text, in_question=True))
-        if found := _DESCRIBES.search(text):
-            self.asked = {found[1] or found[2]}
-        return text
+    def convert(self) -> None:
+        """Rewrites the messages in place, with every box as JSON in 0-1. Text before the first image stays as it is."""
+        for index, message in enumerate(self.messages):
+            message_images = image_paths([message])
+            self.images += message_images
+            if not self.images:
+                continue
+            if message["role"] == "user":
+                self._convert_question(message)
+            elif message["role"] == "assistant" and not message_images:
+                if isinstance(message.get(REASONING), str):
+                    message[REASONING] = self._convert_prose(self._untagged(message[REASONING]))
+                message["content"] = [text_part(self._convert_answer(text_of(message), self.messages[:index]))]
+                self.asked_for = set()
+        self.placeholders.check_all_taken()
 
-    def _prose(self, text: str) -> str:
-        """With each box converted where it stands. Four numbers with no area are no box: they may show a format."""
-        pieces, done = [], 0
+    def _convert_question(self, message: dict) -> None:
+        """Converts the boxes in a user's message, and notes in `asked_for` which objects it asks for."""
+        for part in message["content"]:
+            if part["type"] != "text":
+                continue
+            text, refs = rewrite_tags(part["text"], self.placeholders, in_answer=False)
+            part["text"] = self._convert_prose(as_json(text, in_answer=False))
+            self.asked_for |= refs
+            if match := _DESCRIBED_OBJECT.search(part["text"]):
+                self.asked_for = {match[1] or match[2]}
+        has_one_turn = len(self.messages) <= 3  # a system message, a question and an answer
+        if self.caption and (has_one_turn or self.caption.casefold() in text_of(message).casefold()):
+            self.asked_for = {self.caption}
+
+    def _untagged(self, text: str, in_answer: bool = False) -> str:
+        """Returns an assistant's text with its tags and other notations rewritten as words and JSON."""
+        text, _ = rewrite_tags(text, self.placeholders, in_answer)
+        return as_json(text, in_answer)
+
+    def _convert_prose(self, text: str) -> str:
+        """Returns the text with each box converted where it stands, be it a JSON object or bare numbers.
+
+        Four numbers with no area are no box: they may only show a format, as [0, 0, 0, 0] does.
+        """
+        pieces = []
+        position = 0
         for item, start, end in json_objects(text):
-            if (box := as_box(item)) and has_area(four_numbers(box.get("bbox") or box[Y_FIRST])):
-                pieces += [self._unmarked(text[done:start]), json.dumps(self._item(box), ensure_ascii=False)]
-                done = end
-        return "".join(pieces) + self._unmarked(text[done:])
+            box = as_box(item)
+            if box and has_area(four_numbers(box.get("bbox") or box[Y_FIRST])):
+                pieces.append(self._convert_bare_boxes(text[position:start]))
+                pieces.append(json.dumps(self._convert_box(box), ensure_ascii=False))
+                position = end
+        pieces.append(self._convert_bare_boxes(text[position:]))
+        return "".join(pieces)
 
-    def _unmarked(self, text: str) -> str:
+    def _convert_bare_boxes(self, text: str) -> str:
+        """Returns the text with each bare box, such as [1, 2, 3, 4], as a JSON object.
+
+        Other coordinates are refused.
+        """
         refuse_coordinates(text, unmarked_too=False)
-        bare = BARE_BOX if self.scale else FOUR  # with no scale given, two points may be geometry's
-        boxes = {found: numbers(found) for found in bare.findall(text) if has_area(numbers(found))}
-        refuse_coordinates(bare.sub(lambda found: "" if found[0] in boxes else found[0], text), bool(self.scale))
-        converted = {found: json.dumps(self._item({"bbox": corners})) for found, corners in boxes.items()}
-        return bare.sub(lambda found: converted.get(found[0], found[0]), text)
+        # Where no scale is given, two points such as (1, 2), (3, 4) may belong to a geometry problem.
+        pattern = BARE_BOX if self.scale else BRACKETED_BOX
+        spellings = [spelling for spelling in pattern.findall(text) if has_area(numbers(spelling))]
+        without_boxes = pattern.sub(lambda match: "" if match[0] in spellings else match[0], text)
+        refuse_coordinates(without_boxes, unmarked_too=bool(self.scale))
+        converted = {
+            spelling: json.dumps(self._convert_box({"bbox": numbers(spelling)}))
+            for spelling in dict.fromkeys(spellings)
+        }
+        return pattern.sub(lambda match: converted.get(match[0], match[0]), text)
 
-    def _answer(self, text: str, earlier: list[dict]) -> str:
-        """With its boxes as our array. Reasoning and an answer tag stay around it."""
-        if (tag := targets.closing_tag(text)) and tag not in ("think", "ref", "box", "bbox", "point", "points"):
-            before, opening, rest = text.rpartition(f"<{tag}>")
-            before, body, after = before + opening, rest.rpartition("</")[0], f"</{tag}>"
-        else:
-            (before, body), after = targets.split_reasoning(text), ""
-        before, body = self._prose(self._untagged(before)), self._untagged(body, in_answer=True)
-        if (items := self._items(body)) is None:
-            return before + self._prose(body) + after
+    def _convert_answer(self, text: str, earlier_messages: list[dict]) -> str:
+        """Returns an answer with its boxes as our JSON array. Reasoning and an answer tag stay around the array."""
+        before, body, after = _split_answer(text)
+        before = self._convert_prose(self._untagged(before))
+        body = self._untagged(body, in_answer=True)
+        items = self._answer_boxes(body)
+        if items is None:
+            return before + self._convert_prose(body) + after
 
-        boxes = [self._item(item) for item in items]
-        if not all("label" in box for box in boxes):
-            labels = {str(box["label"]) for box in boxes if "label" in box}
-            if len(self.asked) > 1 or not labels <= self.asked:
-                raise UserError("a box has no label or ref of its own, and there are several: its label is not known")
-            if not self.asked:
-                self.tally.assume("chats", 'a box without a label is called "object"', self.where)
+        boxes = self._labelled([self._convert_box(item) for item in items])
         if len(self.images) > 1 and not all("image_id" in box for box in boxes):
             self.tally.assume("chats", "a box that names none of several images matches in any of them", self.where)
-        self._hint(earlier)
-        boxes = [{"label": min(self.asked, default="object")} | box for box in boxes]
+        self._overrule_format(earlier_messages)
         return before.lstrip() + json.dumps(boxes, ensure_ascii=False) + after
 
-    def _hint(self, earlier: list[dict]) -> None:
-        """A prompt's own description of a box format cannot be cut out with certainty, so ours gets the last word."""
-        prompt = " ".join(text_of(message) for message in earlier if message["role"] != "assistant")
-        if _OWN_FORMAT.search(prompt) and not has_hint(prompt):
-            hint = phrasings.format_hint(_HINT_AFTER, len(self.images) > 1)
-            earlier[-1]["content"].append(text_part(f"\n{hint}"))
+    def _labelled(self, boxes: list[dict]) -> list[dict]:
+        """Returns the boxes with "label" as their first key. A box without one takes what the question asks for."""
+        if not all("label" in box for box in boxes):
+            labels = {str(box["label"]) for box in boxes if "label" in box}
+            if len(self.asked_for) > 1 or not labels <= self.asked_for:
+                raise UserError("a box has no label or ref of its own, and there are several: its label is not known")
+            if not self.asked_for:
+                self.tally.assume("chats", 'a box without a label is called "object"', self.where)
+        default_label = next(iter(self.asked_for), "object")
+        return [{"label": default_label} | box for box in boxes]
+
+    def _overrule_format(self, earlier_messages: list[dict]) -> None:
+        """Appends our format hint to the last question, if the prompt describes a box format in its own words.
+
+        Those words cannot be cut out with certainty, so our description gets the last word.
+        """
+        prompt = " ".join(text_of(message) for message in earlier_messages if message["role"] != "assistant")
+        if _DESCRIBES_A_FORMAT.search(prompt) and not has_hint(prompt):
+            hint = phrasings.format_hint(_LENIENT_HINT, len(self.images) > 1)
+            earlier_messages[-1]["content"].append(text_part(f"\n{hint}"))
             self.tally.fix("chats", "prompt that describes its own box format; ours was added after it", self.where)
 
-    def _items(self, body: str) -> list[dict] | None:
-        """The boxes of an answer, as objects; None if it is not a list of boxes."""
-        body = _FENCE.sub("", body).strip()
-        if (bare := BARE_BOX.findall(body)) and not re.search(r"[\w{]", BARE_BOX.sub("", body)):
-            return [{"bbox": numbers(one)} for one in bare]
-        value: Any = parsed(body)
-        if isinstance(value, list) and all(boxes := [as_box(one) for one in ([value] if as_box(value) else value)]):
-            return list(filter(None, boxes))
+    def _answer_boxes(self, body: str) -> list[dict] | None:
+        """Returns the boxes that make up an answer, as dicts in the file's scale, or None if the answer is prose.
 
-        items = [box for item, _, _ in json_objects(body) if (box := as_box(item))]
-        prose = rewrite_objects(body, lambda item, source: "" if as_box(item) else source)
+        Words around boxes in JSON are dropped, and counted.
+        """
+        body = _CODE_FENCE.sub("", body).strip()
+        bare_boxes = BARE_BOX.findall(body)
+        if bare_boxes and not re.search(r"[\w{]", BARE_BOX.sub("", body)):
+            return [{"bbox": numbers(spelling)} for spelling in bare_boxes]
+
+        value = parsed(body)
+        if isinstance(value, list):
+            items = [value] if as_box(value) else value
+            boxes = _boxes_among(items)
+            if len(boxes) == len(items):
+                return boxes
+
+        boxes = _boxes_among([item for item, _, _ in json_objects(body)])
+        prose = rewrite_objects(body, lambda item, spelling: "" if as_box(item) else spelling)
         if _BOX_KEY.search(prose):
             raise UserError(f"the answer's boxes are not a valid JSON list of objects: {excerpt(body)}")
-        if items or _ONLY_A_POINT.fullmatch(prose):
+        if boxes or _ONLY_A_POINT.fullmatch(prose):
             refuse_coordinates(prose, unmarked_too=True)
-        if items and re.search(r"\w", prose):
+        if boxes and re.search(r"\w", prose):
             self.tally.skip("chats", "words around an answer's boxes", f"{excerpt(prose.strip())}: {self.where}")
-        return items or None
+        return boxes or None
 
-    def _item(self, item: dict) -> dict:
-        scale, images = self.scale, self.images
-        if Y_FIRST in item:
-            y1, x1, y2, x2 = four_numbers(item.pop(Y_FIRST))
-            scale, item["bbox"] = "thousandths", [x1, y1, x2, y2]
-        refuse_coordinates(json.dumps(item | {"bbox": None, "label": None}), unmarked_too=True)
-        if "image_id" in item:
-            if (number := to_number(item.pop("image_id"))) not in range(len(images)):
-                raise UserError(f"image_id is {number:g}, but there are {len(images)} image(s), counted from 0")
-            images = [images[int(number)]]
-            item |= {"image_id": int(number)} if len(self.images) > 1 else {}
-        return item | {"bbox": list(self._in_unit(four_numbers(item["bbox"]), scale, images))}
+    def _convert_box(self, box: dict) -> dict:
+        """Returns a box's dict with "bbox" in 0-1, and with "image_id" only if the chat has several images."""
+        scale = self.scale
+        if Y_FIRST in box:
+            y1, x1, y2, x2 = four_numbers(box.pop(Y_FIRST))
+            box["bbox"] = [x1, y1, x2, y2]
+            scale = "thousandths"
+        other_keys = box | {"bbox": None, "label": None}
+        refuse_coordinates(json.dumps(other_keys), unmarked_too=True)
 
-    def _in_unit(self, corners: list[float], scale: str | None, images: list[str]) -> tuple[float, ...]:
-        in_pixels, steps = scale == "pixels", 1000 if scale == "thousandths" else 1
-        frames = {self.frame_of(image, in_pixels) for image in images}
-        frames = frames if in_pixels else {Frame(steps, steps, frame.orientation) for frame in frames}
+        possible_images = self.images
+        if "image_id" in box:
+            image_id = to_number(box.pop("image_id"))
+            if image_id not in range(len(self.images)):
+                raise UserError(f"image_id is {image_id:g}, but there are {len(self.images)} image(s), counted from 0")
+            possible_images = [self.images[int(image_id)]]
+            if len(self.images) > 1:
+                box["image_id"] = int(image_id)
+        bbox = self._in_unit(four_numbers(box["bbox"]), scale, possible_images)
+        return box | {"bbox": list(bbox)}
+
+    def _in_unit(self, corners: list[float], scale: str | None, possible_images: list[str]) -> tuple[float, ...]:
+        """Converts corners from `scale` to 0-1.
+
+        If the box could be in several images, all must give the same result.
+        """
+        frames = {box_scales.in_scale(self.frame_of(image, scale == "pixels"), scale) for image in possible_images}
         if len(frames) > 1:
             raise UserError(f"the box {corners} has no image_id, and the images differ in size or rotation")
         frame = frames.pop()
-        if scale == "padded" or (scale is None and self.may_be_padded):
-            width, height, _ = self.frame_of(images[0], False)
-            if scale == "padded":  # 0-1 of the square that has the photo in its middle
-                corners = [0.5 + (v - 0.5) * max(width, height) / (width, height)[i % 2] for i, v in enumerate(corners)]
-            elif width != height and not targets.is_far_outside(corners):
+
+        if scale == "padded":
+            photo = self.frame_of(possible_images[0], False)
+            corners = box_scales.without_padding(corners, photo.width, photo.height)
+        elif scale is None and self.asks_like_llava:
+            photo = self.frame_of(possible_images[0], False)
+            if photo.width != photo.height and not is_far_outside(corners):
                 raise WrongScale(
                     "it asks as LLaVA-1.5 does, whose boxes are in 0-1 of the photo padded to a square. "
                     "Give --boxes_in padded for those, or --boxes_in unit if they are in 0-1 of the photo itself"
                 )
+        box_scales.check_scale(corners, frame, scale)
+        return box_scales.target_with_area(corners, frame, "chats", self.where, self.tally)
 
-        if scale in ("pixels", "thousandths") and is_fractions(corners):
-            raise WrongScale(f"the box {corners} is in 0-1, not in {scale}; see --boxes_in")
-        if targets.is_far_outside(frame.in_unit(corners)):
-            if scale is None:
-                raise WrongScale(f"the box {corners} is outside 0-1; give --boxes_in pixels, thousandths or none")
-            size = f"{frame.width:g}×{frame.height:g}"
-            raise WrongScale(f"the box {corners} lies far outside {size}; is --boxes_in {scale} right?")
-        if not has_area(corners) or not has_area(bbox := frame.target(corners, "chats", self.where, self.tally)):
-            raise UserError(f"the box {corners} has no area: it must be [x1, y1, x2, y2] with x2 > x1 and y2 > y1")
-        return bbox
+    def _frame_of(self, path: str, in_pixels: bool) -> Frame:
+        """Returns a photo's frame in pixels.
 
-    def _untagged(self, text: str, in_question: bool = False, in_answer: bool = False) -> str:
-        """With ms-swift's placeholders, the tags of Qwen-VL and InternVL and other notations as words and JSON."""
-        label, done = "", 0  # a ref labels the boxes that follow it, until other words come between
+        The size that the row states counts only for boxes that are `in_pixels`.
+        """
+        size = self.stated_size if in_pixels else (0, 0)
+        return frame_of(path, size, self.box_frame, "chats", self.where, self.tally)
 
-        def take(values: list, name: str) -> Any:
-            if not values:
-                raise UserError(f'the chat has more placeholders than "objects" has {name}')
-            return values.pop(0)
 
-        def replace(tag: re.Match) -> str:
-            nonlocal label, done
-            label, done = label if _FILLER.fullmatch(text, done, tag.start()) else "", tag.end()
-            if tag[0] == "<bbox>" and "</bbox>" in text:  # a tag of the user's own, as in a prompt's format
-                return tag[0]
-            if not tag["key"] and not tag["box"]:
-                label = str(take(self.refs, "ref") if tag["ref"] is None else tag["ref"]).strip()
-                if in_question and tag["boxed"] is None and is_asked_for(tag):
-                    self.asked.add(label)
-                if tag["value"]:
-                    return json.dumps(label, ensure_ascii=False)
-                return label if tag["boxed"] is None else "" if in_answer else f"{label} "
-            if tag["corners"]:
-                values = numbers(tag["corners"])
-                items = [{"bbox": four_numbers(values[i : i + 4])} for i in range(0, max(len(values), 1), 4)]
-            else:
-                corners, image_id = take(self.boxes, "bbox")
-                items = [{"bbox": four_numbers(corners), "image_id": image_id}]
-            if tag["key"]:
-                return json.dumps(items[0])[1:-1]
-            own = {"label": label} if in_answer and label else {}
-            return " ".join(json.dumps(own | item, ensure_ascii=False) for item in items)
+def _split_answer(text: str) -> tuple[str, str, str]:
+    """Splits an answer in three: its reasoning and opening tag, its body, and its closing tag. Either end may be ""."""
+    tag = targets.closing_tag(text)
+    if tag and tag not in _NOT_ANSWER_TAGS:
+        reasoning, opening_tag, rest = text.rpartition(f"<{tag}>")
+        body = rest.rpartition("</")[0]
+        return reasoning + opening_tag, body, f"</{tag}>"
+    reasoning, body = targets.split_reasoning(text)
+    return reasoning, body, ""
 
-        return as_json(_TAG.sub(replace, text), in_answer)
+
+def _boxes_among(items: list) -> list[dict]:
+    """Returns those of the items that are boxes, as dicts with our keys."""
+    return [box for box in map(as_box, items) if box]

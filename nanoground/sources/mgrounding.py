@@ -1,9 +1,10 @@
-"""MGrounding-630k (You Li et al., 2025): conversations about several images. Each turn with a box becomes a row."""
+"""Reads MGrounding-630k (You Li et al., 2025), whose conversations are about several images, as one row a turn."""
 
 import argparse
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, cycle
 from pathlib import Path
 
 from nanoground.data.examples import Example, Tally
@@ -20,7 +21,7 @@ from nanoground.writing import cache_folder
 
 HUB_NAME = "Michael4933/MGrounding-630k"
 MANIFEST = "MGrounding-630k.json"
-# --limit draws on them in this order: the two that come in several volumes stand last.
+# --limit draws on the subsets in this order. The two that come in several volumes stand last.
 SUBSETS = [
     "Referring_Grounding",
     "Region_Locating",
@@ -30,148 +31,198 @@ SUBSETS = [
     "Object_Tracking",
     "Group_Grounding",
 ]
-MAX_LOSS = 0.05  # of a subset's turns, before a warning
+MAX_LOSS = 0.05  # The user is warned if a subset loses more than this share of its turns.
 _ROLES = ("human", "gpt")
-_PHOTO = re.compile(rf"(?:^|/)({'|'.join(SUBSETS)})/(.+)")
-_PLAIN_REQUEST = re.compile(r"[^<]*:\s*<\|object_ref_start\|>[^<]*<\|object_ref_end\|>[\s.?]*")
+_PHOTO_PATH = re.compile(rf"(?:^|/)(?P<subset>{'|'.join(SUBSETS)})/(?P<name>.+)")
+_PLAIN_REQUEST = re.compile(r"[^<]*:\s*<\|object_ref_start\|>[^<]*<\|object_ref_end\|>[\s.?]*")  # Find this: <ref>.
 
 
 class Store:
-    """Where the manifest and each subset's photos are. Photos are fetched and unpacked when first asked for."""
+    """The places of the manifest and of each subset's photos. It fetches and unpacks a subset on its first use."""
 
     def __init__(self, source: str, images: Path | None, download_dir: Path | None, fetch_photos: bool) -> None:
-        self.fetch_photos, self.hub = fetch_photos, None
-        self.folders: dict[str, str] = {}
+        """Opens `source`, which is a hub name, a local copy's folder, or the manifest in such a copy."""
+        self.fetch_photos = fetch_photos
+        self.folders: dict[str, str] = {}  # of each subset's photos
+        self.hub: HubRepo | None = None
+        downloads = Path(os.path.abspath(download_dir or cache_folder()))
         if is_hub_name(source):
-            self.home = Path(os.path.abspath(download_dir or cache_folder())) / source.replace("/", "--")
-            self.hub = HubRepo(source, self.home)
-            self.manifest, self.unpacked = self.hub.fetch(MANIFEST), self.home
+            home = downloads / source.replace("/", "--")
+            self.hub = HubRepo(source, home)
+            self.manifest = self.hub.fetch(MANIFEST)
+            self.unpack_into = home
         else:
             self.manifest = _find_manifest(Path(source))
-            self.home = self.unpacked = Path(os.path.abspath(self.manifest)).parent
-            if download_dir or not os.access(self.home, os.W_OK):
-                name = f"{self.home.name}-{stable_hash(str(self.home)) % 16**8:08x}"
-                self.unpacked = Path(os.path.abspath(download_dir or cache_folder())) / name
-        self.roots = list(dict.fromkeys([Path(os.path.abspath(images or self.home)), self.home, self.unpacked]))
+            home = Path(os.path.abspath(self.manifest)).parent
+            self.unpack_into = home
+            if download_dir or not os.access(home, os.W_OK):
+                short_hash = stable_hash(str(home)) % 16**8  # It keeps two copies with one folder name apart.
+                self.unpack_into = downloads / f"{home.name}-{short_hash:08x}"
+        # A subset's folder or archive is looked for in these places, in this order.
+        self.roots = list(dict.fromkeys([Path(os.path.abspath(images or home)), home, self.unpack_into]))
 
     def folder(self, subset: str) -> str:
+        """Returns the folder of a subset's photos, which are fetched and unpacked first if they are not there."""
         if subset not in self.folders:
-            self.folders[subset] = str(self._existing(subset) or self._provide(subset))
+            self.folders[subset] = str(self._existing_folder(subset) or self._fetch_and_unpack(subset))
         return self.folders[subset]
 
     def volumes(self, subset: str) -> list[str]:
-        """The hub's files that a subset still needs. Without 7-Zip, this fails before they are fetched."""
-        if not self.hub or not self.fetch_photos or self._existing(subset):
+        """Returns the names of the hub's archives that a subset still needs. Raises if they need a missing 7-Zip."""
+        if not self.hub or not self.fetch_photos or self._existing_folder(subset):
             return []
         files = sorted(file for file in self.hub.files() if re.fullmatch(rf"(.*/)?{subset}\.z(ip|\d+)", file))
         if len(files) > 1:
             seven_zip(files[-1])
         return files
 
-    def _existing(self, subset: str) -> Path | None:
-        found = (root if root.name == subset else find_folder(root, subset, depth=6) for root in self.roots)
-        return next(filter(None, found), None)
+    def _existing_folder(self, subset: str) -> Path | None:
+        for root in self.roots:
+            folder = root if root.name == subset else find_folder(root, subset, depth=6)
+            if folder:
+                return folder
+        return None
 
-    def _provide(self, subset: str) -> Path:
-        archives = [self.hub.fetch(file) for file in self.volumes(subset)] if self.hub else []
-        archives += [root / f"{subset}.zip" for root in self.roots]
-        archive = next((path for path in archives if path.suffix == ".zip" and path.is_file()), None)
-        if archive and self.fetch_photos:
-            return unpack(archive, self.unpacked / subset)
-        return (self.unpacked if archive or self.hub else self.roots[0]) / subset
+    def _fetch_and_unpack(self, subset: str) -> Path:
+        """Unpacks a subset's archive, and returns its folder.
+
+        Without `fetch_photos`, it only says where that would be.
+        """
+        candidates = [self.hub.fetch(file) for file in self.volumes(subset)] if self.hub else []
+        candidates += [root / f"{subset}.zip" for root in self.roots]
+        archives = [path for path in candidates if path.suffix == ".zip" and path.is_file()]
+        if archives and self.fetch_photos:
+            return unpack(archives[0], self.unpack_into / subset)
+        if archives or self.hub:
+            return self.unpack_into / subset
+        return self.roots[0] / subset
 
 
 def _find_manifest(source: Path) -> Path:
+    """Returns `source` if it is a file. In a folder, it finds MGrounding-630k.json, or else the only JSON file."""
     if not source.is_dir():
         return source
-    files = sorted(source.glob(f"{MANIFEST}*")) or sorted(source.glob(f"*/{MANIFEST}")) or list(source.glob("*.json*"))
-    if not files or (len(files) > 1 and not files[0].name.startswith(MANIFEST)):
+    manifests = sorted(source.glob(f"{MANIFEST}*")) or sorted(source.glob(f"*/{MANIFEST}"))
+    if manifests:
+        return manifests[0]
+    json_files = list(source.glob("*.json*"))
+    if len(json_files) != 1:
         raise UserError(f"{source} holds no {MANIFEST}; give --input the manifest itself")
-    return files[0]
+    return json_files[0]
 
 
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
-    """With a limit, one subset is used up before the next is touched, so that few archives are needed."""
+    """Returns an iterator over the examples of --subsets, one for each turn that is answered with a box.
+
+    With --limit, one subset is used up before the next is touched, so that few archives are needed.
+    """
     store = Store(args.input or HUB_NAME, args.images, args.download_dir, fetch_photos=not args.skip_image_check)
     subsets = list(dict.fromkeys(args.subsets))
     if args.limit is None:
         for subset in subsets:
-            store.volumes(subset)
-    passes = [subsets] if args.limit is None else [[subset] for subset in subsets]
-    return (e for i, wanted in enumerate(passes) for e in _examples(store, wanted, tally, first_pass=i == 0))
+            store.volumes(subset)  # If 7-Zip is missing, this fails now, and not after hours of downloading.
+        return _examples(store, subsets, tally, is_first_pass=True)
+    passes = [_examples(store, [subset], tally, is_first_pass=subset == subsets[0]) for subset in subsets]
+    return chain.from_iterable(passes)
 
 
 def heavy_losses(kept: Mapping[str, int], tally: Tally) -> Iterator[str]:
-    """A note for each subset that lost much, given its number of rows. What `--exclude` took is no loss."""
+    """Yields a warning for each subset that lost over MAX_LOSS of its turns. `kept` counts each subset's rows.
+
+    The turns that --exclude took are no loss.
+    """
     for subset, reasons in tally.counts["skipped"].items():
-        counts = {reason: entry["count"] for reason, entry in reasons.items()}
-        total = sum(counts.values()) + kept.get(subset, 0)
-        counts.pop(EXCLUDED, None)
-        if subset in SUBSETS and (lost := sum(counts.values())) > MAX_LOSS * total:
+        skipped = {reason: entry["count"] for reason, entry in reasons.items()}
+        total = sum(skipped.values()) + kept.get(subset, 0)
+        skipped.pop(EXCLUDED, None)
+        lost = sum(skipped.values())
+        if subset in SUBSETS and lost > MAX_LOSS * total:
+            commonest_reason = max(skipped, key=lambda reason: skipped[reason])
             yield (
                 f"{subset} lost {lost:,} of its {total:,} turns ({lost / total:.1%}, which is over {MAX_LOSS:.0%}). "
-                f"The commonest reason: {max(counts, key=counts.__getitem__)}"
+                f"The commonest reason: {commonest_reason}"
             )
 
 
-def _examples(store: Store, subsets: Sequence[str], tally: Tally, first_pass: bool) -> Iterator[Example]:
+def _examples(store: Store, subsets: Sequence[str], tally: Tally, is_first_pass: bool) -> Iterator[Example]:
+    """Reads the manifest once, and yields the examples of `subsets`. Only a first pass counts records of no subset."""
     for number, record in read_records(store.manifest):
         where = f"{store.manifest}, row {number}"
-        images = record.get("images")
-        names = [str(name).strip().replace("\\", "/") for name in images] if isinstance(images, list) else []
-        photos = [match for name in names if (match := _PHOTO.search(name))]
-        if not photos or len(photos) < len(names):
-            if first_pass:
-                tally.skip("unknown", "conversation whose images are in no known subset", f"{where}: {images}")
-        elif (subset := photos[0][1]) in subsets:
+        photos = _photo_paths(record.get("images"))
+        if not photos:
+            if is_first_pass:
+                reason = "conversation whose images are in no known subset"
+                tally.skip("unknown", reason, f"{where}: {record.get('images')}")
+            continue
+        subset = photos[0]["subset"]
+        if subset in subsets:
             for example in _conversation(record.get("conversations"), subset, len(photos), number, where, tally):
-                example.images = [f"{store.folder(photo[1])}/{photo[2]}" for photo in photos]
+                example.images = [f"{store.folder(photo['subset'])}/{photo['name']}" for photo in photos]
                 yield example
+
+
+def _photo_paths(images: object) -> list[re.Match]:
+    """Splits each path in a record's `images` into "subset" and "name". Returns [] if any is in no known subset."""
+    if not isinstance(images, list):
+        return []
+    matches = []
+    for image in images:
+        match = _PHOTO_PATH.search(str(image).strip().replace("\\", "/"))
+        if not match:
+            return []
+        matches.append(match)
+    return matches
 
 
 def _conversation(
     messages: object, subset: str, num_images: int, number: int, where: str, tally: Tally
 ) -> Iterator[Example]:
+    """Yields an example, still without images, for each turn of one conversation that is answered with boxes.
+
+    `number` is the conversation's place in the manifest. A question that leans on earlier turns gets those as history.
+    """
     try:
-        pairs = _pairs(messages, num_images)
+        pairs = _questions_and_answers(messages, num_images)
     except Unreadable as reason:
         tally.skip(subset, str(reason), f"{where}: {messages}")
         return
     if isinstance(messages, list) and len(messages) % 2:
         tally.skip(subset, "question with no answer", f"{where}: {messages[-1]['value']}")
 
-    earlier: list[Example | None] = []  # None for a turn that could not be read
+    readable: list[Example] = []  # the turns so far that could be read, with or without boxes
     for turn, (question, answer) in enumerate(pairs, 1):
-        example = None
         try:
             boxes = turns.answer_boxes(question, answer, subset, num_images)
             said = boxes or turns.plain_text(answer, num_images)
-            example = Example(f"{subset}/{number}/{turn}", subset, [], said, where=where)
-            example.question = turns.plain_text(question, num_images)
+            asked = turns.plain_text(question, num_images)
+            example = Example(f"{subset}/{number}/{turn}", subset, [], said, question=asked, where=where)
+            readable.append(example)
             if not boxes:
                 raise Unreadable("no box in the answer")
-            if earlier and not turns.stands_alone(question, subset):
-                if None in earlier:
+            if turn > 1 and not turns.stands_alone(question, subset):
+                if len(readable) < turn:
                     raise Unreadable("depends on a turn that could not be read")
-                example.history = [_as_text(previous) for previous in earlier if previous]
+                example.history = [_as_text(previous) for previous in readable[:-1]]
         except Unreadable as reason:
             tally.skip(subset, str(reason), f"{where}, turn {turn}: {question} -> {answer}")
-            earlier.append(example if example and example.question else None)
             continue
-        earlier.append(example)
+
         if num_images > 1 and any(box.image_id is None for box in boxes):
             assumption = "a box whose image the text does not tell is right in any image, and is kept without image_id"
             tally.assume(subset, assumption, f"{where}, turn {turn}: {question} -> {answer}")
-        if subset == "Group_Grounding" and not example.history and (label := _plain_request(question)):
+        label = _plainly_requested_label(question) if subset == "Group_Grounding" else ""
+        if label and not example.history:  # Such a question can take our own wordings.
             yield Example(example.id, subset, [], boxes, label=label, where=where)
         else:
             yield example
 
 
-def _pairs(messages: object, num_images: int) -> list[tuple[str, str]]:
-    if not isinstance(messages, list) or any(type(m) is not dict or type(m.get("value")) is not str for m in messages):
+def _questions_and_answers(messages: object, num_images: int) -> list[tuple[str, str]]:
+    """Returns a conversation's texts as (question, answer) pairs. Raises Unreadable if its form is not as expected."""
+    if not isinstance(messages, list) or not all(map(_is_message, messages)):
         raise Unreadable("conversation that is malformed")
-    if not messages or any(str(m.get("from")).strip().lower() != _ROLES[i % 2] for i, m in enumerate(messages)):
+    speakers = [str(message.get("from")).strip().lower() for message in messages]
+    if not speakers or any(speaker != role for speaker, role in zip(speakers, cycle(_ROLES))):
         raise Unreadable("conversation in which human and gpt do not take turns")
     texts = [message["value"] for message in messages]
     if texts[0].count("<image>") not in (0, num_images) or any("<image>" in text for text in texts[1:]):
@@ -179,13 +230,20 @@ def _pairs(messages: object, num_images: int) -> list[tuple[str, str]]:
     return list(zip(texts[::2], texts[1::2]))
 
 
+def _is_message(message: object) -> bool:
+    return isinstance(message, dict) and isinstance(message.get("value"), str)
+
+
 def _as_text(example: Example) -> tuple[str, str]:
-    return example.question, example.answer if isinstance(example.answer, str) else format_target(example.answer)
+    """Returns an example's question and answer as two texts, for the history of a later turn."""
+    answer = example.answer if isinstance(example.answer, str) else format_target(example.answer)
+    return example.question, answer
 
 
-def _plain_request(question: str) -> str:
-    """The label, if the question says no more than "find this: LABEL" and so can take our own wordings."""
+def _plainly_requested_label(question: str) -> str:
+    """Returns LABEL if the question says no more than "find this: LABEL", and "" for any other question."""
     question = question.replace("<image>", "")
-    if _PLAIN_REQUEST.fullmatch(question) and not turns.MENTION.search(question.partition("<|")[0]):
+    words_before_the_ref = question.partition("<|")[0]
+    if _PLAIN_REQUEST.fullmatch(question) and not turns.MENTION.search(words_before_the_ref):
         return "".join(turns.labels_in(question))
     return ""

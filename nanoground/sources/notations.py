@@ -1,4 +1,4 @@
-"""How other trainers spell boxes in a text, and what gives away coordinates that are no box of ours."""
+"""Recognises the ways in which other trainers spell a box in a text, and refuses coordinates that are no box."""
 
 import ast
 import json
@@ -10,79 +10,112 @@ from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
 from nanoground.reading import excerpt
 
-Y_FIRST = "box_2d"  # Gemini's and Gemma's key: y1, x1, y2, x2 in 0-1000
-_KEYS = dict.fromkeys(("bbox", "bbox_2d", "box", "bounding_box", "position"), "bbox") | {Y_FIRST: Y_FIRST}
+Y_FIRST = "box_2d"  # Under this key, Gemini and Gemma write y1, x1, y2, x2 in 0-1000.
+_BOX_KEYS = ("bbox", "bbox_2d", "box", "bounding_box", "position", Y_FIRST)
 _LABEL_KEYS = ("label", "name", "category", "class", "object")
 
-NUMBER = r"-?(?:\d*\.)?\d+"
-_PAIR = rf"[\[(]\s*{NUMBER}\s*,\s*{NUMBER}\s*[\])]"
-_FOUR = rf"{NUMBER}(?:\s*,\s*{NUMBER}){{3}}"
-_CORNER = rf"\(\s*{NUMBER}\s*,\s*{NUMBER}\s*\)"
-FOUR = re.compile(rf"[\[(]\s*{_FOUR}\s*[\])]")
-BARE_BOX = re.compile(rf"{FOUR.pattern}|(?<!\), )(?<!\),){_CORNER}\s*,\s*{_CORNER}(?!\s*,\s*\()")  # but no outline
-_ONLY_NUMBERS = re.compile(rf"{NUMBER}(?:[,\s]+{NUMBER}){{3}}")
-_PYTHON_OBJECT = re.compile(r"\{\s*'[^{}]*\}")
-_PALIGEMMA = re.compile(r"<loc(\d{4})>" * 4 + r"(?:([^;<\n]*);?)?")
+_NUMBER = r"-?(?:\d*\.)?\d+"
+_PAIR = rf"[\[(]\s*{_NUMBER}\s*,\s*{_NUMBER}\s*[\])]"  # [1, 2] or (1, 2)
+_FOUR_NUMBERS = rf"{_NUMBER}(?:\s*,\s*{_NUMBER}){{3}}"  # 1, 2, 3, 4
+_CORNER = rf"\(\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\)"  # (1, 2)
+_TWO_CORNERS = rf"(?<!\), )(?<!\),){_CORNER}\s*,\s*{_CORNER}(?!\s*,\s*\()"  # (1, 2), (3, 4), with no third beside them
+BRACKETED_BOX = re.compile(rf"[\[(]\s*{_FOUR_NUMBERS}\s*[\])]")  # [1, 2, 3, 4] or (1, 2, 3, 4)
+BARE_BOX = re.compile(rf"{BRACKETED_BOX.pattern}|{_TWO_CORNERS}")
+_ONLY_NUMBERS = re.compile(rf"{_NUMBER}(?:[,\s]+{_NUMBER}){{3}}")  # 1 2 3 4
+_PYTHON_DICT = re.compile(r"\{\s*'[^{}]*\}")
+_PALIGEMMA_BOX = re.compile(r"<loc(\d{4})>" * 4 + r"(?:(?P<label>[^;<\n]*);?)?")  # y1, x1, y2, x2 in 0-1024
 
-# Tokens and keys that can only be coordinates; then numbers that may be, as they may be a sum's or a chart's.
-_MARKED = re.compile(
-    r"""<(?:loc|seg|patch_index)_?\d+>|<(?:points?|quad|box|\|\w+_start\|)(?:>[\s(\[]*| x\d?=")\d"""
-    rf"""|["']\w*(?:box|point|polygon|segment|position|cent[er]+)\w*["']\s*:[\s\[("']*{NUMBER}["',\s]+\d"""
-    rf"""|["'][xy]_?(?:[12]|min|max)["']\s*:\s*\d|["']\s*:[\s\[(]+{_FOUR}""",
+# These tokens and keys can only be coordinates.
+_MARKED_COORDINATES = re.compile(
+    r"<(?:loc|seg|patch_index)_?\d+>"  # <loc_12>
+    r"""|<(?:points?|quad|box|\|\w+_start\|)(?:>[\s(\[]*| x\d?=")\d"""  # <point>(1 or <point x="1
+    rf"""|["']\w*(?:box|point|polygon|segment|position|cent[er]+)\w*["']\s*:[\s\[("']*{_NUMBER}["',\s]+\d"""
+    r"""|["'][xy]_?(?:[12]|min|max)["']\s*:\s*\d"""  # "xmin": 1
+    rf"""|["']\s*:[\s\[(]+{_FOUR_NUMBERS}""",  # four numbers under any key
     re.IGNORECASE,
 )
-_UNMARKED = re.compile(rf"""{_PAIR}|{_FOUR}|\bx["']?\s*[=:][\s"']*{NUMBER}\W+y["']?\s*[=:]""")
-_NOT_A_PLACE = re.compile(  # a scale's ends, the box that stands for none, and the image's size
-    rf"[\[(][0.,\s]+(?:(?<![\d.])(?:1|1\.0|100|999|1000))?[\])]|\((999|1000), ?\1\)"
-    rf"|(?:size|resolution|dimensions)\D{{0,20}}{_PAIR}"
+# These numbers may be coordinates, but they may also belong to a sum or a chart.
+_UNMARKED_COORDINATES = re.compile(
+    rf"{_PAIR}|{_FOUR_NUMBERS}"  # (1, 2) or 1, 2, 3, 4
+    rf"""|\bx["']?\s*[=:][\s"']*{_NUMBER}\W+y["']?\s*[=:]"""  # x=1, y=
+)
+# These numbers look like coordinates, and are no place in the image.
+_NOT_A_PLACE = re.compile(
+    r"[\[(][0.,\s]+(?:(?<![\d.])(?:1|1\.0|100|999|1000))?[\])]"  # a scale, as [0, 1000], or [0, 0, 0, 0] for no box
+    r"|\((999|1000), ?\1\)"  # a scale's far corner
+    rf"|(?:size|resolution|dimensions)\D{{0,20}}{_PAIR}"  # the image's size
 )
 
 
 def numbers(text: str) -> list[float]:
-    return [float(value) for value in re.findall(NUMBER, text)]
+    """Returns all the numbers in a text, in their order."""
+    return [float(number) for number in re.findall(_NUMBER, text)]
 
 
 def as_box(item: Any) -> dict | None:
-    """Four numbers, or an object that holds them under a usual key, as an object with our keys."""
-    item = item if isinstance(item, dict) else {"bbox": item}
+    """Returns a box as a dict with our keys, "bbox" and "label", or None if `item` is no box.
+
+    A box is four numbers, or a dict that holds them under a usual key. Y_FIRST keeps its name, and other keys stay.
+    """
+    if not isinstance(item, dict):
+        item = {"bbox": item}
     item = {key: value for key, value in item.items() if value not in (None, "")}
-    box = next((key for key in item if str(key).lower() in _KEYS and _is_four(item[key])), None)
-    label = next((key for name in _LABEL_KEYS for key in item if str(key).lower() == name), None)
-    names = {box: _KEYS.get(str(box).lower()), label: "label"}
-    return None if box is None else {names.get(key, key): value for key, value in item.items()}
+    box_keys = [key for key in item if str(key).lower() in _BOX_KEYS and _is_four_numbers(item[key])]
+    if not box_keys:
+        return None
+    box_key = box_keys[0]
+    new_names = {box_key: Y_FIRST if str(box_key).lower() == Y_FIRST else "bbox"}
+    label_keys = [key for usual_key in _LABEL_KEYS for key in item if str(key).lower() == usual_key]
+    if label_keys:
+        new_names[label_keys[0]] = "label"
+    return {new_names.get(key, key): value for key, value in item.items()}
 
 
-def _is_four(value: Any) -> bool:
-    with suppress(UserError):
-        return bool(four_numbers(value))
-    return False
+def _is_four_numbers(value: Any) -> bool:
+    try:
+        four_numbers(value)
+    except UserError:
+        return False
+    return True
 
 
 def as_json(text: str, in_answer: bool) -> str:
-    """With PaliGemma's tokens, boxes in Python's objects and an answer of just four numbers spelt as JSON."""
+    """Rewrites as JSON the boxes that a text spells as Python dicts or as PaliGemma's <loc> tokens.
 
-    def from_python(found: re.Match) -> str:
+    In an answer, PaliGemma's label joins its box, and a text of just four numbers becomes a JSON list.
+    """
+
+    def from_python(match: re.Match) -> str:
         with suppress(ValueError, SyntaxError, TypeError):
-            if as_box(item := ast.literal_eval(found[0])):
+            item = ast.literal_eval(match[0])
+            if as_box(item):
                 return json.dumps(item, ensure_ascii=False)
-        return found[0]
+        return match[0]
 
-    def from_paligemma(found: re.Match) -> str:
-        item = {Y_FIRST: [int(value) * 1000 / 1024 for value in found.groups()[:4]]}
-        if in_answer and found[5].strip():
-            return json.dumps({"label": found[5].strip()} | item, ensure_ascii=False)
-        return json.dumps(item) + found[5]
+    def from_paligemma(match: re.Match) -> str:
+        box = {Y_FIRST: [int(value) * 1000 / 1024 for value in match.groups()[:4]]}
+        label = match["label"]
+        if in_answer and label.strip():
+            return json.dumps({"label": label.strip()} | box, ensure_ascii=False)
+        return json.dumps(box) + label
 
     if in_answer and _ONLY_NUMBERS.fullmatch(text.strip()):
         return json.dumps(numbers(text))
-    return _PALIGEMMA.sub(from_paligemma, _PYTHON_OBJECT.sub(from_python, text))
+    text = _PYTHON_DICT.sub(from_python, text)
+    return _PALIGEMMA_BOX.sub(from_paligemma, text)
 
 
 def refuse_coordinates(text: str, unmarked_too: bool) -> None:
-    """For a text whose boxes are taken out. What is left would stay in another scale than theirs."""
+    """Raises UserError if a text, whose boxes have been taken out, still holds coordinates such as a point.
+
+    They would stay in another scale than the converted boxes. With `unmarked_too`, bare numbers such as (20, 30) count.
+    """
     text = _NOT_A_PLACE.sub("", text)
-    if found := _MARKED.search(text) or (_UNMARKED.search(text) if unmarked_too else None):
+    match = _MARKED_COORDINATES.search(text)
+    if not match and unmarked_too:
+        match = _UNMARKED_COORDINATES.search(text)
+    if match:
         raise UserError(
-            f"the coordinates at {excerpt(text[found.start() :], 60)} cannot be converted: rows hold only a flat list "
+            f"the coordinates at {excerpt(text[match.start() :], 60)} cannot be converted: rows hold only a flat list "
             "of boxes [x1, y1, x2, y2]. If no numbers in this file are coordinates, give --boxes_in none"
         )

@@ -1,9 +1,10 @@
-"""Questions and answers, with or without images and options, from any table, by column names."""
+"""Reads questions and answers, with or without images and options, from any table, by the names of its columns."""
 
 import argparse
 import re
+import string
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -14,28 +15,22 @@ from nanoground.data.examples import Example, Tally
 from nanoground.data.splits import SPLIT_NAMES
 from nanoground.data.targets import check_target
 from nanoground.errors import UserError
-from nanoground.reading import check_unicode, excerpt
+from nanoground.reading import excerpt
 from nanoground.sources import tables
+from nanoground.sources.columns import Header, cell_text
 
-_USUAL_NAMES = {
-    "question": ("question", "problem", "prompt", "query"),
-    "answer": ("answer", "solution", "label"),
-    "image": ("images", "image"),
-    "choices": ("choices", "options"),
-}
+_QUESTION_NAMES = ("question", "problem", "prompt", "query")
+_ANSWER_NAMES = ("answer", "solution", "label")
+_IMAGE_NAMES = ("images", "image")
+_CHOICES_NAMES = ("choices", "options")
+_RESERVED_NAMES = {"id", "task", "messages", "choices", "solution", "completions"}
 _ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 
-# How an answer may point at its option: each gives the option's position, from the answer and the options.
-ANSWER_KINDS: dict[str, Callable[[str, list[str]], int]] = {
-    "text": lambda answer, choices: _position_of_text(answer, choices),
-    "letter": lambda answer, _: list("ABCDEFGHIJKLMNOPQRSTUVWXYZ").index(answer.strip("().").upper()),
-    "index": lambda answer, _: int(answer),
-    "index_from_1": lambda answer, _: int(answer) - 1,
-}
+ANSWER_KINDS = ("text", "letter", "index", "index_from_1")  # An answer may point at its option in these ways.
 
 
 class Columns(NamedTuple):
-    """Those that the flags name, or else those that have the usual names."""
+    """The names of the table's columns that hold each part of a row."""
 
     question: str
     answer: str
@@ -45,99 +40,100 @@ class Columns(NamedTuple):
 
 
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
-    """Embedded images are saved in `folder`."""
+    """Yields an example for each record of the table that --input names. Embedded images are saved in `folder`."""
     source = tables.Source(args, folder, tally, lambda record: tables.images_in(record, columns.images))
-    columns = _columns(args, next(iter(source.tables.values())))
-    kind = args.answer_is or (_answer_kind(source, columns, args) if columns.choices else "text")
-    used = {columns.question, columns.answer, *columns.images, *columns.choices, *columns.keep}
-    for split, index, where, record in source.records():
+    columns = _find_columns(args, Header(source))
+    answer_kind = args.answer_is
+    if columns.choices and not answer_kind:
+        answer_kind = _infer_answer_kind(source, columns, args)
+    used_columns = {columns.question, columns.answer, *columns.images, *columns.choices, *columns.keep}
+    ignores_images = args.image_column == ["none"]
+
+    for split, position, where, record in source.records():
         with tally.rejecting("qa", "unreadable row", where):
-            shown = tables.images_in(record, columns.images)
-            source.unshown(record, used, shown)
-            paths = list(map(source.path, shown))
-            question = _question(_text(record, columns.question), len(paths), blind=args.image_column == ["none"])
-            answer = check_target(_answer(record, columns.answer, args.answer_pattern), len(paths))
-            extra = {name: record.get(name) for name in columns.keep}
-            if choices := _choices(record, columns):
-                if (position := _position(answer, choices, kind)) is None:
-                    raise UserError(f"the answer {excerpt(answer)} is no {kind} of {excerpt(choices)}")
-                answer, extra["choices"] = choices[position], choices
-                if not all(re.search(rf"(?<!\w){re.escape(choice)}(?!\w)", question) for choice in choices):
-                    question += "\nOptions:" + "".join(f"\n- {choice}" for choice in choices)
+            images = tables.images_in(record, columns.images)
+            source.unshown(record, used_columns, images)
+            paths = [source.path(image) for image in images]
+            question = cell_text(record.get(columns.question), columns.question)
+            if not ignores_images:
+                _check_image_tags(question, len(paths))
+            question = _without_image_tags(question, len(paths))
+            answer = check_target(_read_answer(record, columns.answer, args.answer_pattern), len(paths))
+            kept_cells = {name: record.get(name) for name in columns.keep}
+
+            choices = _read_choices(record, columns.choices)
+            if choices:
+                answer = _chosen_option(answer, choices, answer_kind)
+                question = _with_options(question, choices)
+                kept_cells["choices"] = choices
             if columns.images and not paths:
                 tally.assume("qa", "a row whose image cell is empty needs no image, and is kept as text", where)
-            origin: dict = {"where": where, "split": SPLIT_NAMES.get(split, "")}
-            yield Example(f"{split}/{index}", "qa", paths, answer, question=question, columns=extra, **origin)
+            yield Example(
+                id=f"{split}/{position}",
+                task="qa",
+                images=paths,
+                answer=answer,
+                question=question,
+                columns=kept_cells,
+                where=where,
+                split=SPLIT_NAMES.get(split, ""),
+            )
 
 
-def _columns(args: argparse.Namespace, table: tables.Table) -> Columns:
-    if not (names := tables.column_names(table)):
-        raise UserError(f"{args.input}: the file is empty: it holds no rows")
-
-    def pick(kind: str, given: Sequence[str | None], needed: bool = False) -> list[str]:
-        usual = [name for usual in _USUAL_NAMES.get(kind, ()) for name in names if name.strip().lower() == usual]
-        picked = [name for name in given if name] or usual[:1]
-        if picked == ["none"] and not needed:
-            return []
-        if (needed and not picked) or not set(picked) <= set(names):
-            flag = "--keep_columns" if kind == "keep" else f"--{kind}_column"
-            missing = next((repr(name) for name in picked if name not in names), f"for the {kind}")
-            title = ". If that line is a title, remove it." if tables.is_csv(table) else ""
-            raise UserError(f"{args.input} has no column {missing}; give {flag} one of: {', '.join(names)}{title}")
-        return picked
-
-    if reserved := {"id", "task", "messages", "choices", "solution", "completions"} & set(args.keep_columns):
+def _find_columns(args: argparse.Namespace, header: Header) -> Columns:
+    """Returns the columns that the flags name, or else those that have the usual names."""
+    reserved = _RESERVED_NAMES.intersection(args.keep_columns)
+    if reserved:
         raise UserError(f"--keep_columns {min(reserved)}: rows or rewards use that name themselves")
     try:
         re.compile(args.answer_pattern or "")
     except re.error as error:
         raise UserError(f"--answer_pattern is not a regular expression ({error})") from None
     return Columns(
-        pick("question", [args.question_column], needed=True)[0],
-        pick("answer", [args.answer_column], needed=True)[0],
-        pick("image", args.image_column),
-        pick("choices", args.choices_column),
-        pick("keep", args.keep_columns),
+        question=header.required("question", args.question_column, _QUESTION_NAMES),
+        answer=header.required("answer", args.answer_column, _ANSWER_NAMES),
+        images=header.optional("--image_column", args.image_column, _IMAGE_NAMES),
+        choices=header.optional("--choices_column", args.choices_column, _CHOICES_NAMES),
+        keep=header.optional("--keep_columns", args.keep_columns),
     )
 
 
-def _position_of_text(answer: str, choices: list[str]) -> int:
-    """Case, the form of accents and a closing full stop count only where two options differ in nothing else."""
-    wanted, *plain = (unicodedata.normalize("NFKC", text).casefold().removesuffix(".") for text in (answer, *choices))
-    return plain.index(wanted) if plain.count(wanted) == 1 else choices.index(answer)
-
-
-def _text(record: dict, name: str) -> str:
-    value = record.get(name)
-    if isinstance(value, list) and value and all(item == value[0] for item in value):
-        value = value[0]
-    if not isinstance(value, str | int | float) or value != value or not str(value).strip():
-        raise UserError(f"the column {name!r} must hold text or a number, not {excerpt(value)}")
-    return check_unicode(str(int(value) if isinstance(value, float) and value.is_integer() else value).strip())
-
-
-def _question(text: str, num_images: int, blind: bool) -> str:
-    """Images go before the text, so their placeholders go. Among several, one inside the text leaves its number."""
-    tags = IMAGE_TAG.findall(text)
-    if not blind and (needed := max([tags.count(""), *(int(tag) or 1 for tag in tags if tag)])) > num_images:
+def _check_image_tags(question: str, num_images: int) -> None:
+    """Raises UserError if the question's placeholders, <image> or <image 2>, call for more images than the row has."""
+    tag_numbers = IMAGE_TAG.findall(question)  # A plain <image> gives "".
+    num_needed = tag_numbers.count("")
+    for number in filter(None, tag_numbers):
+        num_needed = max(num_needed, int(number), 1)
+    if num_needed > num_images:
         raise UserError(
-            f"the question has <image> for {needed} image(s), but the row has {num_images}; "
+            f"the question has <image> for {num_needed} image(s), but the row has {num_images}; "
             "--image_column names the columns that hold them"
         )
-    numbers = count(1)
-
-    def replace(tag: re.Match) -> str:
-        number = next(numbers)
-        leading = not IMAGE_TAG.sub("", text[: tag.start()]).strip()
-        return "" if leading or num_images <= 1 else f"(image {tag[1] or number})"
-
-    return IMAGE_TAG.sub(replace, text).strip()
 
 
-def _answer(record: dict, column: str, pattern: str | None) -> str:
-    answer = _text(record, column)
+def _without_image_tags(question: str, num_images: int) -> str:
+    """Returns the question without its <image> placeholders, since a row's images go before its text.
+
+    Where there are several images, a placeholder inside the text becomes words, such as "(image 2)".
+    """
+    positions = count(1)
+
+    def replacement(tag: re.Match) -> str:
+        position = next(positions)
+        words_before = IMAGE_TAG.sub("", question[: tag.start()]).strip()
+        if not words_before or num_images <= 1:
+            return ""
+        return f"(image {tag[1] or position})"
+
+    return IMAGE_TAG.sub(replacement, question).strip()
+
+
+def _read_answer(record: dict, column: str, pattern: str | None) -> str:
+    """Returns a record's answer: what --answer_pattern matches, or what <answer> tags enclose, or the whole cell."""
+    answer = cell_text(record.get(column), column)
     if pattern:
-        if not (match := re.search(pattern, answer)):
+        match = re.search(pattern, answer)
+        if not match:
             raise UserError(f"--answer_pattern does not match {excerpt(answer)}")
         answer = match[match.lastindex or 0]
     elif match := _ANSWER_TAG.fullmatch(answer):
@@ -147,37 +143,81 @@ def _answer(record: dict, column: str, pattern: str | None) -> str:
     return answer.strip()
 
 
-def _choices(record: dict, columns: Columns) -> list[str]:
-    choices: Any = [record.get(name) for name in columns.choices]
-    if len(choices) == 1:
+def _read_choices(record: dict, columns: Sequence[str]) -> list[str]:
+    """Returns the options of a multiple-choice question, from one column that lists them, or from a column for each."""
+    choices: Any = [record.get(name) for name in columns]
+    if len(columns) == 1:
         choices = tables.parsed(choices[0]) or []
-        if isinstance(choices, dict):  # {"text": […], "label": […]}, or {"A": …, "B": …}
-            choices = choices.get("text") or [choices[key] for key in sorted(choices)]
+    if isinstance(choices, dict):  # It is {"text": […], "label": […]}, or {"A": …, "B": …}.
+        choices = choices.get("text") or [choices[letter] for letter in sorted(choices)]
     if not isinstance(choices, list):
-        raise UserError(f'the options in {columns.choices[0]!r} must be a list like ["a", "b"], not {excerpt(choices)}')
-    while choices and choices[-1] in (None, ""):
+        raise UserError(f'the options in {columns[0]!r} must be a list like ["a", "b"], not {excerpt(choices)}')
+    while choices and choices[-1] in (None, ""):  # This question has fewer options than the table has columns.
         choices = choices[:-1]
-    return [_text({"options": choice}, "options") for choice in choices]
+    return [cell_text(choice, "options") for choice in choices]
 
 
-def _position(answer: str, choices: list[str], kind: str) -> int | None:
+def _with_options(question: str, choices: list[str]) -> str:
+    """Returns the question followed by a list of its options, unless it names all of them already."""
+    if all(re.search(rf"(?<!\w){re.escape(choice)}(?!\w)", question) for choice in choices):
+        return question
+    return question + "\nOptions:" + "".join(f"\n- {choice}" for choice in choices)
+
+
+def _chosen_option(answer: str, choices: list[str], answer_kind: str) -> str:
+    """Returns the text of the option that the answer points at, or raises UserError if it points at none."""
+    position = _position(answer, choices, answer_kind)
+    if position is None:
+        raise UserError(f"the answer {excerpt(answer)} is no {answer_kind} of {excerpt(choices)}")
+    return choices[position]
+
+
+def _position(answer: str, choices: list[str], answer_kind: str) -> int | None:
+    """Returns the position of the option that the answer points at, read as one of ANSWER_KINDS, or else None."""
     try:
-        position = ANSWER_KINDS[kind](answer, choices)
+        if answer_kind == "text":
+            position = _position_of_text(answer, choices)
+        elif answer_kind == "letter":
+            position = list(string.ascii_uppercase).index(answer.strip("().").upper())
+        elif answer_kind == "index":
+            position = int(answer)
+        else:
+            position = int(answer) - 1
     except ValueError:
         return None
     return position if 0 <= position < len(choices) else None
 
 
-def _answer_kind(source: tables.Source, columns: Columns, args: argparse.Namespace) -> str:
-    """How the answers point at their options, judged over the whole table: "2" alone could be three things."""
-    readings: dict[str, list[int | None]] = {kind: [] for kind in ANSWER_KINDS}
-    for *_, record in source.records([columns.answer, *columns.choices]):
-        with suppress(UserError):  # such a row is reported when its turn comes
-            answer, choices = _answer(record, columns.answer, args.answer_pattern), _choices(record, columns)
-            for kind, positions in readings.items():
-                positions.append(_position(answer, choices, kind))
-    misses = {kind: positions.count(None) for kind, positions in readings.items()}
-    best = [kind for kind in readings if misses[kind] == min(misses.values())]
-    if any(readings[kind] != readings[best[0]] for kind in best):
-        raise UserError(f"{args.input}: the answers could be an option's {' or '.join(best)}; give --answer_is")
-    return best[0]
+def _position_of_text(answer: str, choices: list[str]) -> int:
+    """Returns the position of the option whose text is the answer, or raises ValueError.
+
+    Case, the form of accents and a closing full stop count only where two options differ in nothing else.
+    """
+
+    def simplified(text: str) -> str:
+        return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
+
+    simple_answer = simplified(answer)
+    simple_choices = [simplified(choice) for choice in choices]
+    if simple_choices.count(simple_answer) == 1:
+        return simple_choices.index(simple_answer)
+    return choices.index(answer)
+
+
+def _infer_answer_kind(source: tables.Source, columns: Columns, args: argparse.Namespace) -> str:
+    """Returns the one of ANSWER_KINDS that fits the most records, and refuses a tie between kinds that disagree.
+
+    The whole table is judged, since an answer "2" alone could be an option's text, or its index from 0 or from 1.
+    """
+    positions: dict[str, list[int | None]] = {kind: [] for kind in ANSWER_KINDS}
+    for placed in source.records([columns.answer, *columns.choices]):
+        with suppress(UserError):  # Such a record is reported when its turn comes.
+            answer = _read_answer(placed.record, columns.answer, args.answer_pattern)
+            choices = _read_choices(placed.record, columns.choices)
+            for kind in ANSWER_KINDS:
+                positions[kind].append(_position(answer, choices, kind))
+    misses = {kind: positions[kind].count(None) for kind in ANSWER_KINDS}
+    best_kinds = [kind for kind in ANSWER_KINDS if misses[kind] == min(misses.values())]
+    if any(positions[kind] != positions[best_kinds[0]] for kind in best_kinds):
+        raise UserError(f"{args.input}: the answers could be an option's {' or '.join(best_kinds)}; give --answer_is")
+    return best_kinds[0]

@@ -1,4 +1,4 @@
-"""Tables of records with images in them: a hub name or a folder through `datasets`, or a single file."""
+"""Reads tables whose records hold images: a single file, or through `datasets` a folder or a hub name."""
 
 import argparse
 import ast
@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from PIL import Image
@@ -31,203 +31,333 @@ from nanoground.sources.download import brief, is_hub_name
 
 Table = Any  # a `datasets.Dataset`, or the path of a file
 _LONGEST_PATH = 4096
+_LONGEST_NAME = 200  # in bytes. It leaves room for a hash within a file system's limit of 255.
+_DELIMITERS = ",;\t|"
 
 
 def open_splits(source: str, config: str | None = None, class_labels: bool = True) -> dict[str, Table]:
-    """By name. A single file is the split "train", as in `datasets`, which a parquet file's `class_labels` need."""
-    if os.path.isfile(source) and config:
+    """Returns the tables of a file, a folder or a hub name, by the name of their split. A single file is "train".
+
+    With `class_labels`, a parquet file is opened through `datasets`, which knows the names of its numbered classes.
+    """
+    is_file = os.path.isfile(source)
+    if is_file and config:
         raise UserError(f"{source} is one file, so --config does not apply")
-    if os.path.isfile(source) and not (class_labels and is_parquet(source)):
+    if is_file and not (class_labels and is_parquet(source)):
         return {"train": Path(source)}
     if not os.path.exists(source) and not is_hub_name(source):
         raise UserError(f"{source}: no such file or folder")
+
     datasets = require("datasets", f"reading {source}")
+    was_saved_to_disk = any(os.path.exists(os.path.join(source, name)) for name in ("dataset_dict.json", "state.json"))
     try:
-        if os.path.isfile(source):
+        if is_file:
             loaded = datasets.Dataset.from_parquet(source)
-        elif any(os.path.exists(os.path.join(source, name)) for name in ("dataset_dict.json", "state.json")):
+        elif was_saved_to_disk:
             loaded = datasets.load_from_disk(source)
         else:
             loaded = datasets.load_dataset(source, config)
-    except Exception as error:  # it raises dozens of kinds, and each is about the source or the network
+    except Exception as error:  # `datasets` raises dozens of kinds, and each is about the source or the network.
         raise UserError(f"{source}: `datasets` cannot load it ({brief(error.__cause__ or error)})") from None
-    return {str(name): split for name, split in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
+    if isinstance(loaded, dict):
+        return {str(split): table for split, table in loaded.items()}
+    return {"train": loaded}
 
 
 def splits_by_file_name(files: list[Path]) -> dict[str, Table]:
-    """Parquet files named as on the hub: testB-00000-of-00002.parquet is a part of the split testB."""
+    """Joins parquet files into a table for each split. As on the hub, testB-00000-of-00002.parquet is part of testB."""
     datasets = require("datasets", "reading a folder of parquet files")
-    parts: dict[str, list[Table]] = {}
+    shards: dict[str, list[Table]] = {}
     for file in files:
-        parts.setdefault(re.sub(r"-\d+-of-\d+.*", "", file.stem), []).append(open_splits(str(file))["train"])
-    return {name: datasets.concatenate_datasets(tables) for name, tables in parts.items()}
+        split = re.sub(r"-\d+-of-\d+.*", "", file.stem)
+        shards.setdefault(split, []).append(open_splits(str(file))["train"])
+    return {split: datasets.concatenate_datasets(tables) for split, tables in shards.items()}
 
 
 def is_csv(table: Table) -> bool:
+    """Returns whether the table is a CSV or TSV file, judged by its name."""
     return isinstance(table, Path) and table.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
 
 
 def column_names(table: Table) -> list[str]:
-    """Those of every row: in JSON, a column may first appear in the last."""
+    """Returns the names of a table's columns, or [] if it has no records.
+
+    A file is read to its end, since in JSON a column may first appear in the last record.
+    """
     if isinstance(table, Path):
         return list(dict.fromkeys(name for _, record in records(table) for name in record))
     return table.column_names if len(table) else []
 
 
 def records(table: Table, columns: list[str] | None = None) -> Iterator[tuple[int, dict]]:
-    """Numbered records. An embedded image stays `{"bytes", "path"}`, and a class label becomes its name."""
+    """Yields (number, record) for each record of a table. The number is its line in a text file, or its position.
+
+    `columns` is only a hint, which spares reading the other columns where the table's format allows that.
+    """
+    if is_csv(table):
+        return _csv_records(table)
     if isinstance(table, Path):
-        yield from _csv_records(table) if is_csv(table) else read_table(table)
-        return
-    table = table.select_columns(columns) if columns else table
-    class_label = require("datasets", "reading a table").ClassLabel
-    classes = {name: feature.names for name, feature in table.features.items() if isinstance(feature, class_label)}
-    rows = (row for batch in table.with_format("arrow").iter(batch_size=64) for row in batch.to_pylist())
+        return read_table(table)
+    return _dataset_records(table.select_columns(columns) if columns else table)
+
+
+def _dataset_records(dataset: Any) -> Iterator[tuple[int, dict]]:
+    """Yields a `Dataset`'s numbered records. An image stays {"bytes", "path"}, and a class number becomes its name."""
+    datasets = require("datasets", "reading a table")
+    class_names = {
+        column: feature.names
+        for column, feature in dataset.features.items()
+        if isinstance(feature, datasets.ClassLabel)
+    }
+    batches = dataset.with_format("arrow").iter(batch_size=64)
+    raw_records = (record for batch in batches for record in batch.to_pylist())
     try:
-        for number, row in enumerate(rows, 1):
-            for name, names in classes.items():
-                row[name] = names[row[name]] if row[name] in range(len(names)) else None
-            yield number, row
+        for number, record in enumerate(raw_records, 1):
+            for column, names in class_names.items():
+                class_number = record[column]
+                record[column] = names[class_number] if class_number in range(len(names)) else None
+            yield number, record
     except (ValueError, OverflowError) as error:
         raise UserError(f"the table is damaged ({brief(error)})") from None
 
 
+class _Header(NamedTuple):
+    """The line of a CSV file that names its columns."""
+
+    names: list[str]
+    delimiter: str
+    line_number: int
+
+
+def _read_header(file: IO[str], path: Path) -> _Header | None:
+    """Reads a CSV file up to its header, the first line with two or more cells. Returns None for an empty file.
+
+    A title above the header has one cell, and so is passed over.
+    """
+    line_number = 0
+    for line_number, line in enumerate(file, 1):
+        delimiter = max(_DELIMITERS, key=line.count)
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        names = [cell.strip() for cell in cells]
+        if len(names) - names.count("") >= 2:
+            check_column_names(names, f"{path}, line {line_number}")
+            return _Header(names, delimiter, line_number)
+    if line_number:
+        raise UserError(f"{path}: found no line that names two or more columns")
+    return None
+
+
 def _csv_records(path: Path) -> Iterator[tuple[int, dict]]:
+    """Yields (line number, record) for each record of a CSV or TSV file. A short line's missing cells are None."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path) as file:
-        names: list[str] = []
-        above, delimiter = 0, ","
-        while sum(map(bool, names)) < 2 and (line := file.readline()):  # a title above the header has one cell
-            above, delimiter = above + 1, max(",;\t|", key=line.count)
-            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-        if above and sum(map(bool, names)) < 2:
-            raise UserError(f"{path}: found no line that names two or more columns")
-        check_column_names(names, f"{path}, line {above}")
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        start = above + 1  # the line on which the next row begins
+        header = _read_header(file, path)
+        if header is None:
+            return
+        reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+        first_line = header.line_number + 1  # A record may span several lines.
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells[len(names) :]):
-                    raise csv.Error(
-                        f"{len(cells)} cells under the {len(names)} column names of line {above}, {excerpt(names)}; "
-                        "is that line a title, or is a separator not quoted?"
-                    )
-                # Some programs quote in a TSV, and others take quotes for text.
-                if delimiter == "\t" and any("\n" in cell and cell.count("\t") >= len(names) - 1 for cell in cells):
-                    raise csv.Error(
-                        f"a quote opens on line {start} and closes on line {above + reader.line_num}, around what "
-                        'could be rows. Write a quote that is text as """", or save the table as CSV'
-                    )
+                last_line = header.line_number + reader.line_num
+                _check_cells(cells, header, first_line, last_line)
                 if any(cell.strip() for cell in cells):
-                    yield start, dict.fromkeys(names) | dict(zip(names, cells))
-                start = above + reader.line_num + 1
+                    yield first_line, dict.fromkeys(header.names) | dict(zip(header.names, cells))
+                first_line = last_line + 1
         except csv.Error as error:
-            raise UserError(f"{path}, row {start}: not valid CSV ({error}). Check its quotes") from None
+            raise UserError(f"{path}, row {first_line}: not valid CSV ({error}). Check its quotes") from None
+
+
+def _check_cells(cells: list[str], header: _Header, first_line: int, last_line: int) -> None:
+    """Raises csv.Error if a record has more cells than the header, or if a quote in a TSV has swallowed other lines."""
+    num_columns = len(header.names)
+    if any(cell.strip() for cell in cells[num_columns:]):
+        raise csv.Error(
+            f"{len(cells)} cells under the {num_columns} column names of line {header.line_number}, "
+            f"{excerpt(header.names)}; is that line a title, or is a separator not quoted?"
+        )
+    # Some programs quote cells in a TSV, and others write quotes as plain text.
+    if header.delimiter == "\t" and any("\n" in cell and cell.count("\t") >= num_columns - 1 for cell in cells):
+        raise csv.Error(
+            f"a quote opens on line {first_line} and closes on line {last_line}, around what "
+            'could be rows. Write a quote that is text as """", or save the table as CSV'
+        )
 
 
 def parsed(cell: Any) -> Any:
-    """A list or mapping that a CSV cell spells in JSON, or exactly as Python does, which is how pandas saves it."""
-    if isinstance(cell, str) and (text := cell.strip()).startswith(("[", "{")):
+    """Returns the list or dict that a cell of text spells, in JSON or as pandas saves it. Other cells stay."""
+    if not isinstance(cell, str):
+        return cell
+    text = cell.strip()
+    if text.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(text)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if repr(value := ast.literal_eval(text)) == text:  # NumPy's ['a' 'b'] would be read as ['ab']
+            value = ast.literal_eval(text)
+            if repr(value) == text:  # Without this check, NumPy's ['a' 'b'] would be read as ['ab'].
                 return value
     return cell
 
 
-def images_in(record: dict, names: Sequence[str]) -> list:
-    """Each image in these columns, as the table holds it."""
-    cells = [parsed(record.get(name)) for name in names]
-    items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
-    return [item for item in items if item is not None and (not isinstance(item, str) or item.strip())]
+def is_blank(cell: Any) -> bool:
+    """Returns whether a cell is None, or text with nothing but white space."""
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def images_in(record: dict, columns: Sequence[str]) -> list:
+    """Returns the images in these columns of a record, in one flat list, each still a path, a URL or embedded bytes."""
+    images = []
+    for column in columns:
+        cell = parsed(record.get(column))
+        images += cell if isinstance(cell, list) else [cell]
+    return [image for image in images if not is_blank(image)]
 
 
 def _unwrapped(image: Any) -> Any:
-    """The bytes or text in `datasets`' {"bytes", "path"} or OpenAI's {"url"}."""
-    return image.get("bytes") or image.get("path") or image.get("url") or image if isinstance(image, dict) else image
+    """Returns the bytes or text inside `datasets`' {"bytes", "path"} or OpenAI's {"url"}. Other values stay."""
+    if isinstance(image, dict):
+        return image.get("bytes") or image.get("path") or image.get("url") or image
+    return image
+
+
+class PlacedRecord(NamedTuple):
+    """A record of a table, with the place where it stands."""
+
+    split: str
+    position: int  # within its split, counted from 0
+    where: str  # as in "clicks.csv, row 12", for messages
+    record: dict
 
 
 class Source:
-    """The splits to read, and their images as files. Embedded ones are saved in `folder`."""
+    """The tables that --input and --split name. It yields their records, and turns the images in those into files."""
 
     def __init__(self, args: argparse.Namespace, folder: Path, tally: Tally, images_of: Callable[[dict], Iterable]):
-        self.args, self.folder, source = args, folder, args.input
-        splits = open_splits(source, args.config, class_labels=args.source == "qa")
-        if (first := args.split or (min(splits) if len(splits) == 1 else "train")) not in splits:
-            raise UserError(f"{source} has no split {first!r}; give --split one of {', '.join(splits)}")
-        self.tables, self.several = {first: splits.pop(first)}, bool(splits)
-        for name in () if args.split else splits:
-            if name in SPLIT_NAMES:
-                self.tables[name] = splits[name]
-            else:
-                tally.skip(args.source, "split that is not called train, val or test; --split reads one", name)
+        """Opens the tables. Embedded images will be saved in `folder`, and `images_of` gives a record's images."""
+        self.args = args
+        self.folder = folder
+        self.images_of = images_of
+        splits = open_splits(args.input, args.config, class_labels=args.source == "qa")
+        self.has_several_splits = len(splits) > 1
+        self.tables = _splits_to_read(splits, args, tally)
+        input_folder = args.input if os.path.isdir(args.input) else os.path.dirname(args.input)
+        self.image_root = os.path.abspath(args.images or input_folder)
+        self.finder = ImageFinder([self.image_root], self._all_paths, partial(tally.fix, args.source, MOVED))
 
-        def all_paths() -> Iterator[str]:
-            images = (_unwrapped(image) for *_, record in self.records() for image in images_of(record))
-            return filter(_is_path, images)
+    def _all_paths(self) -> Iterator[str]:
+        """Yields every image path in the tables, as it is written there."""
+        for placed in self.records():
+            images = map(_unwrapped, self.images_of(placed.record))
+            yield from filter(_is_path, images)
 
-        self.home = os.path.abspath(args.images or (source if os.path.isdir(source) else os.path.dirname(source)))
-        self.finder = ImageFinder([self.home], all_paths, partial(tally.fix, args.source, MOVED))
-
-    def records(self, columns: list[str] | None = None) -> Iterator[tuple[str, int, str, dict]]:
-        """Each with its split, its position in that, and its place for messages."""
+    def records(self, columns: list[str] | None = None) -> Iterator[PlacedRecord]:
+        """Yields the records of all the tables in turn. With `columns`, a record may lack the other columns."""
         for split, table in self.tables.items():
-            name = f"{self.args.input} ({split})" if self.several else self.args.input
-            for index, (number, record) in enumerate(records(table, columns)):
-                yield split, index, f"{name}, row {number}", record
+            table_name = f"{self.args.input} ({split})" if self.has_several_splits else self.args.input
+            for position, (number, record) in enumerate(records(table, columns)):
+                yield PlacedRecord(split, position, f"{table_name}, row {number}", record)
 
     def path(self, image: Any) -> str:
-        stem, image = _own_stem(image), _unwrapped(image)
-        if isinstance(image, str) and image.startswith("data:"):
-            try:
-                image = base64.b64decode(unquote(image.partition(";base64,")[2]))
-            except ValueError as error:
-                raise UserError(f"the data URL {excerpt(image)} is not valid base64 ({error})") from None
-        if isinstance(image, bytes):
-            return save_image(image, self.folder, stem)
-        if not _is_path(image):
-            raise UserError(f"{excerpt(image)} is no local path, data URL or embedded image. Nothing is downloaded")
-        if not os.path.isfile(path := self.finder.find(check_unicode(image))) and not self.args.skip_image_check:
-            raise UserError(f"the image {path} is missing. Give {shlex.join(images_flag(path, self.home))}")
+        """Returns the absolute path of the file for an image in a cell.
+
+        Embedded bytes or a data URL are saved first.
+        """
+        content = _unwrapped(image)
+        if isinstance(content, str) and content.startswith("data:"):
+            content = _decode_data_url(content)
+        if isinstance(content, bytes):
+            return save_image(content, self.folder, _embedded_stem(image))
+        if not _is_path(content):
+            raise UserError(f"{excerpt(content)} is no local path, data URL or embedded image. Nothing is downloaded")
+        path = self.finder.find(check_unicode(content))
+        if not os.path.isfile(path) and not self.args.skip_image_check:
+            raise UserError(f"the image {path} is missing. Give {shlex.join(images_flag(path, self.image_root))}")
         return path
 
-    def unshown(self, record: dict, used: Collection[str], shown: list) -> list[str]:
-        """The other columns that hold an image. They are refused, unless --image_column has said which to show.
+    def unshown(self, record: dict, used_columns: Collection[str], shown_images: list) -> list[str]:
+        """Returns the columns, apart from `used_columns`, that hold an image which the model would not be shown.
 
-        Beside the images that are shown, a column may well repeat their names, or say where they came from.
+        Such a column raises UserError instead, unless the user has chosen the images with --image_column.
         """
+        columns = [
+            column
+            for column, cell in record.items()
+            if column not in used_columns and holds_image(cell) and self._adds_an_image(record, column, shown_images)
+        ]
+        if columns and not self.args.image_column:
+            advice = 'Give --image_column every column of images to show, or "none"'
+            raise UserError(f"the column {columns[0]!r} holds an image, which would be lost. {advice}")
+        return columns
 
-        def is_new(name: str) -> bool:
-            own, others = (
-                [find_image(one, [self.home]) if _is_path(one) else one for one in map(_unwrapped, images)]
-                for images in (shown, images_in(record, [name]))
-            )
-            return not own or any(one not in own and (type(one) is not str or os.path.exists(one)) for one in others)
+    def _adds_an_image(self, record: dict, column: str, shown_images: list) -> bool:
+        """Returns whether a column holds an image beyond `shown_images`.
 
-        names = [name for name in record if name not in used and holds_image(record[name]) and is_new(name)]
-        if names and not self.args.image_column:
-            what = 'Give --image_column every column of images to show, or "none"'
-            raise UserError(f"the column {names[0]!r} holds an image, which would be lost. {what}")
-        return names
+        Beside images that are shown, a column may well repeat their names, or say where they came from.
+        """
+        if not shown_images:
+            return True
+        shown = [self._path_or_bytes(image) for image in shown_images]
+        for image in map(self._path_or_bytes, images_in(record, [column])):
+            is_only_a_name = type(image) is str and not os.path.exists(image)
+            if image not in shown and not is_only_a_name:
+                return True
+        return False
+
+    def _path_or_bytes(self, image: Any) -> Any:
+        """Returns an image in the form in which two can be compared: its absolute path, or its embedded content."""
+        content = _unwrapped(image)
+        return find_image(content, [self.image_root]) if _is_path(content) else content
 
 
-def _own_stem(image: Any) -> str | None:
-    """An embedded image keeps its name, by which its copies and neighbouring frames stay in one split."""
-    name = str(image.get("path") or "").replace("\\", "/").rpartition("/")[2] if isinstance(image, dict) else ""
-    return Path(name).stem if name.isprintable() and len(name.encode()) < 200 else None
+def _splits_to_read(splits: dict[str, Table], args: argparse.Namespace, tally: Tally) -> dict[str, Table]:
+    """Returns the split that --split names, or the only one, or else train followed by the val and test splits."""
+    default_split = next(iter(splits)) if len(splits) == 1 else "train"
+    first_split = args.split or default_split
+    if first_split not in splits:
+        raise UserError(f"{args.input} has no split {first_split!r}; give --split one of {', '.join(splits)}")
+    chosen = {first_split: splits[first_split]}
+    if args.split:
+        return chosen
+    for split, table in splits.items():
+        if split in SPLIT_NAMES:
+            chosen[split] = table
+        elif split != first_split:
+            tally.skip(args.source, "split that is not called train, val or test; --split reads one", split)
+    return chosen
+
+
+def _decode_data_url(url: str) -> bytes:
+    try:
+        return base64.b64decode(unquote(url.partition(";base64,")[2]))
+    except ValueError as error:
+        raise UserError(f"the data URL {excerpt(url)} is not valid base64 ({error})") from None
+
+
+def _embedded_stem(image: Any) -> str | None:
+    """Returns the stem of the file name that an embedded image came with, if it can serve as a file name again.
+
+    The image is saved under that name, which helps to keep its copies and neighbouring frames in one split.
+    """
+    if not isinstance(image, dict):
+        return None
+    name = str(image.get("path") or "").replace("\\", "/").rpartition("/")[2]
+    return Path(name).stem if name.isprintable() and len(name.encode()) < _LONGEST_NAME else None
 
 
 def _is_path(image: Any) -> bool:
-    is_text = isinstance(image, str) and len(image) <= _LONGEST_PATH and "\0" not in image
-    return is_text and not image.startswith(("http://", "https://", "data:"))
+    """Returns whether a cell's image is text that could be a local path, and not a URL or bytes."""
+    if not isinstance(image, str) or len(image) > _LONGEST_PATH or "\0" in image:
+        return False
+    return not image.startswith(("http://", "https://", "data:"))
 
 
 def save_image(data: bytes, folder: Path, stem: str | None = None) -> str:
-    """Write an embedded image as it is, once however often it occurs. Its name is `stem`, or else its hash."""
+    """Writes an embedded image's bytes to a file in `folder`, once however often it occurs, and returns the path.
+
+    The file is named `stem`, or without one by the image's hash. Another image with the same stem gets both.
+    """
     try:
         with Image.open(io.BytesIO(data)) as image:
-            suffix = {"JPEG": "jpg", "MPO": "jpg"}.get(str(image.format), str(image.format).lower())
+            suffix = "jpg" if image.format in ("JPEG", "MPO") else str(image.format).lower()
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"the embedded image is corrupt or too large ({type(error).__name__})") from None
     digest = hashlib.sha256(data).hexdigest()[:20]
