@@ -12,41 +12,52 @@ from nanoground.parser import Parser
 BOX_FORMATS = ("bbox", "bbox_2d", "pixels")
 PARTS = ("vision", "projector", "embeddings", "language")
 IMAGE_TRANSFORMS = ("crop", "flip", "colour")
-SWITCH: dict[str, Any] = {"action": BooleanOptionalAction, "default": False}  # a resumed run keeps it, but for --no-
+# An on/off flag that also has a --no- form, with which a resumed run can turn it off again.
+SWITCH: dict[str, Any] = {"action": BooleanOptionalAction, "default": False}
 
 
 def bounded(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[str], Any]:
-    """An argparse type: a finite number from `low` (or, with `above`, more than it) to `high`."""
+    """Returns an argparse type for a finite number from `low` to `high`. With `above`, `low` itself is refused."""
+    allowed = f"above {low}" if above else f"at least {low}"
+    if high < math.inf:
+        allowed += f" and at most {high}"
 
     def number(text: str) -> Any:
         value = kind(text)
-        if not (math.isfinite(value) and low <= value <= high) or (above and value == low):
-            upper = f" and at most {high}" if high < math.inf else ""
-            raise ArgumentTypeError(f"must be {'above' if above else 'at least'} {low}{upper}, not {text}")
+        high_enough = value > low if above else value >= low
+        if not (math.isfinite(value) and high_enough and value <= high):
+            raise ArgumentTypeError(f"must be {allowed}, not {text}")
         return value
 
     return number
 
 
-COUNT, NATURAL = bounded(int, 1), bounded(int, 0)
-POSITIVE, NON_NEGATIVE = bounded(float, 0, above=True), bounded(float, 0)
-SHARE, POSITIVE_SHARE = bounded(float, 0, 1), bounded(float, 0, 1, above=True)
+COUNT = bounded(int, 1)
+NATURAL = bounded(int, 0)
+POSITIVE = bounded(float, 0, above=True)
+NON_NEGATIVE = bounded(float, 0)
+SHARE = bounded(float, 0, 1)
+POSITIVE_SHARE = bounded(float, 0, 1, above=True)
 ADAM_BETA = bounded(float, 0, 0.999999)
 
 
 def shell_words(text: str) -> str:
+    """Checks, as an argparse type, that a shell could split the text into words."""
     shlex.split(text)  # argparse reports the ValueError of an open quote
     return text
 
 
 def devices(text: str) -> str:
-    if not re.fullmatch(r"cpu|([0-9]+|(GPU|MIG)-[\w/-]+)(,([0-9]+|(GPU|MIG)-[\w/-]+))*", text):
+    """Checks, as an argparse type, that the text is "cpu" or a value for CUDA_VISIBLE_DEVICES."""
+    gpu = r"([0-9]+|(GPU|MIG)-[\w/-]+)"
+    if not re.fullmatch(rf"cpu|{gpu}(,{gpu})*", text):
         raise ArgumentTypeError(f"must be cpu, or GPUs as in CUDA_VISIBLE_DEVICES, such as 7; not {text!r}")
     return text
 
 
 # fmt: off
 def add_model_flags(parser: Parser) -> None:
+    """Adds the flags that say how a model sees photos, how it writes boxes, and how it is run."""
     add, more = parser.group("the model (unset: as the checkpoint was trained)")
     add("--tile_size", type=NATURAL, metavar="PIXELS", help="show detection photos in squares of this side; 0: whole")
     add("--max_image_tokens", type=COUNT, help="larger images are scaled down")
@@ -73,6 +84,7 @@ def add_model_flags(parser: Parser) -> None:
 
 
 def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "transformers")) -> None:
+    """Adds the flags that choose and size the engine that generates completions."""
     add, more = parser.group("rollout engine")
     add("--rollout", choices=("auto", *engines), default="auto", metavar="ENGINE",
         help=f"{', '.join(engines)}; or auto, which takes vLLM where it can run")
@@ -80,7 +92,6 @@ def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "trans
     more("--max_logprob_gap", type=POSITIVE, default=0.1,
          help="mean |trainer - engine| log-prob above which the first step stops the run, and later steps warn")
     more("--vllm_gpu_memory_utilization", type=POSITIVE_SHARE, default=0.25, help="vLLM's share of each GPU")
-    parser.set_defaults(vllm_sleep=False)
     if "vllm-server" in engines:  # in a trainer
         more("--vllm_sleep", **SWITCH, help="free vLLM's GPU memory during the training pass")
         more("--vllm_server_base_url", default="http://127.0.0.1:8000", help="where scripts/vllm_serve.sh listens")
@@ -88,6 +99,7 @@ def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "trans
         more("--vllm_server_retries", type=NATURAL, default=3, help="further tries of a request that failed")
         parser.refuse(lambda a: a.vllm_sleep and a.rollout not in ("auto", "vllm"), "--vllm_sleep needs --rollout vllm")
     else:
+        parser.set_defaults(vllm_sleep=False)
         add("--server_url", help="take --model's answers from an OpenAI-compatible server; its key: $SERVER_API_KEY")
         more("--server_model", default="", help="the model's name there, if the server needs one")
         parser.refuse(lambda a: a.server_url and (a.rollout != "auto" or not a.model),
@@ -95,6 +107,7 @@ def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "trans
 
 
 def add_training_machinery(parser: Parser) -> None:
+    """Adds the flags that both trainers share, and that are not hyperparameters of the algorithm."""
     add, more = parser.group("augmentation")
     add("--image_transforms", nargs="+", choices=IMAGE_TRANSFORMS, default=[], metavar="KIND",
         type=lambda kind: kind.replace("color", "colour"),
@@ -121,17 +134,18 @@ def add_training_machinery(parser: Parser) -> None:
 
     add, more = parser.group("checkpoints, evaluation and logs")
     add("--resume", action="store_true", help="continue from the newest complete checkpoint, or start if there is none")
-    more("--save_steps", type=NATURAL, default=4000, help="steps between checkpoints; 0 turns off --save_minutes too")
-    more("--save_minutes", type=NON_NEGATIVE, default=15, help="also save once the last save is this old; 0 is never")
+    more("--save_steps", type=NATURAL, default=4000, help="steps between checkpoints; 0 is never")
+    more("--save_minutes", type=NON_NEGATIVE,
+         help="also save once the last save is this old; 0 is never. Unset: 15, or never with --save_steps 0")
     more("--save_total_limit", type=COUNT, default=3, help="newest checkpoints kept; the best by evaluation stays too")
     more("--max_skipped_steps", type=COUNT, default=10, help="non-finite gradients in a row that stop the run")
     more("--skip_image_check", **SWITCH, help="do not open the photos before training")
     add("--wandb_project", help="also log to this Weights & Biases project")
     add("--eval_data", nargs="+", default=[], metavar="FILE", help="rows to score; the first file chooses best/")
-    add("--eval_steps", type=COUNT, default=1000, help="steps between evaluations; unset, a short run has ten")
+    add("--eval_steps", type=COUNT, help="steps between evaluations. Unset: 1,000, or a tenth of a shorter run")
     more("--eval_on_start", action=BooleanOptionalAction, default=True, help="step 0 may then be the best")
     more("--include_trained", **SWITCH, help="also score the --eval_data rows whose photos the model trains on")
-    more("--metric_for_best_model", help="a key of metrics.jsonl (default: the first file's iou_f1, or its reward)")
+    more("--metric_for_best_model", help="a metric of the first file, such as click. Unset: iou_f1, or else reward")
     more("--eval_mode", choices=("sync", "sidecar", "reserved"), default="sync",
          help="sync: training pauses. sidecar: a SLURM job each time, or off a cluster a local process. "
               "reserved: one lasting worker on a device that does not train")

@@ -72,7 +72,17 @@ def test_a_trainer_imports_no_other_root_file_so_that_a_copy_runs_anywhere(scrip
 
 @pytest.mark.parametrize("script", ["sft.py", "grpo.py"])
 def test_the_loop_stands_in_the_script(script):
-    steps = ["Accelerator(", "torch.optim.AdamW(", "for step in run.steps", "accelerator.backward(", "clip_grad_norm_("]
-    steps += ['group["lr"] =', "optimizer.step()", "step % args.save_steps", "step % args.eval_steps"]
+    steps = ["Accelerator(", "torch.optim.AdamW(", "in folder.steps:", "accelerator.backward(", "clip_grad_norm_("]
+    steps += ['group["lr"] =', "optimizer.step()", "step % args.save_steps", "step % plan.eval_steps"]
     places = [(ROOT / script).read_text().index(text) for text in steps]
     assert places == sorted(places)
+
+
+def test_nothing_writes_to_the_parsed_flags():
+    for path in [*SCRIPTS, *FILES.values(), *ROOT.glob("scripts/**/*.py")]:
+        if path.name == "parser.py":
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+                owner = ast.unparse(node.value)
+                assert not re.fullmatch(r"(vars\()?(\w+\.)*args\)?", owner), f"{path}:{node.lineno}"

@@ -67,7 +67,9 @@ def rows_file(folder, rows=None):
 
 def parse(model, *flags):
     argv = ["--model", str(model), "--data", "-", "--output_dir", "-", "--rollout", "transformers", *map(str, flags)]
-    return grpo.build_parser().parse_args(argv)
+    parser = grpo.build_parser()
+    parser.set_defaults(reward=None)
+    return parser.parse_args(argv)
 
 
 def make_policy(model=LFM2, *flags, rows=None):

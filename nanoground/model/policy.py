@@ -26,16 +26,20 @@ DEFAULT_TOKEN_BUDGET = 2048  # tokens in a micro-batch, where nothing says how m
 
 
 class Policy(nn.Module):
-    """`policy(batch)` gives a micro-batch's log-probs. `load_policy` makes one to answer with."""
+    """A model with its prompt encoder. `policy(batch)` returns the log-probs of a micro-batch's scored tokens."""
 
     sharded = False
     frozen_tower = True
     temperature = 1.0
 
     def __init__(self, args: Args, world: World, source: ModelSource, settings: Settings, in_fp32: bool = False):
-        """The base model, on the CPU: in the precision of the arithmetic, or `in_fp32`."""
+        """Loads the base model onto the CPU, in the precision of the arithmetic, or `in_fp32`."""
         super().__init__()
-        self.args, self.world, self.source, self.settings, self.family = args, world, source, settings, source.family
+        self.args = args
+        self.world = world
+        self.source = source
+        self.settings = settings
+        self.family = source.family
         if args.image_splitting and source.is_multimodal and not self.family.tiles:
             raise UserError(f"--image_splitting does not apply to {self.family.config.model_type}")
         self.family.configure(settings.image_splitting, args.min_image_tokens, args.max_image_tokens)
@@ -50,6 +54,7 @@ class Policy(nn.Module):
         self.running: list[Sample] = []  # the micro-batch at hand, to name if memory runs out
 
     def load_base(self, dtype: torch.dtype) -> Any:
+        """Loads a new copy of the starting model without adapters, and patches it to run on the token tree."""
         model = self.source.load(dtype, self.dtype, self.world.device)
         self.family.adapt_model(model)
         if self.world.device.type == "cpu" and self.dtype == torch.float32:
@@ -59,9 +64,11 @@ class Policy(nn.Module):
         return model
 
     def autocast(self) -> Any:
+        """Returns the context in which the model computes in its --precision."""
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.world.device.type, self.dtype)
 
     def run(self, model: Any, batch: MicroBatch) -> Scores:
+        """Scores a micro-batch with `model`, which is the policy's own or its frozen reference."""
         with self.autocast():
             if self.on_tree:
                 return tree_scores(model, self.family, batch.tree, self.frozen_tower, self.temperature)
@@ -71,25 +78,31 @@ class Policy(nn.Module):
         return self.run(self.model, batch)
 
     def micro_batches(self, samples: Sequence[Sample]) -> Iterator[MicroBatch]:
-        """The samples, within the token budget.
+        """Splits the samples into micro-batches that stay within the token budget, and yields those.
 
         Under FSDP2 every pass is a collective, so a process with fewer micro-batches than another gets dummy ones.
         """
         batches = split(samples, self.token_budget, self.on_tree)
-        dummies = max(self.world.gather([len(batches)])) - len(batches) if self.sharded else 0
-        for index in batches:
-            self.running = [samples[i] for i in index]
-            yield MicroBatch(samples, index, self.family, self.world.device)
+        most_batches = max(self.world.gather([len(batches)])) if self.sharded else len(batches)
+        for indices in batches:
+            self.running = [samples[index] for index in indices]
+            yield MicroBatch(samples, indices, self.family, self.world.device)
         self.running = []
-        for _ in range(dummies):
-            ids = self.encoder.stop_ids[:1]
-            nothing = Sample(Prompt(Row("", []), ids, ids, [], []), ids, [0.0])
-            yield MicroBatch([nothing], [0], self.family, self.world.device, dummy=True)
+        for _ in range(most_batches - len(batches)):
+            yield self._dummy_batch()
+
+    def _dummy_batch(self) -> MicroBatch:
+        """Returns a micro-batch of two tokens that adds nothing to the loss."""
+        ids = self.encoder.stop_ids[:1]
+        prompt = Prompt(Row("", []), ids, unexpanded_ids=ids, images=[], slots=[])
+        return MicroBatch([Sample(prompt, ids, [0.0])], [0], self.family, self.world.device, dummy=True)
 
     @property
     def loader_workers(self) -> int:
-        asked = self.args.dataloader_num_workers
-        return (4 if self.world.device.type == "cuda" else 1) if asked is None else asked
+        """The number of processes that prepare images ahead of the model."""
+        if self.args.dataloader_num_workers is not None:
+            return self.args.dataloader_num_workers
+        return 4 if self.world.device.type == "cuda" else 1
 
 
 def load_policy(args: Args, world: World, settings: Settings | None = None) -> Policy:

@@ -1,4 +1,7 @@
-"""What a rollout engine is, and the checks that it runs the trainer's model: if not, it would give no error."""
+"""The interface of a rollout engine, and the checks that one runs the trainer's model.
+
+An engine with other weights or other pixels raises no error by itself. It only spoils the gradient.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.tree import common_prefix
 
-SURE = math.log(0.9)
+SURE = math.log(0.9)  # a token with a higher log-prob says little about the weights
 MIN_TOKENS = 8  # the least that the gap is averaged over, so that one token's rounding cannot stop a run
 
 
@@ -24,18 +27,18 @@ class Engine:
         self.policy = policy
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Sample]:
-        """`sampling.n` completions of each prompt, prompt after prompt."""
+        """Generates `sampling.n` completions of each prompt, and returns them prompt after prompt."""
         raise NotImplementedError
 
     def load_weights(self, policy: Policy) -> None:
-        """Wake, and take the policy's current weights. Every process must make this call."""
+        """Wakes the engine, and gives it the policy's current weights. Every process must make this call."""
         self.policy = policy
 
     def sleep(self) -> None:
-        """No sampling comes before the next `load_weights`, so memory may be given back."""
+        """Lets the engine free its memory. It cannot generate again until the next `load_weights`."""
 
     def sample(self, prompt: Prompt, ids: list[int], logprobs: list[float] | None) -> Sample:
-        """`logprobs` is None where the engine cannot give raw ones; they then count as not measured."""
+        """Makes a Sample of generated ids. `logprobs` is None where the engine has no raw ones, and becomes NaNs."""
         if logprobs is None:
             logprobs = [math.nan] * len(ids)
         elif math.isnan(sum(logprobs)):
@@ -44,7 +47,7 @@ class Engine:
 
 
 def check_prompt(prompt: Prompt, engine_ids: list[int]) -> None:
-    """An engine expands image tokens by itself. If it does so differently, its samples answer another prompt."""
+    """Raises if vLLM, which expands image tokens by itself, has built another prompt than the trainer's."""
     if engine_ids != prompt.ids:
         raise UserError(
             f"{prompt.row.where}: vLLM built a prompt of {len(engine_ids)} tokens and the trainer one of "
@@ -55,23 +58,29 @@ def check_prompt(prompt: Prompt, engine_ids: list[int]) -> None:
 
 @torch.no_grad()
 def logprob_gap(policy: Policy, samples: Sequence[Sample]) -> float:
-    """The mean |trainer - engine| log-prob on all processes, over the tokens of which either side is unsure.
+    """Returns the mean |trainer - engine| log-prob on all processes, over the tokens of which either is unsure.
 
     Most of an answer is boilerplate, of which stale weights are as sure as fresh ones. It would dilute the mean.
     """
-    total = count = 0.0
+    total = 0.0
+    count = 0.0
     for batch in policy.micro_batches(samples):
-        ours, theirs = policy(batch).raw_logp, batch.engine_logp
-        telling = batch.mask & ~theirs.isnan() & ~(ours.minimum(theirs) > SURE)
-        total += (ours - theirs)[telling].abs().sum().item()
-        count += telling.sum().item()
+        trainer_logp = policy(batch).raw_logp  # [B, T]
+        engine_logp = batch.engine_logp  # [B, T]; NaN for a sample that no engine drew
+        both_sure = trainer_logp.minimum(engine_logp) > SURE
+        compared = batch.mask & ~engine_logp.isnan() & ~both_sure
+        total += (trainer_logp - engine_logp)[compared].abs().sum().item()
+        count += compared.sum().item()
     totals, counts = zip(*policy.world.gather([(total, count)]))
     return sum(totals) / max(sum(counts), MIN_TOKENS)
 
 
 def check_engine(policy: Policy, samples: Sequence[Sample], limit: float) -> None:
-    if not (gap := logprob_gap(policy, samples)) <= limit:
+    """Raises if the engine's log-probs of its samples are further than `limit` from the policy's."""
+    gap = logprob_gap(policy, samples)
+    if math.isnan(gap) or gap > limit:
+        remedy = "" if policy.args.rollout == "transformers" else ". --rollout transformers avoids it"
         raise UserError(
             f"the rollout engine's log-probs are {gap:.3f} from the trainer's, over --max_logprob_gap {limit}: "
-            "it runs other weights, or sees other pixels. --rollout transformers avoids it"
+            f"it runs other weights, or sees other pixels{remedy}"
         )

@@ -1,4 +1,4 @@
-"""Checkpoints: a policy and its optimizer, published complete or not at all, and restored on any number of processes.
+"""A checkpoint's files: published complete or not at all, checked for damage, and restored on any number of processes.
 
 checkpoint-N/ is a model folder (with LoRA, an adapter folder) plus optimizer.safetensors and state.json.
 """
@@ -24,40 +24,47 @@ from nanoground.model.trainable import TrainablePolicy
 from nanoground.reading import sha256
 from nanoground.writing import checked_write
 
-STATE, MOMENTS = "state.json", "optimizer.safetensors"
-CARD = "README.md"  # the user's to edit, so it has no checksum
-PARTIAL = ".partial"  # begins the names of folders being written, and of folders being removed
+STATE = "state.json"
+MOMENTS = "optimizer.safetensors"
+CARD = "README.md"  # the user may edit it, so it has no checksum
+PARTIAL = ".partial"  # begins the names of folders that are being written or removed
 NOTHING_DELETED = "Nothing was deleted. Restore it from a copy, or start again in a new --output_dir."
 
 
 def save(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> None:
+    """Writes the policy's weights and Adam's state into a folder. Every process must make this call."""
     save_model(policy, folder, merged=False)
-    named = (
+    named_moments = (
         (f"{kind}/{name}", full_tensor(value))
         for name, parameter in policy.trainable_parameters().items()
         for kind, value in sorted(optimizer.state[parameter].items())
     )
-    moments = collect(policy, named)
+    moments = collect(policy, named_moments)
     policy.world.on_main(lambda: write_tensors(folder, lambda: save_file(moments, folder / MOMENTS)))
 
 
 def restore(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict[str, Any]:
-    """Bring the starting policy, and its new optimizer, to where the checkpoint was. Returns its state."""
-    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    """Loads a checkpoint's weights into the policy, and Adam's state into the optimizer. Returns its state.json."""
+    tensors = {}
+    for path in folder.glob("*.safetensors"):
+        tensors |= load_file(path)
+    stored_name = (policy.adapters or policy.family).stored_name
     for name, parameter in policy.trainable_parameters().items():
-        weight = distribute_like(tensors[(policy.adapters or policy.family).stored_name(name)], parameter)
+        weight = distribute_like(tensors[stored_name(name)], parameter)
         with torch.no_grad():
             local_shard(parameter).copy_(local_shard(weight))
-        if f"step/{name}" in tensors:
-            state = {kind: distribute_like(tensors[f"{kind}/{name}"], parameter) for kind in ("exp_avg", "exp_avg_sq")}
-            state["step"] = tensors[f"step/{name}"].to(local_shard(parameter).device, copy=True)
-            optimizer.state[parameter] = state
+        if f"step/{name}" in tensors:  # Adam has no state before its first update
+            optimizer.state[parameter] = {
+                "exp_avg": distribute_like(tensors[f"exp_avg/{name}"], parameter),
+                "exp_avg_sq": distribute_like(tensors[f"exp_avg_sq/{name}"], parameter),
+                "step": tensors[f"step/{name}"].to(local_shard(parameter).device, copy=True),
+            }
     return read_versioned(folder / STATE)
 
 
 @contextmanager
 def publishing(folder: Path, world: World, state: dict[str, Any]) -> Iterator[Path]:
-    """A hidden folder to fill, which then becomes `folder`."""
+    """Yields a hidden folder to fill. If the block succeeds, that gets `state` as its state.json, and the name."""
     partial = folder.with_name(f"{PARTIAL}-new-{folder.name}")
     try:
         yield partial
@@ -67,7 +74,19 @@ def publishing(folder: Path, world: World, state: dict[str, Any]) -> Iterator[Pa
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def publish(partial: Path, folder: Path, state: dict[str, Any]) -> None:
+    """Adds state.json with the files' checksums to a hidden folder, flushes it to the disk, and then renames it."""
+    files = [path for path in partial.rglob("*") if path.is_file()]
+    sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in files if path.name != CARD}
+    write_versioned(partial / STATE, state | {"files": sizes, "sha256": _checksums(partial, sizes)})
+    for path in (*files, partial / STATE, partial):
+        _flush_to_disk(path)
+    remove(folder)
+    partial.rename(folder)
+    _flush_to_disk(folder.parent)
+
+
+def _flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -75,39 +94,32 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove(folder: Path) -> None:
-    """The rename comes first, so that a kill cannot leave half a checkpoint under a checkpoint's name."""
-    if folder.exists():
-        shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}-{folder.name}")))
-
-
 def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Returns the SHA-256 of each named file in the folder."""
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(names, pool.map(sha256, [folder / name for name in names])))
+        checksums = pool.map(sha256, [folder / name for name in names])
+        return dict(zip(names, checksums))
 
 
-def publish(partial: Path, folder: Path, state: dict[str, Any]) -> None:
-    """Flush a hidden folder to the disk, and only then give it its name."""
-    files = [path for path in partial.rglob("*") if path.is_file()]
-    sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in files if path.name != CARD}
-    write_versioned(partial / STATE, state | {"files": sizes, "sha256": _checksums(partial, sizes)})
-    for path in (*files, partial / STATE, partial):
-        _sync(path)
-    remove(folder)
-    partial.rename(folder)
-    _sync(folder.parent)
+def remove(folder: Path) -> None:
+    """Deletes a folder, if it exists. It is renamed first, so that a kill cannot leave half of it under its name."""
+    if folder.exists():
+        hidden = folder.rename(folder.with_name(f"{PARTIAL}-{folder.name}"))
+        shutil.rmtree(hidden)
 
 
 def saved_steps(run_folder: Path) -> list[int]:
-    names = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run_folder.glob("checkpoint-*"))
-    return sorted(int(name[1]) for name in names if name)
+    """Returns the steps of which a run has a checkpoint, in order."""
+    matches = [re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run_folder.glob("checkpoint-*")]
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def find_damage(folder: Path) -> str | None:
-    """What is wrong with a saved folder, as after a copy that was cut short. Some hold sizes and no checksums."""
+    """Checks a saved folder against the sizes and checksums in its state.json. Returns what is wrong, or None."""
     try:
         state = read_versioned(folder / STATE)
-        sizes, checksums = dict(state["files"]), dict(state.get("sha256", {}))
+        sizes = dict(state["files"])
+        checksums = dict(state.get("sha256", {}))  # the oldest checkpoints have none
     except NewerFormat:
         raise
     except (UserError, KeyError, TypeError, ValueError):
@@ -115,26 +127,35 @@ def find_damage(folder: Path) -> str | None:
     for name, size in sizes.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             return f"{name} is cut short or missing"
-    found = _checksums(folder, sizes) if checksums else {}
-    return next((f"{name} does not match its checksum" for name in found if found[name] != checksums.get(name)), None)
+    if checksums:
+        for name, checksum in _checksums(folder, sizes).items():
+            if checksum != checksums.get(name):
+                return f"{name} does not match its checksum"
+    return None
 
 
 def latest_complete(run_folder: Path) -> int:
-    """The step to resume from; 0 if there is no checkpoint. Where all are damaged, starting afresh would lose them."""
+    """Returns the step of the newest undamaged checkpoint, or 0 if the run has no checkpoint.
+
+    Raises if all are damaged, since starting afresh would overwrite them.
+    """
     problems: list[str] = []
     for step in reversed(saved_steps(run_folder)):
-        if not (problem := find_damage(run_folder / f"checkpoint-{step}")):
-            for earlier in problems:
-                warn(f"passing over {earlier}")
+        checkpoint = run_folder / f"checkpoint-{step}"
+        damage = find_damage(checkpoint)
+        if not damage:
+            for problem in problems:
+                warn(f"passing over {problem}")
             return step
-        problems.append(f"{run_folder / f'checkpoint-{step}'}: {problem}")
+        problems.append(f"{checkpoint}: {damage}")
     if problems:
         raise UserError("\n".join(["cannot resume: no checkpoint is complete.", *problems, NOTHING_DELETED]))
     return 0
 
 
-def prune(run_folder: Path, step: int, limit: int, keep: Collection[int | None]) -> None:
-    """Of the checkpoints up to `step`, keep the newest `limit` and those in `keep`."""
-    for saved in [saved for saved in saved_steps(run_folder) if saved <= step][:-limit]:
-        if saved not in keep:
-            remove(run_folder / f"checkpoint-{saved}")
+def prune(run_folder: Path, step: int, limit: int, keep: Collection[int]) -> None:
+    """Deletes the checkpoints up to `step`, except the newest `limit` of them and those in `keep`."""
+    steps_so_far = [saved for saved in saved_steps(run_folder) if saved <= step]
+    for old_step in steps_so_far[:-limit]:
+        if old_step not in keep:
+            remove(run_folder / f"checkpoint-{old_step}")

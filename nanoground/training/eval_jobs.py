@@ -14,7 +14,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -24,54 +23,76 @@ from nanoground.parser import Args, Parser, as_words
 from nanoground.rewards.weighted import add_reward_flags
 from nanoground.utils import STAGES
 
-WEIGHTS, SCORES = "weights", "scores"
+WEIGHTS = "weights"
+SCORES = "scores"
 
-# With these, evaluate.py would try to join the trainer's process group, and sbatch would copy its allocation.
+# The variables that begin like this are the trainer's own.
+# With them, evaluate.py would try to join the trainer's process group, and sbatch would copy its allocation.
 TRAINERS_OWN = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_"),
     *("MASTER_", "TORCHELASTIC_", "ACCELERATE_", "PMI_", "PMIX_", "OMPI_COMM_", "MV2_COMM_"),
     *("SLURM_", "SLURMD_", "SRUN_", "SBATCH_"),
 )
 CLUSTERS_OWN = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS")
+# What a job asks for where the trainer has GPUs. sbatch refuses two ways of asking for one thing, so each of these
+# gives way to any option of the user's that begins like one of its rivals.
+GPU_JOB_DEFAULTS = {"--gpus=1": ("--gres", "--gpus", "-G"), "--cpus-per-task=8": ("--cpus",), "--mem=64G": ("--mem",)}
 
 
 def environment() -> dict[str, str]:
-    kept = (name for name in os.environ if name in CLUSTERS_OWN or not name.startswith(TRAINERS_OWN))
-    return {name: os.environ[name] for name in kept} | {"PYTHONUNBUFFERED": "1"}  # a killed job's log is complete
+    """Returns the environment for a background evaluation: the trainer's, less its process group and its SLURM job."""
+    variables = {}
+    for name, value in os.environ.items():
+        if name in CLUSTERS_OWN or not name.startswith(TRAINERS_OWN):
+            variables[name] = value
+    variables["PYTHONUNBUFFERED"] = "1"  # so that a killed job's log is complete
+    return variables
 
 
-def evaluate_flags(args: Args, default_rewards: Sequence[str] = ()) -> list[str]:
-    """The flags with which evaluate.py asks and scores as the run itself would."""
-    shared, own = Parser(None), copy(args)
-    for add in (add_model_flags, add_rollout_flags, add_reward_flags):
-        add(shared)
-    own.parser, own.reward = shared, args.reward or list(default_rewards) or None
-    if args.rollout.startswith("vllm"):  # the server is the trainer's, and the job's device may not run vLLM
-        own.rollout = "auto"
-    words = [f"--data={os.path.abspath(path)}" for path in args.eval_data] + ["--no-reword"]
-    words += [f"--max_completion_length={args.max_completion_length}", "--multiple_choice=generate", "--no-ask_absent"]
-    return words + ["--include_trained"] * args.include_trained + as_words(own, vars(own))
+def evaluate_flags(args: Args, max_completion_length: int) -> list[str]:
+    """Returns the flags with which evaluate.py asks and scores as the run itself would."""
+    words = [f"--data={os.path.abspath(path)}" for path in args.eval_data]
+    words.append(f"--max_completion_length={max_completion_length}")
+    words += ["--no-reword", "--multiple_choice=generate", "--no-ask_absent"]
+    if args.include_trained:
+        words.append("--include_trained")
+
+    shared_parser = Parser(None)  # of the flags that the trainers and evaluate.py both have
+    for add_flags in (add_model_flags, add_rollout_flags, add_reward_flags):
+        add_flags(shared_parser)
+    # A vLLM server is the trainer's alone, and the job's device may not run vLLM at all.
+    shared = args.replace(rollout="auto" if args.rollout.startswith("vllm") else args.rollout)
+    shared.parser = shared_parser
+    return words + as_words(shared, vars(shared))
 
 
-def choose_runner(args: Args, default_rewards: Sequence[str], gpus: int) -> "Runner":
-    command = [sys.executable, str(STAGES / "evaluate.py"), *evaluate_flags(args, default_rewards)]
-    if args.eval_sbatch_args is not None and not shutil.which("sbatch"):
+def choose_runner(args: Args, max_completion_length: int, gpu_count: int) -> "Runner":
+    """Returns SLURM jobs for a sidecar on a cluster, and a local worker for any other background evaluation."""
+    command = [sys.executable, str(STAGES / "evaluate.py"), *evaluate_flags(args, max_completion_length)]
+    wants_sbatch = args.eval_sbatch_args is not None
+    if wants_sbatch and not shutil.which("sbatch"):
         raise UserError("--eval_sbatch_args: there is no sbatch on the PATH")
     # An sbatch on the PATH is not enough: many workstations have the client and no cluster.
-    on_cluster = (args.eval_sbatch_args is not None or "SLURM_JOB_ID" in os.environ) and shutil.which("sbatch")
+    on_cluster = (wants_sbatch or "SLURM_JOB_ID" in os.environ) and shutil.which("sbatch")
     if on_cluster and args.eval_mode == "sidecar" and args.eval_devices is None:
-        return SlurmJob(command, args.eval_sbatch_args or "", gpus > 0, args.eval_timeout)
-    return Worker(command, worker_devices(args, gpus), lasting=args.eval_mode == "reserved")
+        return SlurmJob(command, args.eval_sbatch_args or "", gpu_count > 0, args.eval_timeout)
+    return Worker(command, worker_devices(args, gpu_count), lasting=args.eval_mode == "reserved")
 
 
 def worker_devices(args: Args, gpus: int) -> str:
-    """CUDA_VISIBLE_DEVICES for a worker on this node, where the trainer sees `gpus` GPUs and uses the first ones."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = [name.strip() for name in listed.split(",")][:gpus] if listed else [str(i) for i in range(gpus)]
+    """Returns CUDA_VISIBLE_DEVICES for a local worker: --eval_devices, or else the first GPU that does not train.
+
+    The trainer sees `gpus` GPUs, and its processes use the first ones.
+    """
+    visible = [str(number) for number in range(gpus)]
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        visible = [name.strip() for name in listed.split(",")][:gpus]
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    training, spare = visible[:processes], visible[processes:]
+    training = visible[:processes]
+    spare = visible[processes:]
     chosen = (spare or training)[:1] if args.eval_devices is None else args.eval_devices.split(",")
-    if args.eval_mode == "reserved" and (taken := [name for name in chosen if name in training]):
+    taken = [name for name in chosen if name in training]
+    if args.eval_mode == "reserved" and taken:
         raise UserError(
             f"--eval_mode reserved needs a device kept out of training, but GPU {taken[0]} trains. "
             "Launch fewer processes than there are GPUs, or name another device with --eval_devices"
@@ -83,22 +104,25 @@ class Runner:
     """Runs one evaluation at a time, through a process that lives at least as long as it does."""
 
     process: subprocess.Popen | None = None
-    place: str
+    place: str  # where that is, for a message
 
     def start(self, folder: Path, log: Path) -> None:
+        """Begins to evaluate the weights that are staged in `folder`, with its output going to `log`."""
         raise NotImplementedError
 
     def running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
     def release(self) -> None:
-        """The scores have come."""
+        """Lets go of an evaluation whose scores have come."""
         self.close()
 
     def abort(self, folder: Path) -> None:
+        """Ends an evaluation that has failed or timed out."""
         self.close()
 
     def close(self) -> None:
+        """Kills the process and its children, if there is one."""
         if process := self.process:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -114,11 +138,15 @@ class Runner:
 
 
 class Worker(Runner):
-    """`evaluate.py --worker` on this node. A lasting one serves every evaluation, and is started anew if it dies."""
+    """Runs `evaluate.py --worker` on this node. A lasting one serves every evaluation, and restarts if it dies."""
 
     def __init__(self, command: list[str], devices: str, lasting: bool):
-        self.command, self.devices, self.lasting = command, devices, lasting
-        self.place = f"a {'lasting' if lasting else 'local'} process on {f'GPU {devices}' if devices else 'the CPU'}"
+        self.command = command
+        self.devices = devices
+        self.lasting = lasting
+        kind = "lasting" if lasting else "local"
+        device = f"GPU {devices}" if devices else "the CPU"
+        self.place = f"a {kind} process on {device}"
 
     def start(self, folder: Path, log: Path) -> None:
         if not self.running():
@@ -126,7 +154,8 @@ class Worker(Runner):
             variables = environment() | {"CUDA_VISIBLE_DEVICES": self.devices}
             self._spawn([*self.command, "--worker"], log, env=variables, stdin=subprocess.PIPE, bufsize=0)
         assert self.process and self.process.stdin
-        self.process.stdin.write(json.dumps([os.getpid(), str(folder), str(log)]).encode() + b"\n")
+        request = json.dumps([os.getpid(), str(folder), str(log)])
+        self.process.stdin.write(request.encode() + b"\n")
 
     def release(self) -> None:
         if not self.lasting:
@@ -134,20 +163,23 @@ class Worker(Runner):
 
 
 class SlurmJob(Runner):
-    """A job for each evaluation. `sbatch --wait` ends when the job does, however it does, so nothing asks squeue.
+    """Submits a SLURM job for each evaluation.
 
+    `sbatch --wait` ends when the job does, however it does, so nothing has to ask squeue.
     Closing leaves the job to finish, and a resumed run finds its scores.
     """
 
     place = "SLURM jobs"
 
     def __init__(self, command: list[str], sbatch_args: str, on_gpu: bool, timeout: float):
-        own = shlex.split(sbatch_args)
+        given = shlex.split(sbatch_args)
         defaults = ["--nodes=1", "--ntasks=1", f"--time={int(timeout // 60) + 1}"]
-        if on_gpu:  # sbatch refuses two ways of asking for one thing, so a default gives way to any of its kind
-            kinds = {"--gpus=1": ("--gres", "--gpus", "-G"), "--cpus-per-task=8": ("--cpus",), "--mem=64G": ("--mem",)}
-            defaults += [default for default, kind in kinds.items() if not any(arg.startswith(kind) for arg in own)]
-        self.command, self.sbatch_args = command, defaults + own
+        if on_gpu:
+            for default, rivals in GPU_JOB_DEFAULTS.items():
+                if not any(word.startswith(rivals) for word in given):
+                    defaults.append(default)
+        self.command = command
+        self.sbatch_args = defaults + given
 
     def start(self, folder: Path, log: Path) -> None:
         lines = [
@@ -155,9 +187,12 @@ class SlurmJob(Runner):
             [*self.command, f"--model={folder / WEIGHTS}", f"--output_dir={folder / SCORES}"],
             ["rm", "-rf", str(folder / WEIGHTS)],  # the trainer may be gone
         ]
-        (folder / "job.sh").write_text("#!/bin/sh\nset -e\n" + "".join(f"{shlex.join(line)}\n" for line in lines))
-        fixed = [f"--job-name={_job_name(folder)}", f"--output={str(log).replace('%', '%%')}", "--open-mode=append"]
-        variables = {name: value for name, value in environment().items() if name != "CUDA_VISIBLE_DEVICES"}
+        script = ["#!/bin/sh", "set -e", *map(shlex.join, lines)]
+        (folder / "job.sh").write_text("\n".join(script) + "\n")
+        log_pattern = str(log).replace("%", "%%")
+        fixed = [f"--job-name={_job_name(folder)}", f"--output={log_pattern}", "--open-mode=append"]
+        variables = environment()
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
         command = ["sbatch", *self.sbatch_args, *fixed, "--wait", str(folder / "job.sh")]
         self._spawn(command, log, env=variables, stdin=subprocess.DEVNULL)
 
@@ -171,7 +206,7 @@ def _job_name(folder: Path) -> str:
 
 
 def cancel_job(folder: Path) -> None:
-    """Cancel the SLURM job of this evaluation, if it had one."""
+    """Cancels the SLURM job of this evaluation, if it had one."""
     if (folder / "job.sh").exists():
         (folder / "job.sh").unlink()
         try:
@@ -185,7 +220,7 @@ def cancel_job(folder: Path) -> None:
 
 
 def worker_requests() -> Iterator[tuple[str, Path]]:
-    """The weights and the output folder of each evaluation that `Worker.start` names on stdin.
+    """Yields the weights and the output folder of each evaluation that the trainer sends on stdin.
 
     Output goes to that evaluation's log. An error ends the process, which the trainer sees.
     """
@@ -200,7 +235,7 @@ def worker_requests() -> Iterator[tuple[str, Path]]:
 
 
 def _end_with(trainer: int) -> None:
-    """A trainer that is killed cannot end its worker, which would go on holding a GPU."""
+    """Kills this worker once the trainer is gone. A killed trainer cannot do that, and the worker would hold a GPU."""
     while os.getppid() == trainer:
         time.sleep(0.5)
     os.killpg(os.getpid(), signal.SIGKILL)

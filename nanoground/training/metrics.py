@@ -13,61 +13,73 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanoground.data.rows import batched
 from nanoground.model.distributed import World
 from nanoground.model.samples import Sample
 from nanoground.rewards.weighted import Rewards
 from nanoground.utils import parse_boxes
 from nanoground.writing import replacing
 
-Line = dict[str, Any]
+Line = dict[str, Any]  # of metrics.jsonl
 METRICS = "metrics.jsonl"
+EVAL_HASH = "eval_hash"  # in a line with held-out scores: names the rows and the flags that gave them
 SHOWN_GROUPS = 4  # of a logged step, in rollouts.html
 
 
 class Meter:
-    """Means over a step's micro-batches and processes. The sums stay on the device until `result`."""
+    """Gathers one step's metrics over its micro-batches and processes. Sums stay on the device until `result`."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, list[Any]] = {}  # name → [total, count]
-        self.counts: Counter[str] = Counter()  # summed over the processes
-        self.values: Line = {}  # those that are the same on every process
+        self.loss: Any = 0.0
+        self.totals: dict[str, Any] = defaultdict(float)  # of the values of each metric that is a mean
+        self.sizes: dict[str, Any] = defaultdict(float)  # how many values each total holds
+        self.counts: Counter[str] = Counter()  # metrics that are summed over the processes
+        self.values: Line = {}  # metrics that are the same on every process
         self.dropped: list[str] = []  # why any of this process's rows could not be run
-        self.groups: list[list[Sample]] = []  # to be drawn once the step has set their advantages
+        self.groups: list[list[Sample]] = []  # for rollouts.html, once the step has set their advantages
         self.times: dict[str, float] = defaultdict(float)
-        self.began = self.last_lap = time.perf_counter()
+        self.began = time.perf_counter()
+        self.last_lap = self.began
 
     def set(self, **values: Any) -> None:
+        """Logs values as they are. They should be the same on every process."""
         self.values |= values
 
     def count(self, name: str, number: int) -> None:
-        """This process's part of a sum."""
+        """Adds to a metric that is logged as a sum over all processes."""
         self.counts[name] += number
 
     def lap(self, phase: str) -> None:
-        """Count the time since the last lap toward `phase`."""
+        """Adds the seconds since the last lap to `time/PHASE`."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         now = time.perf_counter()
         self.times[f"time/{phase}"] += now - self.last_lap
-        self.times["time/step"], self.last_lap = now - self.began, now
+        self.times["time/step"] = now - self.began
+        self.last_lap = now
 
     def add(self, name: str, values: Any, mask: Tensor | None = None) -> None:
-        """`values`: a list, or a tensor with its mask. None and NaN mean "not measured"."""
-        pair = self.sums.setdefault(name, [0.0, 0.0])
+        """Adds a list, or a tensor with its mask, to a metric that is logged as a mean. None and NaN are left out."""
         if mask is None:
-            known = [value for value in values if value is not None and not math.isnan(value)]
-            total, count = sum(known), len(known)
+            measured = [value for value in values if value is not None and not math.isnan(value)]
+            total = sum(measured)
+            size: Any = len(measured)
         else:
             mask = mask & ~values.isnan()
-            total, count = values.detach().float().where(mask, 0).sum(), mask.sum()
-        pair[:] = pair[0] + total, pair[1] + count
+            total = values.detach().float().where(mask, 0).sum()
+            size = mask.sum()
+        self.totals[name] = self.totals[name] + total
+        self.sizes[name] = self.sizes[name] + size
 
     def add_loss(self, part: Tensor) -> None:
-        """A micro-batch's part of the step's loss."""
-        self.sums.setdefault("loss", [0.0, 0.0])[0] += part.detach()
+        """Adds a micro-batch's part to the step's loss."""
+        self.loss = self.loss + part.detach()
 
     def add_rollouts(self, samples: list[Sample], rewards: Rewards, by_name: dict[str, list], shown: int) -> None:
-        """Of samples that were just scored. `shown` is 0, or a group's size: the first groups are then logged whole."""
+        """Adds the rewards and lengths of samples that were just scored. `by_name` holds each single reward's values.
+
+        `shown` is 0, or the size of a group. The first groups then go to rollouts.html, and one to metrics.jsonl.
+        """
         self.add("reward", [sample.reward for sample in samples])
         for name, values in by_name.items():
             self.add(f"reward/{name}", values)
@@ -78,36 +90,59 @@ class Meter:
         for name, values in rewards.logged.metrics.items():
             self.add(name, values)
         if shown:
-            self.groups = [samples[first : first + shown] for first in range(0, len(samples), shown)][:SHOWN_GROUPS]
-            extra = rewards.logged.columns(len(samples))
-            self.values["completions"] = [
-                {"id": one.prompt.row.id, "solution": one.prompt.row.solution, "completion": one.text}
-                | {"reward": _finite(one.reward), **{name: values[i] for name, values in extra.items()}}
-                for i, one in enumerate(samples[:shown])
-            ]
+            self.groups = [list(group) for group in batched(samples, shown)][:SHOWN_GROUPS]
+            self.values["completions"] = _completions_table(samples[:shown], rewards.logged.columns(len(samples)))
 
     def result(self, world: World) -> Line:
-        everyone = world.gather([{name: [float(x) for x in pair] for name, pair in self.sums.items()}])
-        line: Line = {"loss": 0.0}
-        for name in dict.fromkeys(name for sums in everyone for name in sums):
-            total, count = (sum(sums[name][i] for sums in everyone if name in sums) for i in (0, 1))
-            line[name] = total if name == "loss" else total / count if count else None
-        counts, dropped = world.gather([self.counts]), world.gather(self.dropped)
-        line |= {name: sum(own[name] for own in counts) for name in self.counts}
-        line |= self.values | self.times | {"memory/peak_gb": peak_memory(world.device) / 1e9}
-        return line | {"dropped_rows": len(dropped)} | ({"dropped": dropped} if dropped else {})
+        """Joins all processes' metrics into the step's line. Every process must make this call."""
+        sums = {name: (float(total), float(self.sizes[name])) for name, total in self.totals.items()}
+        losses, all_sums, all_counts = zip(*world.gather([(float(self.loss), sums, self.counts)]))
+        line: Line = {"loss": sum(losses)} | _means(all_sums)
+        for name in self.counts:
+            line[name] = sum(counts[name] for counts in all_counts)
+        line |= self.values | self.times
+        line["memory/peak_gb"] = peak_memory(world.device) / 1e9
+        dropped = world.gather(self.dropped)
+        line["dropped_rows"] = len(dropped)
+        if dropped:
+            line["dropped"] = dropped
+        return line
+
+
+def _means(all_sums: Iterable[dict[str, tuple[float, float]]]) -> dict[str, float | None]:
+    """Returns each metric's mean from every process's (total, size). It is None where no value was measured."""
+    totals: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+    for sums in all_sums:
+        for name, (total, size) in sums.items():
+            totals[name] += total
+            sizes[name] += size
+    return {name: total / sizes[name] if sizes[name] else None for name, total in totals.items()}
+
+
+def _completions_table(group: list[Sample], extra_columns: dict[str, list]) -> list[dict[str, Any]]:
+    """Returns a table row for each sample of a group, with any columns that the rewards have logged."""
+    table = []
+    for index, sample in enumerate(group):
+        row = sample.prompt.row
+        entry = {"id": row.id, "solution": row.solution, "completion": sample.text, "reward": _finite(sample.reward)}
+        table.append(entry | {name: values[index] for name, values in extra_columns.items()})
+    return table
 
 
 def peak_memory(device: torch.device) -> int:
-    """The process's bytes so far: on the GPU if there is one."""
+    """Returns the most bytes that this process has held so far: on the GPU if it has one, else in RAM."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def read_metrics(path: Path) -> Iterator[Line]:
-    """The lines of a metrics.jsonl, if there is one, less any that a kill cut short."""
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+    """Yields the lines of a metrics.jsonl, if there is one. A line that a kill cut short is passed over."""
+    if not path.exists():
+        return
+    for text in path.read_bytes().splitlines():
         try:
             yield json.loads(text)
         except ValueError:
@@ -115,14 +150,18 @@ def read_metrics(path: Path) -> Iterator[Line]:
 
 
 def append_metrics(path: Path, lines: Iterable[Line]) -> None:
+    """Adds lines to the end of a metrics.jsonl."""
     with open(path, "a") as file:
-        file.writelines(json.dumps({name: _finite(value) for name, value in line.items()}) + "\n" for line in lines)
+        for line in lines:
+            file.write(json.dumps({name: _finite(value) for name, value in line.items()}) + "\n")
 
 
 def write_metrics(path: Path, lines: Iterable[Line]) -> None:
+    """Replaces a metrics.jsonl with these lines, in one step."""
     with replacing(path) as partial:
         append_metrics(partial, lines)
 
 
 def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
+    """Returns None in place of NaN or an infinity, which JSON cannot hold."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -19,7 +19,7 @@ MIXED_PRECISION = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "
 
 
 def accelerator_options(precision: str, world: World) -> dict[str, Any]:
-    """Arguments of a new `Accelerator` that neither `accelerate config` nor an earlier run in this process can bend."""
+    """Returns the arguments of an `Accelerator` that ignores `accelerate config` and this process's earlier runs."""
     AcceleratorState._reset_state()  # a singleton, which would refuse another precision than its first
     return {
         "mixed_precision": MIXED_PRECISION[compute_dtype(precision, world.device)],
@@ -31,29 +31,35 @@ def accelerator_options(precision: str, world: World) -> dict[str, Any]:
 
 
 def parameter_groups(policy: TrainablePolicy, vision_lr_scale: float, weight_decay: float) -> list[dict[str, Any]]:
-    """A group's "scale" is its share of the learning rate. Gains and biases have no weight decay."""
+    """Groups the trained parameters for the optimizer, by their learning rate and their weight decay.
+
+    A group's "scale" is its share of the learning rate. Gains and biases have no weight decay.
+    """
     groups = defaultdict(list)
     for name, parameter in policy.trainable_parameters().items():
         scale = vision_lr_scale if policy.family.part_of(name) == "vision" else 1.0
-        groups[scale, weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+        decay = weight_decay if parameter.ndim > 1 else 0.0
+        groups[scale, decay].append(parameter)
     return [{"params": params, "scale": scale, "weight_decay": decay} for (scale, decay), params in groups.items()]
 
 
 def lr_schedule(step: int, total: int, warmup_ratio: float, kind: str) -> float:
-    """The share of the peak learning rate at `step`, counted from 1. No step has a rate of 0."""
+    """Returns the share of the peak learning rate at `step`, counted from 1. No step has a rate of 0."""
     warmup = math.ceil(warmup_ratio * total)
     if step <= warmup:
         return step / warmup
     if kind == "linear":
         return (total - step + 1) / (total - warmup)
-    return 1.0 if kind == "constant" else (1 + math.cos(math.pi * (step - 1 - warmup) / (total - warmup))) / 2
+    if kind == "cosine":
+        return (1 + math.cos(math.pi * (step - 1 - warmup) / (total - warmup))) / 2
+    return 1.0
 
 
 def sum_gradients(policy: TrainablePolicy) -> None:
-    """Each process's loss is its part of the step's loss, so gradients are summed, not averaged.
+    """Sums the gradients over the processes. It is no average, since each process's loss is a part of the step's.
 
-    That happens once, and not inside backward: so processes may differ in their micro-batches and in the weights
-    that they use.
+    DDP does this inside every backward pass, and would hang here: processes run different numbers of micro-batches,
+    and one with no image never uses the vision tower.
     """
     grads = []
     for parameter in policy.trainable_parameters().values():
@@ -67,17 +73,21 @@ def sum_gradients(policy: TrainablePolicy) -> None:
 
 
 class NonFiniteGuard:
-    """Counts the updates that were skipped for a non-finite gradient, and ends a run that makes no others."""
+    """Counts the updates that are skipped for a NaN or infinite gradient, and ends a run that skips too many."""
 
     def __init__(self, accelerator: Accelerator, max_skipped: int, world: World):
-        """It installs fp16's loss scale in the accelerator, which makes none on a CPU. So it comes before `prepare`."""
-        self.max_skipped, self.world, self.skipped_in_a_row = max_skipped, world, 0
+        """Also gives the accelerator fp16's loss scaler, which it lacks on a CPU. So build this before `prepare`."""
+        self.max_skipped = max_skipped
+        self.world = world
+        self.skipped_in_a_row = 0
         self.scaler = GradScaler(world.device.type, init_scale=2.0**10, enabled=accelerator.mixed_precision == "fp16")
         self.scaler.scale(torch.zeros((), device=world.device))  # makes the scale, which an idle process would lack
         if self.scaler.is_enabled():
-            accelerator.scaler, accelerator.native_amp = self.scaler, True
+            accelerator.scaler = self.scaler
+            accelerator.native_amp = True
 
-    def admits(self, grad_norm: float, step: int) -> bool:
+    def is_finite(self, grad_norm: float, step: int) -> bool:
+        """Returns False for a NaN or infinite gradient norm. Raises after too many of those in a row."""
         if math.isfinite(grad_norm):
             self.skipped_in_a_row = 0
             return True

@@ -1,4 +1,4 @@
-"""rollouts.html: some groups of each logged step, drawn on the pixels that the model got. And the same for wandb."""
+"""Shows some groups of each logged step, drawn on the pixels that the model got: in rollouts.html, and in wandb."""
 
 import json
 import math
@@ -19,33 +19,58 @@ CORNERS = ("minX", "minY", "maxX", "maxY")  # wandb's names
 
 
 def describe(group: list[Sample], rewards: Rewards) -> dict[str, Any]:
-    """A prompt and its completions, the best first. Under augmentation, the row's boxes have moved with its pixels."""
-    prompt, row = group[0].prompt, group[0].prompt.row
-    answers = [
-        {"text": cut(one.text), "boxes": drawable(parse_boxes(rewards.answer(one.text, row))), "cut": one.truncated}
-        | {"reward": None if math.isnan(one.reward) else round(one.reward, 3), "advantage": one.advantage}
-        for one in sorted(group, key=lambda one: -one.advantage)
-    ]
-    photos = [thumbnail(image.pil) for image in prompt.images if image.pil]
-    asked = {"id": cut(row.id), "question": question_of(row), "solution": cut(row.solution), "photos": photos}
-    return asked | {"targets": drawable(read_targets(row, rewards.tags)), "answers": answers}
+    """Returns what the page shows of a group: the prompt's photos and targets, and its completions, the best first.
+
+    Under augmentation, the row's boxes have moved with its pixels.
+    """
+    prompt = group[0].prompt
+    row = prompt.row
+    ranked = sorted(group, key=lambda sample: -sample.advantage)
+    return {
+        "id": cut(row.id),
+        "question": question_of(row),
+        "solution": cut(row.solution),
+        "photos": [thumbnail(image.pil) for image in prompt.images if image.pil],
+        "targets": drawable(read_targets(row, rewards.tags)),
+        "answers": [_describe_sample(sample, rewards) for sample in ranked],
+    }
+
+
+def _describe_sample(sample: Sample, rewards: Rewards) -> dict[str, Any]:
+    answer = rewards.answer(sample.text, sample.prompt.row)
+    return {
+        "text": cut(sample.text),
+        "boxes": drawable(parse_boxes(answer)),
+        "cut": sample.truncated,
+        "reward": None if math.isnan(sample.reward) else round(sample.reward, 3),
+        "advantage": sample.advantage,
+    }
 
 
 class RolloutsPage:
-    """The page is its own store: a resumed run reads it back, less the steps after `start`."""
+    """Keeps rollouts.html up to date. The page holds its own data, so a resumed run reads it back from there."""
 
     def __init__(self, path: Path, start: int):
-        self.path, self.steps = path, dict[int, list]()
-        if path.exists() and (found := re.search('application/json">(.*?)</script>', path.read_text("utf-8"))):
-            self.steps = {int(step): own for step, own in json.loads(found[1]).items() if int(step) <= start}
+        """Keeps the steps up to `start` of a page that is already there."""
+        self.path = path
+        self.steps: dict[int, list] = {}  # each step's groups, as `describe` gives them
+        page = path.read_text("utf-8") if path.exists() else ""
+        if stored := re.search('application/json">(.*?)</script>', page):
+            self.steps = {int(step): groups for step, groups in json.loads(stored[1]).items() if int(step) <= start}
             self._write()
 
     def add(self, step: int, groups: list[dict[str, Any]]) -> None:
-        """A full page drops the step that leaves the smallest gap, so that it still spans the whole run."""
+        """Adds a step's groups, and writes the page. A page that has grown too large loses steps from its middle."""
         self.steps[step] = groups
-        while len(json.dumps(self.steps)) > PAGE_BYTES and len(held := list(self.steps)) > 2:
-            del self.steps[min(zip(held, held[1:], held[2:]), key=lambda three: three[2] - three[0])[1]]
+        while len(json.dumps(self.steps)) > PAGE_BYTES and len(self.steps) > 2:
+            del self.steps[self._least_missed_step()]
         self._write()
+
+    def _least_missed_step(self) -> int:
+        """Returns the step whose two neighbours lie closest together, so that the rest still span the run evenly."""
+        steps = list(self.steps)
+        gaps = {step: after - before for before, step, after in zip(steps, steps[1:], steps[2:])}
+        return min(gaps, key=gaps.__getitem__)
 
     def _write(self) -> None:
         with replacing(self.path) as partial:  # so a browser never reads half a page
@@ -53,15 +78,29 @@ class RolloutsPage:
 
 
 def wandb_images(wandb: Any, groups: list[list[Sample]], described: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Each image, with a layer of boxes for the target and one for each completion."""
-    for number, (group, own) in enumerate(zip(groups, described)):
-        layers = [("target", own["targets"])]
-        layers += [(f"reward {one['reward']}, A {one['advantage']:+.2f}", one["boxes"]) for one in own["answers"]]
-        for index, image in enumerate(images := group[0].prompt.images):
-            drawn = {}
-            for rank, (caption, boxes) in enumerate(layers):
-                name = f"completion_{rank}" if rank else "target"
-                here = [box["box"] for box in boxes if len(images) == 1 or box["image"] in (None, index)]
-                data = [{"position": dict(zip(CORNERS, box)), "class_id": rank, "box_caption": caption} for box in here]
-                drawn[name] = {"class_labels": {rank: name}, "box_data": data}
-            yield f"rollouts/group_{number}_image_{index}", wandb.Image(image.pil, boxes=drawn, caption=own["question"])
+    """Yields a key and a wandb.Image for each image of the groups, with the target's and the completions' boxes."""
+    for number, (group, description) in enumerate(zip(groups, described)):
+        images = group[0].prompt.images
+        for index, image in enumerate(images):
+            layers = _wandb_layers(description, index if len(images) > 1 else None)
+            drawn = wandb.Image(image.pil, boxes=layers, caption=description["question"])
+            yield f"rollouts/group_{number}_image_{index}", drawn
+
+
+def _wandb_layers(description: dict[str, Any], image_index: int | None) -> dict[str, Any]:
+    """Returns wandb's layers of boxes for one image: the target's, and one for each completion.
+
+    With an `image_index`, boxes that name another image are left out.
+    """
+    captioned = [("target", description["targets"])]
+    for answer in description["answers"]:
+        captioned.append((f"reward {answer['reward']}, A {answer['advantage']:+.2f}", answer["boxes"]))
+    layers = {}
+    for rank, (caption, boxes) in enumerate(captioned):
+        name = f"completion_{rank}" if rank else "target"
+        box_data = []
+        for box in boxes:
+            if image_index is None or box["image"] in (None, image_index):
+                box_data.append({"position": dict(zip(CORNERS, box["box"])), "class_id": rank, "box_caption": caption})
+        layers[name] = {"class_labels": {rank: name}, "box_data": box_data}
+    return layers

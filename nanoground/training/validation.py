@@ -1,96 +1,201 @@
-"""Evaluation during training: in the training processes themselves, or beside them on staged weights. That leaves
+"""Evaluation during training: which rows are scored, where that runs, and which step leads."""
 
-    OUTPUT_DIR/eval/step-N.log      the job's output, kept whatever becomes of it
-    OUTPUT_DIR/eval/step-N/         scores.json, predictions.jsonl and report.html
-    OUTPUT_DIR/eval/staged/N-TOKEN  a pending evaluation, with its weights
-
-Every try has a token of its own. A job that outlives its trainer thus cannot read a later try's weights, or write its
-scores.
-"""
-
+import hashlib
 import json
 import os
-import secrets
-import shutil
-import time
-from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from nanoground.data.rows import Row, Rows
+from nanoground.data.rows import Row, Rows, data_hashes
 from nanoground.data.trained_photos import TrainedPhotos
-from nanoground.errors import UserError, warn
-from nanoground.evaluation.grading import score
+from nanoground.errors import UserError
+from nanoground.evaluation.grading import metric_names, score
 from nanoground.evaluation.inference import generate_answers
-from nanoground.evaluation.scores import DETECTION_METRICS
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
-from nanoground.parser import Args
 from nanoground.rewards.weighted import Rewards
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.start import start_engine
-from nanoground.training.eval_jobs import SCORES, WEIGHTS, Runner, Worker, cancel_job, choose_runner
-from nanoground.training.metrics import Line
+from nanoground.training import checkpoints
+from nanoground.training.curves import deciding_key
+from nanoground.training.eval_jobs import WEIGHTS, Runner, Worker, choose_runner
+from nanoground.training.eval_queue import NOT_METRICS, EvalQueue  # noqa: F401
+from nanoground.training.metrics import EVAL_HASH, METRICS, Line, read_metrics
+from nanoground.training.run_data import RunData
+from nanoground.training.run_folder import RunFolder
 
-SKIPPED, FAILED = "eval/skipped", "eval/failed"  # 0 or 1, in the line of each step that was due
-WHOLE = "whole"  # an empty file that only the trainer writes, once the weights are staged
-# Of scores.json. A detector's metrics need the questions about absent classes, which a trainer does not ask.
-NOT_METRICS = ("photos", "missing", "format_version", *DETECTION_METRICS)
 
-
-class Validation:
-    """Every process makes every call."""
+class Validation(ExitStack):
+    """Scores the policy on --eval_data, and keeps each step's score. Every process makes every call."""
 
     def __init__(
-        self, policy: Policy, sets: dict[str, Rows], photos: TrainedPhotos, rewards: Rewards, engine: Engine | None
+        self,
+        folder: RunFolder,
+        policy: Policy,
+        data: RunData,
+        rewards: Rewards,
+        max_completion_length: int,
+        engine: Engine | None = None,
     ):
-        args, world = policy.args, policy.world
-        self.policy, self.photos, self.rewards, self.engine = policy, photos, rewards, engine
-        self.sets = {stem: self._held_out(rows) for stem, rows in sets.items()}
-        self.owns_engine = engine is None  # GRPO lends its own, which it keeps up to date
+        """GRPO lends its `engine`, which it keeps up to date. Without one, an engine is started if it is needed."""
+        super().__init__()
+        args, world = folder.args, folder.world
+        self.args = args
+        self.world = world
+        self.plan = folder.plan
+        self.policy = policy
+        self.rewards = rewards
+        self.max_completion_length = max_completion_length
+
+        # Only the main process holds the record of the trained photos, since only it compares and saves them.
+        self.photos: TrainedPhotos = world.on_main_only(lambda: self._trained_photos(data.rows))
+        self.sets = {Path(path).stem: self._held_out(rows) for path, rows in zip(args.eval_data, data.eval_files)}
+        if world.is_main:
+            for name, rows in zip(self.sets, data.eval_files):
+                policy.settings.warn_of_mismatch(rows, name, args)
+        self.metric = self._deciding_metric()
+        file_hashes = {name: data_hashes(rows)["data_hash"] for name, rows in zip(self.sets, data.eval_files)}
+        self.eval_hash = self._hash_of_the_task(file_hashes)
+
+        # The engine or the runner starts now, so that one which cannot start costs no training.
+        self.engine = engine
+        self.owns_engine = engine is None and bool(self.sets) and args.eval_mode == "sync"
         self.held_bytes = 0.0  # of this process's device, for evaluation alone
-        self.queue = EvalQueue(args, None)
-        for stem, rows in sets.items() if world.is_main else ():
-            policy.settings.warn_of_mismatch(rows, stem, args)
-        if args.eval_mode != "sync":
-            world.on_main(self._choose_runner)
-        elif sets and self.owns_engine:  # now, so that an engine which cannot start costs no training
-            self.engine = start_engine(policy, args, args.max_completion_length)
+        if self.owns_engine:
+            self.engine = start_engine(policy, args, max_completion_length)
             self.engine.sleep()
             self.held_bytes = self.engine.held_bytes + rewards.load_models()
+        runner = world.on_main_only(self._choose_runner) if args.eval_mode != "sync" else None
+        if runner:
+            self.held_bytes = self._bytes_taken_by(runner)
+        self.queue = EvalQueue(args, runner, self.eval_hash, file_hashes)
+        self.callback(self.queue.close)
+        world.on_main(lambda: self.queue.resume(folder.start))
+
+        self.scores: dict[int, float] = {}  # of the deciding metric, by step
+        logged = world.on_main(lambda: _logged_evaluations(folder))
+        self._keep_scores(logged)
+        self.due_at_start: list[int] = world.on_main(lambda: self._unscored_candidates(folder, logged))
+
+    # ---- Setting up
+
+    def _trained_photos(self, rows: Rows) -> TrainedPhotos:
+        """Returns the photos that the model has trained on, together with those that it will train on."""
+        return TrainedPhotos.load(self.args.model, rows if self.plan.total_steps else ())
 
     def _held_out(self, rows: Rows) -> Sequence[Row]:
-        """Those whose photos the model has not trained on, and will not. evaluate.py leaves out the same."""
-        world = self.policy.world
-        if self.policy.args.include_trained or not any(seen := world.on_main(lambda: self.photos.seen(rows))):
+        """Returns the rows whose photos the model does not train on. evaluate.py leaves out the same."""
+        if self.args.include_trained:
             return rows
-        if all(seen):
-            raise UserError(f"{rows.path}: the model trains on all its photos. --include_trained scores them anyway")
-        world.print(f"{rows.path}: {sum(seen):,} of {len(rows):,} rows are left out, as their photos are trained on")
-        return [row for row, trained in zip(rows, seen) if not trained]
+        overlap = self.world.on_main(lambda: self.photos.hold_out(rows, rows.path))
+        of_all = f"of {len(rows):,} rows"
+        if overlap.trained:
+            self.world.print(
+                f"{rows.path}: {len(overlap.trained):,} {of_all} are left out, as their photos are trained on"
+            )
+        if overlap.lookalikes:
+            self.world.print(
+                f"{rows.path}: {len(overlap.lookalikes):,} {of_all} resemble trained photos, and are scored"
+            )
+        return overlap.held_out
 
-    def _choose_runner(self) -> None:
-        policy, gpus = self.policy, torch.cuda.device_count()
-        rewards = [f"{one.name}:{one.weight}" for one in self.rewards.rewards]
-        self.queue.runner = runner = choose_runner(policy.args, rewards, gpus)
-        own = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0].strip()
-        if gpus and isinstance(runner, Worker) and own in runner.devices.split(","):
-            weights = policy.model.num_parameters() * policy.dtype.itemsize
-            self.held_bytes = weights + policy.args.vllm_gpu_memory_utilization * policy.world.free_memory
-        print(f"evaluation: in {runner.place}, with logs in {self.queue.root}", flush=True)
+    def _deciding_metric(self) -> str:
+        """Returns the key of metrics.jsonl that chooses best/. Refuses a name that no evaluation will have."""
+        keys = [
+            f"eval/{name}/{metric}" for name, rows in self.sets.items() for metric in metric_names(rows, self.rewards)
+        ]
+        metric = deciding_key(vars(self.args), keys)
+        if self.args.metric_for_best_model and metric not in keys:
+            raise UserError(
+                f"--metric_for_best_model {self.args.metric_for_best_model}: no evaluation of this run will have that "
+                f"metric. Choose from {', '.join(keys)}; for the first file, the part after its name is enough"
+            )
+        return metric
 
-    def submit(self, step: int, last: bool) -> None:
-        """Evaluate the policy as it is now. The queue's `collect` gives the scores."""
-        if self.policy.args.eval_mode == "sync":
-            self._evaluate_here(step)
-        elif folder := self.policy.world.on_main(lambda: self.queue.admit(step, last)):
-            self._stage(folder)
+    def _hash_of_the_task(self, file_hashes: dict[str, str]) -> str:
+        """Hashes the scored rows, and the flags that a score depends on. Only scores of one hash are compared."""
+        scored_ids = {name: [row.id for row in rows] for name, rows in self.sets.items()}
+        args = self.args
+        flags = [args.reward, args.think_tag, args.answer_tag, args.max_prompt_length, self.max_completion_length]
+        return hashlib.sha256(json.dumps([file_hashes, scored_ids, flags]).encode()).hexdigest()[:16]
 
-    def _stage(self, folder: Path) -> None:
-        on_main = self.policy.world.on_main
+    def _choose_runner(self) -> Runner:
+        runner = choose_runner(self.args, self.max_completion_length, torch.cuda.device_count())
+        print(
+            f"evaluation: in {runner.place}, with logs in {Path(self.args.output_dir).resolve() / 'eval'}", flush=True
+        )
+        return runner
+
+    def _bytes_taken_by(self, runner: Runner) -> float:
+        """Returns the memory that a background evaluation will take on this process's own GPU, if it runs there."""
+        our_gpu = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0].strip()
+        if not (torch.cuda.device_count() and isinstance(runner, Worker) and our_gpu in runner.devices.split(",")):
+            return 0.0
+        weights = self.policy.model.num_parameters() * self.policy.dtype.itemsize
+        return weights + self.args.vllm_gpu_memory_utilization * self.world.free_memory
+
+    def _unscored_candidates(self, folder: RunFolder, logged: dict[int, Line]) -> list[int]:
+        """Returns the steps to score before training goes on, in order.
+
+        In a new run that is the starting model. In a resumed run it is the checkpoint, if a stop came before its
+        evaluation. If --eval_data has changed, it is also every earlier candidate for best/ that can still be loaded.
+        """
+        if not self.sets:
+            return []
+        start = folder.start
+        steps = set()
+        if self.args.eval_on_start and (start == 0 or 0 not in logged):
+            steps.add(0)
+        if start > 0 and (start % self.plan.eval_steps == 0 or start == self.plan.total_steps):
+            steps.add(start)
+        for step, line in logged.items():
+            if line.get(EVAL_HASH) != self.eval_hash and self._can_be_loaded(folder, step):
+                steps.add(step)
+        return sorted(steps - self.scores.keys() - self.queue.pending())
+
+    def _can_be_loaded(self, folder: RunFolder, step: int) -> bool:
+        if step == 0:
+            return self.args.eval_on_start
+        return checkpoints.find_damage(folder.path / f"checkpoint-{step}") is None
+
+    # ---- During the run
+
+    def evaluate(self, step: int) -> dict[int, Line]:
+        """Evaluates the policy as it is now, here or in the background. Returns what `collect` returns."""
+        self.rewards.progress = self.plan.progress(step)
+        if self.args.eval_mode == "sync":
+            self.queue.results[step] = self._evaluate_here()
+        else:
+            required = step == self.plan.total_steps or step in self.due_at_start
+            staging_folder = self.world.on_main(lambda: self.queue.admit(step, required))
+            if staging_folder:
+                self._stage_weights(staging_folder)
+        return self.collect()
+
+    def _evaluate_here(self) -> Line:
+        """Answers and scores every --eval_data file in the training processes."""
+        assert self.engine
+        if self.owns_engine:
+            self.engine.load_weights(self.policy)
+        line: Line = {}
+        for name, rows in self.sets.items():
+            for metric, value in self._score_file(self.engine, rows).items():
+                line[f"eval/{name}/{metric}"] = value
+        if self.owns_engine:
+            self.engine.sleep()
+        return line
+
+    def _score_file(self, engine: Engine, rows: Sequence[Row]) -> dict[str, float]:
+        completions, dropped = generate_answers(engine, rows, self.max_completion_length, self.rewards.tags)
+        scores = self.world.on_main(lambda: score(rows, completions, self.rewards))
+        return scores | {"dropped": dropped}
+
+    def _stage_weights(self, folder: Path) -> None:
+        """Writes the policy's weights for a background evaluation, and queues it."""
+        on_main = self.world.on_main
         try:
             save_model(self.policy, folder / WEIGHTS, merged=False, dtype=self.policy.dtype)
             on_main(lambda: self.rewards.progress.save(folder / WEIGHTS))
@@ -100,166 +205,33 @@ class Validation:
             cause = f"its weights could not be staged ({error})"
             on_main(lambda: self.queue.fail(folder, cause))
 
-    def _evaluate_here(self, step: int) -> None:
-        assert self.engine
-        if self.owns_engine:
-            self.engine.load_weights(self.policy)
-        line: Line = {}
-        for stem, rows in self.sets.items():
-            completions, dropped = generate_answers(
-                self.engine, rows, self.policy.args.max_completion_length, self.rewards.tags
-            )
-            scores = self.policy.world.on_main(lambda: score(rows, completions, self.rewards))  # noqa: B023
-            line |= {f"eval/{stem}/{name}": value for name, value in (scores | {"dropped": dropped}).items()}
-        self.queue.results[step] = line
-        if self.owns_engine:
-            self.engine.sleep()
-
-
-class EvalQueue:
-    """The main process's line of evaluations. It moves on whenever it is asked for scores, and never waits.
-
-    With no runner, it only settles what an earlier attempt left.
-    """
-
-    def __init__(self, args: Args, runner: Runner | None):
-        self.args, self.runner = args, runner
-        self.root = Path(args.output_dir).resolve() / "eval"
-        self.waiting: deque[Path] = deque()
-        self.current: Path | None = None
-        self.deadline = 0.0
-        self.failures = 0  # in a row
-        self.last: int | None = None  # the run's last step, once it has come
-        self.results: dict[int, dict[str, Any]] = {}
-
-    def resume(self, start: int) -> None:
-        """Take over an earlier attempt's evaluations. Steps after `start` will be trained anew, so theirs are void."""
-        for report in self.root.glob("step-*/"):
-            if (step := report.name.removeprefix("step-")).isdecimal() and (start == 0 or int(step) > start):
-                shutil.rmtree(report, ignore_errors=True)
-        for folder in sorted(self.root.glob("staged/[0-9]*-*"), key=_step):
-            cancel_job(folder)
-            valid = start > 0 and _step(folder) <= start and (folder / WHOLE).exists()
-            if valid and self._take_scores(folder):
-                continue
-            if valid and self.runner and (folder / WEIGHTS).exists():
-                folder = folder.rename(self._new_folder(_step(folder)))
-                shutil.rmtree(folder / SCORES, ignore_errors=True)
-                self.waiting.append(folder)
-                continue
-            if valid:
-                self.results[_step(folder)] = {SKIPPED: 1, FAILED: 0}
-            _discard(folder)
-
-    def admit(self, step: int, last: bool) -> Path | None:
-        """The folder to stage this step's weights in, or None if it is not to be evaluated."""
-        self.last = step if last else None
-        self._advance()
-        if step in self.pending():
-            return None
-        busy = self.args.eval_overlap == "skip" and self.current
-        if not last and (busy or self._off()):
-            self.results[step] = {SKIPPED: 1, FAILED: 0}
-            if self.current:
-                warn(f"step {step} is not evaluated: step {_step(self.current)} still is (see --eval_overlap)")
-            return None
-        return self._new_folder(step)
-
-    def add(self, folder: Path) -> None:
-        """The weights are staged."""
-        (folder / WHOLE).touch()
-        self.waiting.append(folder)
-        self._advance()
-
-    def fail(self, folder: Path, cause: str) -> None:
-        self.results[_step(folder)] = {SKIPPED: 0, FAILED: 1}
-        _discard(folder)
-        self.failures += 1
-        warn(f"the evaluation of step {_step(folder)} failed: {cause}")
-        if self.failures == self.args.eval_max_failures:
-            warn(f"{self.failures} evaluations in a row failed, so evaluation is off until the last step")
-
-    def collect(self) -> dict[int, dict[str, Any]]:
-        self._advance()
-        results, self.results = self.results, {}
+    def collect(self) -> dict[int, Line]:
+        """Returns, by step, the metrics of the evaluations that have ended since the last call. It never waits."""
+        if not self.sets:
+            return {}
+        ended = self.world.on_main(self.queue.collect)
+        results = {step: line | {EVAL_HASH: self.eval_hash} for step, line in ended.items()}
+        self._keep_scores(results)
         return results
 
+    def _keep_scores(self, lines: dict[int, Line]) -> None:
+        for step, line in lines.items():
+            if line.get(EVAL_HASH) == self.eval_hash and line.get(self.metric) is not None:
+                self.scores[step] = line[self.metric]
+
     def pending(self) -> set[int]:
-        """The steps of which `collect` has yet to tell."""
-        return {_step(folder) for folder in (self.current, *self.waiting) if folder} | set(self.results)
+        """Returns the steps whose evaluation `collect` has yet to report."""
+        return self.world.on_main(self.queue.pending)
 
-    def close(self) -> None:
-        """What is pending stays staged, for a resumed run."""
-        if self.runner:
-            self.runner.close()
-
-    def _off(self) -> bool:
-        return self.failures >= self.args.eval_max_failures
-
-    def _advance(self) -> None:
-        if not self.runner:
-            return
-        if self.current and self._settle(self.current, self.runner):
-            self.current = None
-        while self.waiting and not self.current:
-            folder = self.waiting.popleft()
-            if self._off() and _step(folder) != self.last:
-                self.results[_step(folder)] = {SKIPPED: 1, FAILED: 0}
-                _discard(folder)
-                continue
-            try:
-                self.runner.start(folder, self._log(folder))
-                self.current, self.deadline = folder, time.monotonic() + self.args.eval_timeout
-            except OSError as error:
-                self.runner.close()
-                self.fail(folder, f"it did not start ({error})")
-
-    def _settle(self, folder: Path, runner: Runner) -> bool:
-        """Whether the evaluation is over, for better or worse."""
-        running = runner.running()  # asked first: a job may write its scores and end between the two questions
-        if self._take_scores(folder):
-            runner.release()
-            self.failures = 0
-        elif running and time.monotonic() < self.deadline:
-            return False
-        else:
-            runner.abort(folder)
-            cause = f"no scores within --eval_timeout {self.args.eval_timeout:g}" if running else "it left no scores"
-            self.fail(folder, f"{cause}; see {self._log(folder)}")
-        return True
-
-    def _take_scores(self, folder: Path) -> bool:
-        try:
-            # Listing a folder makes NFS look again; it remembers for a minute that a name was not there.
-            if SCORES not in os.listdir(folder) or "scores.json" not in os.listdir(folder / SCORES):
-                return False
-            scores = json.loads((folder / SCORES / "scores.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            return False
-        self.results[_step(folder)] = {SKIPPED: 0, FAILED: 0} | {
-            f"eval/{stem}/{name}": value
-            for stem, metrics in scores.items()
-            for name, value in metrics.items()
-            if isinstance(value, int | float) and name not in NOT_METRICS
-        }
-        report = self.root / f"step-{_step(folder)}"
-        shutil.rmtree(report, ignore_errors=True)
-        (folder / SCORES).rename(report)
-        _discard(folder)
-        return True
-
-    def _new_folder(self, step: int) -> Path:
-        return self.root / "staged" / f"{step}-{secrets.token_hex(6)}"
-
-    def _log(self, folder: Path) -> Path:
-        return self.root / f"step-{_step(folder)}.log"
+    def may_be_best(self, step: int) -> bool:
+        """Whether best/ may need this step's weights, because its score leads or is still pending."""
+        leads = step in self.scores and self.scores[step] == max(self.scores.values())
+        return leads or step in self.pending()
 
 
-def _step(folder: Path) -> int:
-    return int(folder.name.partition("-")[0])
-
-
-def _discard(folder: Path) -> None:
-    if (folder / WHOLE).exists():  # first, so that a kill cannot leave a part of the weights marked as complete
-        (folder / WHOLE).unlink()
-    shutil.rmtree(folder, ignore_errors=True)
+def _logged_evaluations(folder: RunFolder) -> dict[int, Line]:
+    """Returns the lines of metrics.jsonl that hold an evaluation and that a resumed run keeps, by step."""
+    if folder.start == 0:
+        return {}
+    kept = [line for line in read_metrics(folder.path / METRICS) if line["step"] <= folder.start]
+    return {line["step"]: line for line in kept if any(key.startswith("eval/") for key in line)}

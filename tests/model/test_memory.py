@@ -21,22 +21,31 @@ def on_an_h100():
     return policy
 
 
-def test_on_a_gpu_an_unset_budget_is_what_fits_and_never_under_2048(on_an_h100, tmp_path, capsys):
+def test_on_a_gpu_an_unset_budget_is_what_fits(on_an_h100, tmp_path, capsys):
     def budget(engine, *flags):
-        policy = on_an_h100(*flags)
-        memory.plan_memory(policy, mixed_rows(tmp_path), 1024, engine)
-        return policy.token_budget
+        return memory.fit_token_budget(on_an_h100(*flags), mixed_rows(tmp_path), engine, 1024)
 
     assert 2048 < budget(21e9) < budget(0) and budget(0, "--max_tokens_per_batch", 2048) == 2048
     assert "warning" not in capsys.readouterr().err
-    assert budget(40e9) == 2048 and "Lower --max_tokens_per_batch to " in capsys.readouterr().err
-    assert budget(60e9) == 2048 and "--lora_rank" in capsys.readouterr().err
+    fitting = budget(40e9)
+    assert 256 <= fitting < 2048 and "--max_tokens_per_batch" not in capsys.readouterr().err
+    assert budget(40e9, "--max_tokens_per_batch", 2048) == 2048
+    assert f"Lower --max_tokens_per_batch to {fitting}" in capsys.readouterr().err
+    assert budget(60e9) == 256 and "--lora_rank" in capsys.readouterr().err
+
+
+def test_on_a_cpu_an_unset_budget_shrinks_to_fit_and_never_grows(tmp_path, monkeypatch):
+    policy, rows = make_policy(), mixed_rows(tmp_path)
+    assert memory.fit_token_budget(policy, rows, 0) == 2048
+    room = memory.estimate(policy).peak(1000, 1000) / memory.USABLE
+    monkeypatch.setattr(memory, "capacity", lambda _: room)
+    assert memory.fit_token_budget(policy, rows, 0) == 768
 
 
 def test_the_longest_row_is_named_before_the_first_step(on_an_h100, tmp_path, capsys):
     rows = [row(str(i), "Find it") for i in range(100)]
     rows[37] = row("long", *[photo(tmp_path, "a")] * 200, "Find it")
-    memory.plan_memory(on_an_h100(), rows, 1024, 21e9)
+    memory.fit_token_budget(on_an_h100(), rows, 21e9, 1024)
     said = capsys.readouterr().err
     assert "row long: its 4," in said and "--max_prompt_length" in said and "--gradient_checkpointing" in said
 

@@ -130,8 +130,9 @@ def test_loss_and_gradient_equal_trls_where_all_policies_differ(start, tmp_path,
     samples = [
         Sample(prompts[i // G], ids, truncated=ids[-1] != 7, reward=rewards[i]) for i, ids in enumerate(completions)
     ]
-    args.num_generations, args.max_completion_length = G, LENGTH
-    grpo.compare(samples, policy.world, Meter(), args)
+    args = args.replace(num_generations=G)
+    grpo.set_advantages(samples, policy.world, Meter(), args)
+    grpo.set_weights(samples, LENGTH, policy.world, Meter(), args)
     (ours,) = policy.micro_batches(samples)
     i, correction = ours.index, grpo.rollout_correction(old, engine, 3.0)
     loss, _, clipped = grpo.grpo_loss(
@@ -190,7 +191,7 @@ def test_a_whole_step_of_the_script_has_trls_gradient(start, tmp_path, monkeypat
 def test_advantages():
     rewards = [0.1, 0.1, 0.1, 0, 1, math.nan, *[math.nan] * 3, 0.5, math.nan, math.nan]
     samples, one = [Sample(None, [7], reward=reward) for reward in rewards], 0.5 / (math.sqrt(0.5) + 1e-4)
-    grpo.compare(samples, World(), Meter(), parse(LFM2, "--num_generations", 3))
+    grpo.set_advantages(samples, World(), Meter(), parse(LFM2, "--num_generations", 3))
     assert [sample.advantage for sample in samples] == [0, 0, 0, pytest.approx(-one), pytest.approx(one), *[0] * 7]
 
 

@@ -19,7 +19,7 @@ from nanoground.errors import UserError
 from nanoground.model.saving import save_model
 from nanoground.parser import check_flags
 from nanoground.training.eval_jobs import SlurmJob, Worker, evaluate_flags, worker_devices
-from nanoground.training.validation import EvalQueue
+from nanoground.training.eval_queue import EvalQueue
 from tests.train_helpers import make_policy, perturb
 
 ROOT = Path(__file__).parents[2]
@@ -60,7 +60,7 @@ for weights, folder in worker_requests():
     assert order != "crash", "out of memory"
     while order and not os.path.exists(order):
         time.sleep(0.01)
-    write_json(folder / "scores.json", {{"test": {{"reward": step, "intervals": {{}}, "format_version": 1}}}})
+    write_json(folder / "scores.json", {{"test": {{"reward": step, "intervals": {{}}, "data_hash": "abc"}}}})
 """
 
 
@@ -201,11 +201,27 @@ def test_a_resumed_run_collects_repeats_or_voids_what_was_out(new_queue, tmp_pat
 
     queue = new_queue()
     queue.resume(4)
-    assert queue.admit(4, last=False) is None
+    assert queue.admit(4, required=False) is None
     assert drain(queue) == {2: scored(2), 4: scored(4)}
     assert log_of(tmp_path, 2).count("evaluating") == 1
     assert {path.name for path in tmp_path.glob("eval/step-*/")} == {"step-2", "step-4"}
     assert not list(tmp_path.glob("eval/staged/*"))
+
+
+def test_scores_on_other_rows_are_never_taken(new_queue, tmp_path, capsys):
+    earlier = new_queue()
+    stage(earlier, 2)
+    until(lambda: list(tmp_path.glob("eval/staged/2-*/scores/scores.json")))
+    earlier.close()
+
+    queue = new_queue()
+    queue.eval_hash = "of other rows"
+    queue.resume(2)
+    assert drain(queue) == {2: scored(2)} and log_of(tmp_path, 2).count("evaluating") == 2
+
+    queue.file_hashes = {"test": "as the run began"}
+    stage(queue, 3)
+    assert drain(queue) == {3: FAILED} and "test was changed during the run" in capsys.readouterr().err
 
 
 def test_the_worker_inherits_no_job_settings_and_ends_with_a_killed_trainer(tmp_path):
@@ -237,12 +253,12 @@ def test_evaluate_gets_the_runs_flags():
         *("--system_prompt=-be 'brief'", "--no-image_splitting", "--box_format=pixels", "--max_image_tokens=99"),
         *("--max_completion_length=7", "--max_prompt_length=50", "--judge_model=m", "--rollout=vllm-server"),
     )
-    job = evaluate.build_parser().parse_args([*evaluate_flags(args, ["format:0.1"]), "--worker"])
+    job = evaluate.build_parser().parse_args([*evaluate_flags(args, 7), "--worker"])
     differing = {name for name in vars(job).keys() & vars(args).keys() if getattr(job, name) != getattr(args, name)}
     assert differing == {"model", "data", "output_dir", "rollout"}
     assert job.rollout == "auto" and job.data == [Path("a b.jsonl").absolute(), Path("c.parquet").absolute()]
-    assert "--reward format:0.1" in " ".join(evaluate_flags(parse(), ["format:0.1"]))
-    assert evaluate.build_parser().parse_args([*evaluate_flags(parse(script=sft)), "--worker"]).reward is None
+    assert "--reward format:0.1 auto_ciou_f1:1.0" in " ".join(evaluate_flags(parse(), 7))
+    assert evaluate.build_parser().parse_args([*evaluate_flags(parse(script=sft), 7), "--worker"]).reward is None
 
 
 def test_a_reserved_device_is_one_that_does_not_train(monkeypatch):
@@ -280,7 +296,7 @@ def test_malformed_values_are_refused(flag):
 
 
 @pytest.mark.slow
-def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, capfd):
+def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch):
     from nanoground.training import validation
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -306,23 +322,23 @@ def test_every_mode_gives_each_step_the_scores_of_sync(tmp_path, monkeypatch, ca
     assert not list(tmp_path.glob("reserved/eval/staged/*"))
 
     # A signal ends the wait for the last evaluation. The resumed run, with no step left to train, finishes it.
-    submit = validation.Validation.submit
+    submit = validation.Validation.evaluate
 
-    def submit_then_stop(self, step, last):
+    def submit_then_stop(self, step):
         if step == 0:  # a baseline whose weights do not fit on the disk
             with monkeypatch.context() as patch:
                 patch.setattr(
                     "nanoground.training.validation.save_model", lambda *_, **__: Path("/dev/full").write_text("0")
                 )
-                submit(self, step, last)
-        elif last:
-            submit(self, step, last)
+                return submit(self, step)
+        if step == 3:
             signal.raise_signal(signal.SIGUSR1)
+            return submit(self, step)
+        return {}
 
     with monkeypatch.context() as patch:
-        patch.setattr(validation.Validation, "submit", submit_then_stop)
+        patch.setattr(validation.Validation, "evaluate", submit_then_stop)
         assert not any(train("sidecar", "--eval_mode=sidecar").values())
     assert not (tmp_path / "sidecar/final").exists() and lines_of(tmp_path / "sidecar")[0]["eval/failed"] == 1
     assert train("sidecar", "--eval_mode=sidecar", "--resume")[3] == expected[3]
     assert (tmp_path / "sidecar/final").exists() and not list(tmp_path.glob("sidecar/eval/staged/*"))
-    assert "--metric_for_best_model" not in capfd.readouterr().err

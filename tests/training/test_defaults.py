@@ -15,7 +15,7 @@ from nanoground.errors import UserError
 from nanoground.rewards.weighted import Rewards
 from nanoground.training.checkpoints import saved_steps
 from nanoground.training.loader import DataOrder, Loader
-from nanoground.training.sizing import fit_schedule
+from nanoground.training.plan import make_plan
 from tests.data.test_transforms import mark_in, marked
 from tests.train_helpers import LFM2, TEXT, identical, make_policy, metrics, photo, row, rows_file, train, weights
 
@@ -49,9 +49,9 @@ def stored(path):
 )
 def test_the_batch_and_the_epochs_follow_from_the_rows(script, rows, flags, expected):
     args = script.build_parser().parse_args(f"--data - --output_dir - {flags}".split())
-    batch = "batch_size" if script is sft else "prompts_per_step"
-    fit_schedule(args, rows, batch)
-    assert (vars(args)[batch], args.epochs, args.eval_steps) == expected
+    batch = ("batch_size", sft.MAX_BATCH_SIZE) if script is sft else ("prompts_per_step", grpo.MAX_PROMPTS_PER_STEP)
+    plan = make_plan(args, rows, *batch, script.MIN_EPOCHS, script.MAX_EVAL_STEPS)
+    assert (plan.batch_size, plan.epochs, plan.eval_steps) == expected
 
 
 def test_the_answers_length_follows_from_the_targets_and_travels(tmp_path):
@@ -122,12 +122,12 @@ def test_a_model_knows_the_photos_of_all_its_stages_and_is_not_scored_on_them(tm
         files.append(rows_file(tmp_path / str(number), own))
     train("sft", files[0], tmp_path / "sft", "--lora_rank", 2)
     flags, start = ["--no-include_trained", "--eval_data"], tmp_path / "sft/final/adapter"
-    with pytest.raises(UserError, match="trains on all its photos.*--include_trained"):
+    with pytest.raises(UserError, match="trained on the photos of all rows.*--include_trained"):
         train("grpo", files[1], tmp_path / "grpo", *flags, files[0], model=start)
     (line,) = train("grpo", files[1], tmp_path / "grpo", *flags, files[2], model=start)
     assert line["eval/rows/n"] == 1
     for name in ("checkpoint-1", "final", "best", "best/adapter"):
-        assert TrainedPhotos.load(tmp_path / "grpo" / name).seen(rows) == [True, True, False]
+        assert TrainedPhotos.load(tmp_path / "grpo" / name).hold_out(rows, "rows").held_out == rows[2:]
 
 
 def test_resume_keeps_what_is_not_typed_and_notices_other_reasoning(tmp_path):

@@ -105,7 +105,7 @@ def test_save_minutes_counts_from_the_last_save(tmp_path, data, monkeypatch, scr
             log = tmp_path / "run/metrics.jsonl"
             return 60 * len(metrics(log.parent)) if log.exists() else 0
 
-    monkeypatch.setattr("nanoground.training.run.time", Clock)
+    monkeypatch.setattr("nanoground.training.checkpointing.time", Clock)
     train(script, data, tmp_path / "run", "--max_steps", 7, "--save_steps", 0, "--save_minutes", 2.5, model=TEXT)
     assert checkpoints.saved_steps(tmp_path / "run") == [3, 6]
 

@@ -19,8 +19,8 @@ from nanoground.model.prompts import PromptEncoder
 from nanoground.model.settings import Settings
 from nanoground.model.trainable import TrainablePolicy as Policy
 from nanoground.training import checkpoints, optimization
+from nanoground.training.health import HealthMonitor
 from nanoground.training.loader import DataOrder, balance
-from nanoground.training.log import HealthMonitor
 from tests.train_helpers import (
     CONSTANT,
     FAMILIES,
