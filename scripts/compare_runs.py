@@ -23,6 +23,7 @@ from nanoground.errors import UserError, require, run_main, warn
 from nanoground.model.settings import read_versioned
 from nanoground.reading import read_json
 from nanoground.training.curves import Curve, choose_panels, deciding_key, draw, read_curves
+from nanoground.training.metrics import EVAL_HASH, METRICS, read_metrics
 from nanoground.training.origin import read_origin
 
 IGNORED_TRAINER_FLAGS = ("seed", "output_dir", "resume")
@@ -118,6 +119,26 @@ def group_by_setting(settings: dict[Path, Setting], seeds: dict[Path, int]) -> l
 # ---- Training runs
 
 
+def read_comparable_curves(run: Path) -> tuple[dict[str, Curve], str | None]:
+    """Returns a run's curves, and the hash of the held-out rows that it scored last, if it logs one.
+
+    If those rows changed when the run was resumed, the scores on the earlier rows are left out.
+    """
+    curves = read_curves(run / METRICS)
+    hashes = {line["step"]: line[EVAL_HASH] for line in read_metrics(run / METRICS) if EVAL_HASH in line}
+    last_hash = hashes[max(hashes)] if hashes else None
+    outdated = [step for step in hashes if hashes[step] != last_hash]
+    if outdated:
+        warn(f"{run}: the held-out scores of {len(outdated)} steps are on other rows than the last, and are left out")
+    comparable = {}
+    for key, curve in curves.items():
+        if key.startswith("eval/"):
+            curve = {step: score for step, score in curve.items() if step not in outdated}
+        if curve:
+            comparable[key] = curve
+    return comparable, last_hash
+
+
 def print_best_scores(runs: list[Path], records: dict[Path, dict], curves: dict[Path, dict[str, Curve]]) -> None:
     """Prints each run's best held-out score with its step, and then the mean and the range of those scores."""
     best_scores = []
@@ -155,13 +176,19 @@ def compare_training(ungrouped: list[Path], named_groups: list[Group], picture: 
         raise UserError(f"--output {picture}: name a .png, .svg or .pdf file in a folder that exists")
     runs = all_folders(ungrouped, named_groups)
     records = {run: read_versioned(run / "run.json") for run in runs}
-    curves = {run: read_curves(run / "metrics.jsonl") for run in runs}
+    curves = {}
+    eval_hashes = {}
     for run in runs:
+        curves[run], eval_hashes[run] = read_comparable_curves(run)
         if not curves[run]:
             raise UserError(f"{run} has logged no step yet")
 
     names = ContentNames()
-    settings = {run: training_setting(records[run], names) for run in ungrouped}
+    settings = {}
+    for run in ungrouped:
+        settings[run] = training_setting(records[run], names)
+        if eval_hash := eval_hashes[run]:
+            settings[run]["eval_data"] = names.name(" ".join(settings[run]["eval_data"]), eval_hash)
     seeds = {run: records[run]["flags"]["seed"] for run in ungrouped}
     groups = named_groups + group_by_setting(settings, seeds)
     for number, group in enumerate(groups, 1):
@@ -301,6 +328,7 @@ def read_group(words: list[str]) -> Group:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Compares the folders as training runs or as evaluations, whichever they all are."""
     parser = build_parser()
     args = parser.parse_args(argv)
     named_groups = [read_group(words) for words in args.group]

@@ -152,6 +152,7 @@ def blind_iou_f1(scores: Scores) -> float:
 
 
 def beats_blind_model(scores: Scores) -> bool:
+    """Returns whether the model's IoU-F1 on a split is above that of a model that never looks."""
     return bool(scores.get("blind")) and scores["iou_f1"] > blind_iou_f1(scores)
 
 
@@ -192,6 +193,7 @@ def failure_message(out: Path, model: Path, val_folder: Path) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Runs one round: conversion, SFT, GRPO, the test, and the labelling of the new photos."""
     args = build_parser().parse_args(argv)
     out = args.out
     data = out / "data"

@@ -138,6 +138,7 @@ def report(scores: dict[str, Scores]) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Trains by GRPO, then by SFT for as long, and prints the scores of both beside the start's."""
     args = build_parser().parse_args(argv)
     out = args.output_dir
     for path in (args.model, args.data, args.eval_data):

@@ -19,14 +19,14 @@ ORIGIN = "origin.json"
 SAVED_BY_A_TRAINER = re.compile(r"best|final|checkpoint-[0-9]+")
 
 
-def plain_flags(args: Args) -> dict[str, Any]:
-    """Returns the flags as they read back from a JSON file: with paths as text, and with secrets masked."""
-    return without_secrets(json.loads(json.dumps(vars(args), default=str)))
+def as_stored(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns flags as they read back from a JSON file: with paths as text, and with secrets masked."""
+    return without_secrets(json.loads(json.dumps(flags, default=str)))
 
 
 def write_origin(folder: Path, args: Args) -> None:
     """Writes origin.json into an evaluation's folder. Its "run" is null unless --model lies in a trainer's folder."""
-    origin: dict[str, Any] = {"flags": plain_flags(args), "checkpoint": None, "run": None}
+    origin: dict[str, Any] = {"flags": as_stored(vars(args)), "checkpoint": None, "run": None}
     model = Path(args.model or "").resolve()
     if args.model and model.is_dir() and SAVED_BY_A_TRAINER.fullmatch(model.name):
         with suppress(UserError):  # a model that was copied out of its run has no record beside it

@@ -24,7 +24,7 @@ from nanoground.parser import Args, check_flags
 from nanoground.reading import read_json, sha256
 from nanoground.rewards.weighted import Rewards
 from nanoground.sources.photo_index import files_under
-from nanoground.training.origin import plain_flags
+from nanoground.training.origin import as_stored
 from nanoground.writing import write_json
 
 RECORD = "stages.json"
@@ -124,14 +124,15 @@ class Stage:
             elif not file.is_file():
                 raise UserError(f"--reward {reward}: {file} is not an existing .py file")
         if built_in:
-            Rewards(Args(**vars(self.args) | {"reward": built_in}))
+            Rewards(self.args.replace(reward=built_in))
 
     def _reward_files(self) -> list[Path]:
+        """Returns the files of the rewards that are given as file.py::function."""
         return [file for file in map(_reward_file, self.rewards) if file]
 
     def _inputs(self) -> Inputs:
         """Returns all that the stage's result depends on: the values of its flags, and the files that they name."""
-        inputs = {name: value for name, value in plain_flags(self.args).items() if name not in NEUTRAL_FLAGS}
+        inputs = {name: value for name, value in as_stored(vars(self.args)).items() if name not in NEUTRAL_FLAGS}
         for name in PATH_FLAGS:
             value = vars(self.args).get(name)
             if value:
@@ -201,6 +202,7 @@ def _record(folder: Path, inputs: Any) -> None:
 
 
 def _new_earlier_folder(job_folder: Path) -> Path:
+    """Makes an empty `earlier-*` folder with a new name, and returns it."""
     return job_folder / Path(tempfile.mkdtemp(prefix="earlier-", dir=job_folder)).name
 
 

@@ -176,7 +176,7 @@ def test_the_wheel_runs_from_another_folder(tmp_path):
     done = subprocess.run(words, cwd=tmp_path, env=os.environ | {"MODEL": LFM2}, capture_output=True, text=True)
     assert done.stdout.endswith("== prepare_data.py\n") and "no-export: no such file" in done.stderr
 
-    source = (ROOT / "grpo.py").read_text().replace("run.log(step, meter,", "run.log(step, meter, mine=7,")
+    source = (ROOT / "grpo.py").read_text().replace("log.write(step, meter,", "log.write(step, meter, mine=7,")
     (tmp_path / "my_grpo.py").write_text(source)
     run(python, "my_grpo.py", *flags, "--output_dir", "copy", cwd=tmp_path)
     assert metrics(tmp_path / "copy")[0]["mine"] == 7

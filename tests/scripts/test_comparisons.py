@@ -53,6 +53,19 @@ def test_seeds_become_one_line_in_their_range_and_other_runs_stand_apart(tmp_pat
             compare_runs.main(words)
 
 
+def test_only_held_out_scores_on_the_same_rows_are_compared(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compare_runs, "draw", lambda *_, **__: None)
+    for seed, (name, hashes) in enumerate({"resumed": ["old", "new"], "new": ["new"] * 2, "old": ["old"] * 2}.items()):
+        lines = metrics(stored_run(Path(name), seed, [0.9, 0.5]))
+        text = "".join(json.dumps(line | {"eval_hash": rows}) + "\n" for line, rows in zip(lines, hashes))
+        Path(name, "metrics.jsonl").write_text(text)
+    compare_runs.main(["resumed", "new", "old"])
+    said = capsys.readouterr()
+    assert "resumed, seed 0: best eval/val/iou_f1 0.500" in said.out and "resumed: the held-out scores" in said.err
+    assert "mean of 2: 0.700" in said.out and "2. eval_data val.jsonl (old)" in said.out
+
+
 def stored_evaluation(name, run, iou_f1, *flags, checkpoint="best", data_hash="test rows", **metrics):
     model = Path(run, checkpoint)
     model.mkdir(parents=True, exist_ok=True)

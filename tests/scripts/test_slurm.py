@@ -19,7 +19,7 @@ import pytest
 import evaluate
 import prepare_data
 from nanoground.training.eval_jobs import SlurmJob
-from nanoground.training.validation import EvalQueue
+from nanoground.training.eval_queue import EvalQueue
 from tests.training.test_background_eval import CHECKSUM_REWARD, TINY, lines_of, stage, talkative_model, until
 
 pytestmark = pytest.mark.slurm
