@@ -22,10 +22,12 @@ from nanoground.parser import Parser
 from nanoground.training.model_card import SCALES, code_block
 from nanoground.writing import fresh_output
 
-LONGEST_SIDE, MOST_TOKENS = 1024, 576  # llama.cpp tiles a photo with a longer side, as one of 16:9 has with more tokens
+LONGEST_SIDE = 1024  # pixels; llama.cpp cuts a longer photo into tiles
+MOST_TOKENS = 576  # with more, a photo of 16:9 is longer than that
 
 
 def build_parser() -> Parser:
+    """Returns the parser of this script's flags."""
     parser = Parser(__doc__, "--model MODEL --llama_cpp CHECKOUT --output_dir DIR [--quantize TYPE]")
     add, _ = parser.group("a model in, GGUF out")
     add("--model", required=True, help="a hub name, or a folder such as a run's best/ or an adapter's")
@@ -36,11 +38,15 @@ def build_parser() -> Parser:
 
 
 def unsupported_reason(policy: Policy) -> str | None:
-    """Why llama.cpp may not show the model a photo as training did. It would give no error, only worse boxes."""
-    if (kind := policy.family.config.model_type) == "idefics3":
+    """Returns why llama.cpp may not show this model a photo as training did, or None if the model can be exported.
+
+    llama.cpp would give no error, only worse boxes.
+    """
+    model_type = policy.family.config.model_type
+    if model_type == "idefics3":
         return "llama.cpp always cuts SmolVLM's photos into tiles of its own, and words the prompt otherwise"
-    if kind != "lfm2_vl":
-        return f"it is a {kind} model, and only LFM2-VL's boxes have been checked in llama.cpp"
+    if model_type != "lfm2_vl":
+        return f"it is a {model_type} model, and only LFM2-VL's boxes have been checked in llama.cpp"
     if policy.settings.image_splitting:
         return "it was trained with --image_splitting, and llama.cpp cuts photos otherwise. Train with --tile_size"
     if policy.family.image_processor.max_image_tokens > MOST_TOKENS:
@@ -49,71 +55,103 @@ def unsupported_reason(policy: Policy) -> str | None:
 
 
 def run(what: str, *command: str | Path) -> None:
+    """Prints `what` is being done, and runs one of llama.cpp's programs. If that fails, it raises a UserError."""
     print(f"{what}…", flush=True)
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    if done.returncode:
-        unknown = "pre-tokenizer was not recognized" in done.stdout
+    process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if process.returncode == 0:
+        return
+    if "pre-tokenizer was not recognized" in process.stdout:
         cause = "llama.cpp does not know the model's tokenizer, as it knows none of the random: models'."
-        last = "\n".join(done.stdout.strip().splitlines()[-3:])
-        raise UserError(f"{what} failed, with exit code {done.returncode}:\n{cause if unknown else last}")
+    else:
+        cause = "\n".join(process.stdout.strip().splitlines()[-3:])
+    raise UserError(f"{what} failed, with exit code {process.returncode}:\n{cause}")
 
 
-def readme(policy: Policy) -> str:
-    """The server's limits on a photo's tokens are wide enough to leave alone whatever the client has resized."""
-    settings, images = policy.settings, policy.family.image_processor
-    cell, tile = images.encoder_patch_size * images.downsample_factor, settings.tile_size
-    least, most, length = images.min_image_tokens, images.max_image_tokens, settings.max_completion_length
-    row = settings.wording.row("", ["photo"], settings.objects or next(iter(settings.classes), "the red car"))
-    messages = repr(request_messages(policy.encoder.as_asked(row, [(1, 1)]), ["\0"])).replace(repr("\0"), "url")
-    crop = f'\nassert max(photo.size) <= {tile}, "the model was trained on crops of {tile} pixels"' if tile else ""
-    asks = "needs a question like those of the training rows" if settings.question is None else "asks as training did"
-    client = f"""import base64, io, math, os, sys
+def client_code(policy: Policy) -> str:
+    """Returns a Python program that asks llama-server about a photo, with the words and the pixels of training."""
+    settings = policy.settings
+    processor = policy.family.image_processor
+    cell = processor.encoder_patch_size * processor.downsample_factor  # the side of the square that makes a token
+    min_tokens = processor.min_image_tokens
+    max_tokens = processor.max_image_tokens
+
+    # The chat is written out as Python, with the variable `url` where the photo belongs.
+    row = settings.example_row("photo")
+    placeholder = "\0"
+    messages = request_messages(policy.encoder.as_asked(row, [(1, 1)]), [placeholder])
+    messages_code = repr(messages).replace(repr(placeholder), "url")
+
+    crop_check = ""
+    if tile := settings.tile_size:
+        crop_check = f'\nassert max(photo.size) <= {tile}, "the model was trained on crops of {tile} pixels"'
+    length = settings.max_completion_length
+    return f"""import base64, io, math, os, sys
 import openai
 from PIL import Image, ImageOps
 
-photo = ImageOps.exif_transpose(Image.open(sys.argv[1])).convert("RGB"){crop}
+photo = ImageOps.exif_transpose(Image.open(sys.argv[1])).convert("RGB"){crop_check}
 area, cells = math.prod(photo.size), [max(1, round(side / {cell})) for side in photo.size]  # a cell makes a token
-if math.prod(cells) > {most}:
-    cells = [max(1, math.floor(side / math.sqrt(area / {most * cell**2}) / {cell})) for side in photo.size]
-elif math.prod(cells) < {least}:
-    cells = [math.ceil(side * math.sqrt({least * cell**2} / area) / {cell}) for side in photo.size]
+if math.prod(cells) > {max_tokens}:
+    cells = [max(1, math.floor(side / math.sqrt(area / {max_tokens * cell**2}) / {cell})) for side in photo.size]
+elif math.prod(cells) < {min_tokens}:
+    cells = [math.ceil(side * math.sqrt({min_tokens * cell**2} / area) / {cell}) for side in photo.size]
 assert max(cells) * {cell} <= {LONGEST_SIDE}, "llama.cpp would cut so long a photo into tiles"
-photo.resize([n * {cell} for n in cells], Image.Resampling({images.resample:d})).save(png := io.BytesIO(), "PNG")
+photo.resize([n * {cell} for n in cells], Image.Resampling({processor.resample:d})).save(png := io.BytesIO(), "PNG")
 url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-messages = {messages}
+messages = {messages_code}
 server = openai.OpenAI(base_url=os.environ.get("SERVER_URL", "http://127.0.0.1:8080/v1"), api_key="none")
 reply = server.chat.completions.create(model="", messages=messages, temperature=0, max_tokens={length})
 print(reply.choices[0].message.content)"""
+
+
+def readme(policy: Policy) -> str:
+    """Returns the exported folder's README.md: the command that serves the model, and a client for it."""
+    settings = policy.settings
+    # The server's limits on a photo's tokens are wide enough to leave alone whatever the client has resized.
+    max_image_tokens = policy.family.image_processor.max_image_tokens + 64
+    context_size = 4 * (1024 + settings.max_completion_length)  # the server has four slots
+    command = (
+        "llama-server --model model.gguf --mmproj mmproj.gguf --image-min-tokens 1 "
+        f"--image-max-tokens {max_image_tokens} --ctx-size {context_size} --cache-ram 0"
+    )
+    asks = "needs a question like those of the training rows" if settings.question is None else "asks as training did"
     return (
-        "# Serve the model\n\n```bash\nllama-server --model model.gguf --mmproj mmproj.gguf --image-min-tokens 1 "
-        f"--image-max-tokens {most + 64} --ctx-size {4 * (1024 + length)} --cache-ram 0\n```\n\n"
+        f"# Serve the model\n\n```bash\n{command}\n```\n\n"
         f"llama.cpp resizes otherwise than training did, so this client resizes the photo first. It {asks}: "
-        f"`python client.py photo.jpg`. In an answer, {SCALES[settings.box_format]}\n\n{code_block('python', client)}\n"
+        f"`python client.py photo.jpg`. In an answer, {SCALES[settings.box_format]}\n\n"
+        f"{code_block('python', client_code(policy))}\n"
     )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Merges the model, converts it and its vision tower to GGUF, quantizes it if asked, and writes the README."""
     args = build_parser().parse_args(argv)
     checkout = args.llama_cpp.absolute()
-    if not (converter := checkout / "convert_hf_to_gguf.py").is_file():
+    converter = checkout / "convert_hf_to_gguf.py"
+    if not converter.is_file():
         raise UserError(f"--llama_cpp {checkout} is no checkout of llama.cpp: it lacks {converter.name}")
-    quantizer = shutil.which("llama-quantize", path=os.pathsep.join([f"{checkout}/build/bin", *os.get_exec_path()]))
+    search_path = os.pathsep.join([f"{checkout}/build/bin", *os.get_exec_path()])
+    quantizer = shutil.which("llama-quantize", path=search_path)
     if args.quantize and not quantizer:
         raise UserError(f"--quantize needs llama-quantize, in {checkout}/build/bin or on the PATH")
 
     with fresh_output(args.output_dir.absolute()) as folder:
-        policy = load_detector(args.model, precision="fp32").predictor.policy  # as predict.py would ask it
+        policy = load_detector(args.model, precision="fp32").predictor.policy  # worded as predict.py would ask it
         if reason := unsupported_reason(policy):
             raise UserError(f"cannot export {args.model}: {reason}")
-        save_model(policy, merged := folder / "merged")
+        merged = folder / "merged"  # the converter's input, which is deleted afterwards
+        save_model(policy, merged)
+        model_file = folder / "model.gguf"
         convert = [sys.executable, converter, merged, "--outtype", "f16", "--outfile"]
-        run("converting the language model", *convert, model := folder / "model.gguf")
+        run("converting the language model", *convert, model_file)
         run("converting the vision tower", *convert, folder / "mmproj.gguf", "--mmproj")
         if args.quantize and quantizer:
-            run(f"quantizing to {args.quantize}", quantizer, model.rename(merged / model.name), model, args.quantize)
+            unquantized = model_file.rename(merged / model_file.name)
+            run(f"quantizing to {args.quantize}", quantizer, unquantized, model_file, args.quantize)
         shutil.rmtree(merged)
         (folder / "README.md").write_text(readme(policy), encoding="utf-8")
-    print(f"{sum(path.stat().st_size for path in folder.iterdir()) / 1e6:,.1f} MB; see {folder / 'README.md'}")
+    megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    print(f"{megabytes:,.1f} MB; see {folder / 'README.md'}")
 
 
 if __name__ == "__main__":
