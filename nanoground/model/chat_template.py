@@ -11,48 +11,58 @@ from nanoground.errors import UserError, warn
 from nanoground.model.families.base import refusing
 from nanoground.rewards.text import THINK_END, THINK_START
 
-# Unicode non-characters. BREAK is put inside any control token that a row's own text holds; the text is tokenized in
-# pieces between such marks, so "<|im_end|>" in a label reaches the model as those ten characters.
-BREAK, STAND_IN = "\ufdd0", "\ufdd1"
+# Both marks are Unicode non-characters, which no real text holds.
+# BREAK is put inside any control token that a row's own text holds. The text is then tokenized in pieces between such
+# marks, so "<|im_end|>" in a label reaches the model as those ten characters.
+BREAK = "\ufdd0"
+STAND_IN = "\ufdd1"  # takes an answer's place, to show where the template writes that answer
 
 Messages = list[dict[str, Any]]
 
 
 class Turn(NamedTuple):
-    before: str  # the whole chat up to an answer
+    """One of the assistant's answers, in the text of a whole chat."""
+
+    before: str  # the text up to the answer
     written: str  # the answer, as a rule with the template's end of turn
 
 
 def opening(prompt: str) -> str:
-    """The tag with which a thinking model's prompt ends, and the white space after it; or nothing."""
-    return prompt[prompt.rindex(THINK_START) :] if prompt.rstrip().endswith(THINK_START) else ""
+    """Returns the `<think>` tag that a prompt's text ends in, with the white space after it; or "" if it has none."""
+    if not prompt.rstrip().endswith(THINK_START):
+        return ""
+    return prompt[prompt.rindex(THINK_START) :]
 
 
 class ChatTemplate:
+    """A model's chat template, which turns messages into the text that the model reads.
+
+    `control_tokens` are the tokenizer's special tokens, which a row's own text must never turn into. The template of a
+    `text_only` model takes each message's content as a string, and not as a list of parts.
+    """
+
     def __init__(self, processor: Any, control_tokens: Iterable[str], text_only: bool):
         if not processor.chat_template:
             raise UserError("the model has no chat template; use its instruction-tuned version")
-        self.processor, self.text_only = processor, text_only
-        control = "|".join(map(re.escape, control_tokens))
-        self.control = re.compile(f"(?={control}).")
-        chat = [{"role": role, "content": [text_part("?")]} for role in ("user", "assistant")]
-        ending = re.match(f".*?(?:{control})", self.render(chat).rpartition("?")[2], re.DOTALL)
+        self.processor = processor
+        self.text_only = text_only
+        any_control_token = "|".join(map(re.escape, control_tokens))
+        self.control_token_start = re.compile(f"(?={any_control_token}).")  # matches its first character
+
+        # A trial chat shows what the template writes around an answer.
+        trial_chat = [{"role": role, "content": [text_part("?")]} for role in ("user", "assistant")]
+        _, _, after_answer = self.render(trial_chat).rpartition("?")
+        ending = re.match(f".*?(?:{any_control_token})", after_answer, re.DOTALL)
         self.end_of_turn = ending[0] if ending else ""  # what follows an answer, as far as the first control token
-        self.thinks = THINK_END in self._as_generated(chat).written  # whether every answer comes after a think block
+        self.thinks = THINK_END in self._as_generated(trial_chat).written  # whether every answer follows a think block
 
     def escape(self, text: str) -> str:
-        return self.control.sub(lambda match: match[0] + BREAK, text)
+        """Returns a text with BREAK inside each control token, so that it is tokenized as ordinary characters."""
+        return self.control_token_start.sub(lambda match: match[0] + BREAK, text)
 
     def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
-        chat = []
-        for message in messages:
-            parts = [
-                text_part(self.escape(part["text"])) if part["type"] == "text" else {"type": "image"}
-                for part in _join_texts(message["content"])
-            ]
-            chat.append({"role": message["role"], "content": parts[0]["text"] if self.text_only else parts})
-            if message.get(REASONING):
-                chat[-1][REASONING] = self.escape(message[REASONING])
+        """Returns a chat as one text, with its messages escaped. `add_generation_prompt` opens the assistant's turn."""
+        chat = [self._escaped_message(message) for message in messages]
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
         template = self.processor.chat_template
         with refusing("the model's chat template fails on this chat"):
@@ -63,51 +73,89 @@ class ChatTemplate:
                 add_generation_prompt=add_generation_prompt,
             )
 
+    def _escaped_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Returns a message as the template takes it: with its texts escaped, and its images without their paths."""
+        parts = [
+            text_part(self.escape(part["text"])) if part["type"] == "text" else {"type": "image"}
+            for part in _join_texts(message["content"])
+        ]
+        escaped = {"role": message["role"], "content": parts[0]["text"] if self.text_only else parts}
+        if message.get(REASONING):
+            escaped[REASONING] = self.escape(message[REASONING])
+        return escaped
+
     def turns(self, messages: Messages) -> dict[int, Turn]:
-        """Each answer, by its message's number. All stand in one text: the prompt for the last, and then the last."""
-        *earlier, last = (i for i, message in enumerate(messages) if message["role"] == "assistant")
-        final, turns = self._as_generated(messages[: last + 1]), {}
-        for number in earlier:
-            turn = self._as_generated(messages[: number + 1])
-            kept = final.before.startswith(turn.before + turn.written)
-            turns[number] = turn if kept else self._as_history(messages[:last], number, final.before)
-        return turns | {last: final}
+        """Returns where each of the assistant's answers stands in the chat's text, by its index in `messages`.
+
+        The chat's text is the prompt for the last answer, followed by that answer.
+        """
+        *earlier_indices, last_index = (i for i, message in enumerate(messages) if message["role"] == "assistant")
+        last_turn = self._as_generated(messages[: last_index + 1])
+        turns = {}
+        for index in earlier_indices:
+            turn = self._as_generated(messages[: index + 1])
+            if not last_turn.before.startswith(turn.before + turn.written):  # the template rewrites past answers
+                turn = self._as_history(messages[:last_index], index, last_turn.before)
+            turns[index] = turn
+        turns[last_index] = last_turn
+        return turns
 
     def _as_generated(self, messages: Messages) -> Turn:
-        """The last message, as what the model should write when it is asked."""
-        *asked, message = messages
+        """Returns the prompt for a chat's last message, and the text that the model should write after that prompt."""
+        *asked, answer = messages
         before = self.render(asked, add_generation_prompt=True)
-        opened, reasoning, text = opening(before), message.get(REASONING, ""), text_of(message)
-        if opened and not reasoning and THINK_END in text:
-            reasoning, _, text = text.lstrip().removeprefix(THINK_START).rpartition(THINK_END)
-            text = text.lstrip()
-        if reasoning and not (opened or self.thinks):
-            _warn_of_untrained_reasoning()
-            reasoning = ""
-        reasoning = reasoning.strip()
-        after = self.render([*asked, {"role": "assistant", "content": [text_part(text)], REASONING: reasoning}])
-        reasoning, text, written = self.escape(reasoning), self.escape(text), after[len(before) :]
-        reasons = opened or reasoning or THINK_END in text
-        if after.startswith(before) and (not reasons or (THINK_END in written and reasoning in written)):
+        open_tag = opening(before)
+        reasoning, text = self._reasoning_and_text(answer, prompt_opens_thinking=bool(open_tag))
+
+        # As a rule the finished chat begins with the prompt, and the rest of it is what the model should write.
+        finished = self.render([*asked, {"role": "assistant", "content": [text_part(text)], REASONING: reasoning}])
+        written = finished[len(before) :]
+        reasoning = self.escape(reasoning)
+        text = self.escape(text)
+        needs_think_block = open_tag or reasoning or THINK_END in text
+        has_think_block = THINK_END in written and reasoning in written
+        if finished.startswith(before) and (has_think_block or not needs_think_block):
             return Turn(before, written)
-        # The template opens a generated turn otherwise than a finished one, or leaves the reasoning out.
-        if opened or reasoning:
-            gap = opened.removeprefix(THINK_START) if opened else "\n"  # Qwen's tags stand on lines of their own
-            text = ("" if opened else THINK_START + gap) + reasoning + gap + THINK_END + 2 * gap + text
+
+        # The template opens a generated turn otherwise than a finished one, or it leaves the reasoning out.
+        if open_tag:
+            space = open_tag.removeprefix(THINK_START)
+            return Turn(before, reasoning + space + THINK_END + 2 * space + text)
+        if reasoning:  # Qwen's tags stand on lines of their own
+            return Turn(before, f"{THINK_START}\n{reasoning}\n{THINK_END}\n\n{text}")
         return Turn(before, text)
 
-    def _as_history(self, asked: Messages, number: int, prompt: str) -> Turn:
-        """An earlier answer that the template rewrites, as a rule to strip its reasoning: what is left of it."""
+    def _reasoning_and_text(self, answer: dict[str, Any], prompt_opens_thinking: bool) -> tuple[str, str]:
+        """Splits an assistant's message into the reasoning that this template can train, and the answer's text."""
+        reasoning = answer.get(REASONING, "")
+        text = text_of(answer)
+        if prompt_opens_thinking and not reasoning and THINK_END in text:  # the row wrote its reasoning into the text
+            reasoning, _, text = text.lstrip().removeprefix(THINK_START).rpartition(THINK_END)
+            text = text.lstrip()
+        if reasoning and not (prompt_opens_thinking or self.thinks):
+            _warn_of_untrained_reasoning()
+            reasoning = ""
+        return reasoning.strip(), text
+
+    def _as_history(self, asked: Messages, index: int, prompt: str) -> Turn:
+        """Returns where an earlier answer, `asked[index]`, stands in `prompt`, in which the template has rewritten it.
+
+        `prompt` is the text of the chat `asked`. As a rule the template has stripped the answer's reasoning. What is
+        left of the answer is the stretch of the prompt that changes when a stand-in takes its place.
+        """
         stand_in = {"role": "assistant", "content": [text_part(STAND_IN)]}
-        other = self.render([*asked[:number], stand_in, *asked[number + 1 :]], add_generation_prompt=True)
-        before = commonprefix([prompt, other]).rstrip(" ")  # a word's token holds the space before it
-        end = len(prompt) - len(commonprefix([prompt[::-1], other[::-1]]))
-        end += len(self.end_of_turn) if prompt.startswith(self.end_of_turn, end) else 0
+        with_stand_in = self.render([*asked[:index], stand_in, *asked[index + 1 :]], add_generation_prompt=True)
+        before = commonprefix([prompt, with_stand_in]).rstrip(" ")  # a word's token holds the space before it
+        common_suffix = commonprefix([prompt[::-1], with_stand_in[::-1]])
+        end = len(prompt) - len(common_suffix)
+        if prompt.startswith(self.end_of_turn, end):
+            end += len(self.end_of_turn)
         return Turn(before, prompt[len(before) : end])
 
 
 @cache
 def _warn_of_untrained_reasoning() -> None:
+    """Warns, once in a process, that the rows' reasoning is left out."""
     warn(
         f"the model's chat template does not think, so the rows' {REASONING} is not trained. "
         "To teach it, write it into the answer as <think>…</think>"
@@ -115,10 +163,11 @@ def _warn_of_untrained_reasoning() -> None:
 
 
 def _join_texts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Neighbouring text parts as one, so that two halves of a control token cannot meet in the template."""
+    """Joins a message's neighbouring text parts, so that two halves of a control token cannot meet unescaped."""
     joined: list[dict[str, Any]] = []
     for part in parts:
-        if joined and part["type"] == joined[-1]["type"] == "text":
-            part = text_part(joined.pop()["text"] + part["text"])
-        joined.append(part)
+        if joined and joined[-1]["type"] == "text" and part["type"] == "text":
+            joined[-1] = text_part(joined[-1]["text"] + part["text"])
+        else:
+            joined.append(part)
     return joined

@@ -20,68 +20,99 @@ from nanoground.model.stored_adapters import load_adapter, read_config
 from nanoground.parser import Args
 from nanoground.writing import write_json
 
-TRAINED, REFERENCE = "default", "reference"
+# PEFT's names for the adapter that trains, and for the frozen copy of a stored one that serves as the reference.
+TRAINED = "default"
+REFERENCE = "reference"
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """To either neighbour in `dtype`, with the chances that keep the mean; by the same draws at every call.
+    """Rounds each number up or down to `dtype` at random, with the chances that keep its mean.
 
     A bf16 weight plus a small update is nearest to the weight itself, so plain rounding would take the update away.
+    The random numbers are the same at every call, so equal inputs give equal results.
     """
-    near = exact.to(dtype)
-    far = near.nextafter(torch.full_like(near, torch.inf).copysign(exact - near).to(dtype))
-    draws = torch.rand(exact.shape, device=exact.device, generator=torch.Generator(exact.device).manual_seed(0))
-    return far.where(draws < (exact - near) / (far - near), near)
+    nearest = exact.to(dtype)
+    direction = torch.full_like(nearest, torch.inf).copysign(exact - nearest).to(dtype)
+    other_neighbour = nearest.nextafter(direction)
+    generator = torch.Generator(exact.device).manual_seed(0)
+    draws = torch.rand(exact.shape, device=exact.device, generator=generator)
+    chance_of_other = (exact - nearest) / (other_neighbour - nearest)
+    return other_neighbour.where(draws < chance_of_other, nearest)
 
 
 class Adapters:
-    """The adapters that PEFT has put into `model`, in place."""
+    """The LoRA layers that PEFT has put into `model`, in place. `stored` and `to_train` make them."""
 
-    def __init__(self, model: Any, peft: Any, source: ModelSource):
-        self.source, self.config = source, peft.peft_config[TRAINED]
+    def __init__(self, model: Any, peft_model: Any, source: ModelSource):
+        self.source = source
+        self.config = peft_model.peft_config[TRAINED]
         self.config.base_model_name_or_path = source.base
-        self.base_hash = source.base_hash or hash_weights(Path(source.base))  # now: another model may lie there later
+        # The base is hashed now, since another model may lie in its folder by the time that the adapter is saved.
+        self.base_hash = source.base_hash or hash_weights(Path(source.base))
         self.layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
     @classmethod
     def stored(cls, model: Any, source: ModelSource, with_reference: bool = False) -> "Adapters":
-        """Those that `--model` names."""
+        """Loads the adapter that --model names into its base `model`.
+
+        `with_reference` also adds a frozen copy of it, since the starting policy is then the base plus this adapter.
+        """
         assert source.adapter
         config = read_config(source.adapter, source.quantized)
-        peft = load_adapter(model, source.adapter, config)
-        if with_reference:  # the starting policy is the base plus a frozen copy of this adapter
-            twin = deepcopy(config)
-            twin.init_lora_weights = True  # PiSSA and OLoRA would take their part out of the base once more
-            peft.add_adapter(REFERENCE, twin)
-            tensors = dict(model.named_parameters())
-            for name in (name for name in tensors if f".{REFERENCE}." in name):
-                tensors[name].data = tensors[name.replace(f".{REFERENCE}.", f".{TRAINED}.")].data.clone()
-                tensors[name].requires_grad_(False)
-        return cls(model, peft, source)
+        peft_model = load_adapter(model, source.adapter, config)
+        if with_reference:
+            reference_config = deepcopy(config)
+            reference_config.init_lora_weights = True  # PiSSA and OLoRA would take their part out of the base once more
+            peft_model.add_adapter(REFERENCE, reference_config)
+            parameters = dict(model.named_parameters())
+            for name, parameter in parameters.items():
+                if f".{REFERENCE}." in name:
+                    trained = parameters[name.replace(f".{REFERENCE}.", f".{TRAINED}.")]
+                    parameter.data = trained.data.clone()
+                    parameter.requires_grad_(False)
+        return cls(model, peft_model, source)
 
     @classmethod
     def to_train(cls, model: Any, source: ModelSource, args: Args, with_reference: bool) -> "Adapters":
-        """Those that `--model` names, or new ones that start as a no-op."""
+        """Puts the adapters to train into `model`: those that --model names, or new ones that change nothing yet."""
         if source.adapter:
-            self = cls.stored(model, source, with_reference)
-            for flag, stored in (("lora_rank", self.config.r), ("lora_alpha", self.config.lora_alpha)):
-                if (given := vars(args)[flag]) and given != stored:
-                    raise UserError(f"--{flag} {given} contradicts the {stored} of the adapter {source.adapter}")
-            if args.lora_vision and not set(map(source.family.part_of, self.layers)) & {"vision", "projector"}:
-                raise UserError(f"--lora_vision contradicts the adapter {source.adapter}, which has no vision layers")
-            return self
-        parts = {"language", *(("vision", "projector") if args.lora_vision else ())} - set(args.freeze)
-        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        targets = [name for name in linear if source.family.part_of(name) in parts]
+            adapters = cls.stored(model, source, with_reference)
+            adapters._refuse_contradicting_flags(args)
+            return adapters
+
+        parts = {"language", "vision", "projector"} if args.lora_vision else {"language"}
+        parts -= set(args.freeze)
+        targets = [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and source.family.part_of(name) in parts
+        ]
         if not targets:
             raise UserError("--freeze leaves no layer for a LoRA adapter")
         config = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha or 2 * args.lora_rank, target_modules=targets)
         torch.manual_seed(args.seed)
         return cls(model, get_peft_model(model, config), source)
 
+    def _refuse_contradicting_flags(self, args: Args) -> None:
+        """Raises a UserError if the LoRA flags ask for another adapter than the stored one."""
+        folder = self.source.adapter
+        given_and_stored = {
+            "--lora_rank": (args.lora_rank, self.config.r),
+            "--lora_alpha": (args.lora_alpha, self.config.lora_alpha),
+        }
+        for flag, (given, stored) in given_and_stored.items():
+            if given and given != stored:
+                raise UserError(f"{flag} {given} contradicts the {stored} of the adapter {folder}")
+        has_vision_layers = any(self.source.family.part_of(name) in ("vision", "projector") for name in self.layers)
+        if args.lora_vision and not has_vision_layers:
+            raise UserError(f"--lora_vision contradicts the adapter {folder}, which has no vision layers")
+
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Run as the starting policy. PEFT's own switches also flip requires_grad, which FSDP2 does not follow."""
+        """Makes the model run as the starting policy within this context: with the frozen copy, or with no adapter.
+
+        PEFT's own switches are of no use here, because they also flip requires_grad, which FSDP2 does not follow.
+        """
         try:
             for layer in self.layers.values():
                 layer._active_adapter = [REFERENCE] if REFERENCE in layer.lora_A else []
@@ -91,29 +122,36 @@ class Adapters:
                 layer._active_adapter = [TRAINED]
 
     def merge(self, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """The base tensor `name` plus its adapter, as a new tensor. Merging and unmerging in place would round the
-        base a little further at every weight update. `dtype` is the precision that the model runs in."""
+        """Returns the base's tensor `name` plus its adapter's update, rounded to the `dtype` that the model runs in.
+
+        A tensor without an adapter comes back as it is. `weight` itself never changes: merging and unmerging in place
+        would round the base a little further at every weight update.
+        """
         layer = self.layers.get(name.removesuffix(".weight"))
         if layer is None:
             return weight
-        down, up = full_tensor(layer.lora_A[TRAINED].weight), full_tensor(layer.lora_B[TRAINED].weight)
+        down = full_tensor(layer.lora_A[TRAINED].weight)  # [rank, in]
+        up = full_tensor(layer.lora_B[TRAINED].weight)  # [out, rank]
         merged = torch.addmm(weight.to(dtype).float(), up.float(), down.float(), alpha=layer.scaling[TRAINED])
         return merged if dtype == torch.float32 else round_stochastically(merged, dtype)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for path, layer in self.layers.items():
-            for half in ("lora_A", "lora_B"):
-                yield self.stored_name(f"{path}.{half}.weight"), full_tensor(getattr(layer, half)[TRAINED].weight)
+        """Yields the trained adapter's tensors, whole and under the names that PEFT's files give them."""
+        for name, layer in self.layers.items():
+            yield self.stored_name(f"{name}.lora_A.weight"), full_tensor(layer.lora_A[TRAINED].weight)
+            yield self.stored_name(f"{name}.lora_B.weight"), full_tensor(layer.lora_B[TRAINED].weight)
 
     @staticmethod
     def stored_name(name: str) -> str:
+        """Returns the name that one of the adapter's parameters has in PEFT's files."""
         return "base_model.model." + name.replace(f".{TRAINED}.", ".")
 
     def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        """Writes the `tensors` of `weights` as an adapter that PEFT loads, with a record of its base model."""
         self.config.save_pretrained(folder)
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         if self.base_hash:
-            way = os.path.relpath(self.source.base, folder.resolve())
-            write_json(folder / BASE_RECORD, {"relative_path": way, "sha256": self.base_hash})
+            relative_path = os.path.relpath(self.source.base, folder.resolve())
+            write_json(folder / BASE_RECORD, {"relative_path": relative_path, "sha256": self.base_hash})
         if self.source.quantized:
             (folder / QUANTIZED_MARK).touch()

@@ -10,79 +10,89 @@ from nanoground.data.rows import Row
 
 @dataclass(eq=False)
 class EncodedImage:
-    """One image after preprocessing. Arrays rather than tensors: they cross from loader workers without /dev/shm."""
+    """One image after the model's processor has resized it and cut it into patches.
 
-    path: str
-    pil: Image.Image | None  # what a vLLM engine is sent
-    size: tuple[int, int]  # (width, height) as the model sees it
+    It holds arrays rather than tensors, because arrays leave a loader's worker process without shared memory.
+    """
+
+    path: str  # the photo's file
+    pil: Image.Image | None  # the picture that a vLLM engine is sent; None where no engine needs it
+    size: tuple[int, int]  # the (width, height) that boxes in pixels refer to
     inputs: dict[str, np.ndarray]  # the vision tower's inputs, without padding
-    ids: list[int]  # what its one placeholder token expands to
-    features: int  # how many of those ids stand for a feature
-    smaller: dict[int, "EncodedImage"] = field(default_factory=dict)  # its scaled copies, for the rows that share it
+    ids: list[int]  # the tokens that the image's one placeholder token expands to
+    features: int  # how many of those tokens stand for a feature vector; the others mark its start, rows and end
+    smaller: dict[int, "EncodedImage"] = field(default_factory=dict)  # shrunken copies, by the number of shrinks
 
     @property
     def key(self) -> tuple[str, int]:
-        """Images of one key have the same pixels. Two rows may show one photo at two scales."""
+        """A value that is equal for images with the same pixels. Two rows may show one photo at two scales."""
         return self.path, self.features
 
 
 @dataclass(eq=False)
 class Prompt:
-    """A row's tokens up to its last answer."""
+    """A row as the model reads it: the tokens and images of its chat, up to where the last answer begins."""
 
-    row: Row
-    ids: list[int]
-    unexpanded_ids: list[int]  # one placeholder an image, as vLLM wants them
-    images: list[EncodedImage]
-    slots: list[int]  # the positions in `ids` that hold image features. Nothing else does, whatever its id
-    answer: list[int] = field(default_factory=list)  # the row's last answer and its terminator
-    earlier_answers: list[int] = field(default_factory=list)  # the positions in `ids` of those of earlier turns
-    inputs: dict[str, np.ndarray] = field(default_factory=dict)  # the processor's output, for a model with no Family
-    seed: int = 0  # of its samples: set by the row's place in the run, so no split of the work changes them
-    opening: str = ""  # the think tag that `ids` end in, if they do: the beginning of every completion's text
-    thinking: bool = False  # whether the answer is to come after reasoning
+    row: Row  # the row that it was made from
+    ids: list[int]  # its tokens, with each image's placeholder expanded
+    unexpanded_ids: list[int]  # its tokens with one placeholder for each image, as vLLM takes them
+    images: list[EncodedImage]  # in the order in which the chat shows them
+    slots: list[int]  # the positions in `ids` that hold image features. No other position does, whatever its token
+    answer: list[int] = field(default_factory=list)  # the tokens of the row's last answer, with its stop token
+    earlier_answers: list[int] = field(default_factory=list)  # the positions in `ids` of earlier turns' answers
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)  # the processor's output, for an unknown model family
+    seed: int = 0  # of its samples. The row's place in the run sets it, so no split of the work changes a sample
+    opening: str = ""  # the think tag that `ids` end in, if they do. Every completion's text then begins with it
+    thinking: bool = False  # whether the model is expected to reason before it answers
 
 
 @dataclass(eq=False)
 class Sample:
-    """A prompt and one continuation of it, a row's answer or a sampled one."""
+    """A prompt and one completion of it: either one that an engine drew, or the row's own answer."""
 
-    prompt: Prompt
-    ids: list[int]
-    logprobs: list[float] = field(default_factory=list)  # the engine's, raw: before temperature, top-p and penalties
-    truncated: bool = False
-    also_scored: list[int] = field(default_factory=list)  # positions in the prompt
-    text: str = ""  # with its boxes in 0–1
-    reward: float = 0.0  # NaN where no reward applied
-    advantage: float = 0.0
-    weight: float = 0.0  # in the loss, of each of its tokens
+    prompt: Prompt  # the question's tokens and images; `prompt.row` is the row, and `prompt.answer` its true answer
+    ids: list[int]  # the completion's tokens, which end in a stop token unless it is truncated
+    # The engine's log-prob of each token, before temperature, top-p and penalties. Empty if no engine drew the sample.
+    logprobs: list[float] = field(default_factory=list)
+    truncated: bool = False  # whether the completion was cut off before its stop token
+    also_scored: list[int] = field(default_factory=list)  # positions in the prompt to learn too: SFT's earlier answers
+    text: str = ""  # the completion as the rewards read it, with its boxes in 0–1
+    reward: float = 0.0  # the weighted sum of the rewards; NaN where none of them applied
+    advantage: float = 0.0  # how far the reward lies above its group's mean, as a rule in standard deviations
+    weight: float = 0.0  # the weight in the loss of each of its tokens; 0 leaves the sample out
 
     @property
     def scored(self) -> list[int]:
-        """The positions, in prompt + continuation, of the tokens whose log-probs are wanted."""
+        """The positions, in prompt + completion, of the tokens whose log-probs the policy computes."""
         start = len(self.prompt.ids)
         return [*self.also_scored, *range(start, start + len(self.ids))]
 
 
-# A loop is the same tokens, up to about four boxes of them, four times in a row. The boxes of a crowd differ in
-# their digits. This is vLLM's own rule, under its names.
+# A completion loops when the same 8 to 128 tokens, which is up to about four boxes, come four times in a row.
+# The boxes of a crowd are no loop, since their digits differ. This is vLLM's own rule, under its names.
 LOOP = {"min_pattern_size": 8, "max_pattern_size": 128, "min_count": 4}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_tokens: int
-    n: int = 1
+    """How an engine draws completions."""
+
+    max_tokens: int  # the longest completion
+    n: int = 1  # completions of each prompt
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
-    top_k: int = 0
+    top_k: int = 0  # 0 is all tokens
     repetition_penalty: float = 1.0
-    end_loops: bool = False
+    end_loops: bool = False  # whether to cut off a completion that repeats itself
 
     def loops(self, ids: list[int]) -> bool:
-        """Whether a completion ends here, in a loop. It then counts as truncated."""
+        """Returns whether a completion must be cut off here, because `end_loops` is set and its end repeats itself."""
         if not self.end_loops:
             return False
-        count = LOOP["min_count"]
-        sizes = range(LOOP["min_pattern_size"], min(LOOP["max_pattern_size"], len(ids) // count) + 1)
-        return any(ids[-1] == ids[-1 - n] and ids[-n * count :] == ids[-n:] * count for n in sizes)
+        repeats = LOOP["min_count"]
+        longest = min(LOOP["max_pattern_size"], len(ids) // repeats)
+        for size in range(LOOP["min_pattern_size"], longest + 1):
+            # Comparing one token first spares most sizes the comparison of whole lists.
+            if ids[-1] == ids[-1 - size] and ids[-size * repeats :] == ids[-size:] * repeats:
+                return True
+        return False

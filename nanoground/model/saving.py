@@ -1,9 +1,13 @@
-"""A policy's weights on their way out. Under FSDP2 these are collectives: every process must make the call."""
+"""Gathers a policy's weights, to save them or to send them to an engine.
+
+Under FSDP2 gathering is a collective, so every process must make the call.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
@@ -17,70 +21,102 @@ from nanoground.writing import checked_write
 
 
 def stock_weights(policy: Policy, stored_names: bool = True) -> Iterator[tuple[str, Tensor]]:
-    """The weights of the stock model that acts like this policy, one whole tensor at a time."""
+    """Yields the weights of a plain model that acts like the policy: unsharded, dequantized, and with LoRA merged in.
+
+    They come one at a time, to save memory. With `stored_names` they are named as in a checkpoint, and otherwise as in
+    the loaded model.
+    """
     for name, parameter in policy.model.named_parameters():
         if ".lora_" in name:
             continue
-        name = name.replace(".base_layer.", ".")
+        name = name.replace(".base_layer.", ".")  # PEFT has wrapped the layers that it adapts
         if getattr(parameter, "quant_state", None) is None:
             weight = full_tensor(parameter)
         else:
             from bitsandbytes.functional import dequantize_4bit
 
             weight = dequantize_4bit(parameter.data, parameter.quant_state)
-        weight = policy.adapters.merge(name, weight, policy.dtype) if policy.adapters else weight
-        yield policy.family.stored_name(name) if stored_names else name, weight
+        if policy.adapters:
+            weight = policy.adapters.merge(name, weight, policy.dtype)
+        if stored_names:
+            name = policy.family.stored_name(name)
+        yield name, weight
 
 
 def collect(
     policy: Policy, tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype = torch.float32
 ) -> dict[str, Tensor]:
-    """All the tensors in the main process's CPU memory; nothing elsewhere."""
-    if not (policy.sharded or policy.world.is_main):
-        return {}
-    return {name: tensor.to("cpu", dtype).contiguous() for name, tensor in tensors if policy.world.is_main}
+    """Returns the named `tensors` in CPU memory on the main process, and an empty dictionary on the others."""
+    if policy.world.is_main:
+        return {name: tensor.to("cpu", dtype).contiguous() for name, tensor in tensors}
+    if policy.sharded:
+        for _ in tensors:  # the iterator gathers each tensor as it goes, and needs this process's shards
+            pass
+    return {}
 
 
 def save_model(
     policy: Policy, folder: Path, merged: bool = True, dtype: torch.dtype = torch.float32, final: bool = False
 ) -> None:
-    """A folder that `--model` takes. Unless `merged`, a LoRA policy writes only its adapter."""
-    adapters, model = None if merged else policy.adapters, policy.model
+    """Writes the policy into a folder that --model takes. Unless `merged`, a LoRA policy writes only its adapter.
+
+    A `final` model of no known family gets back the names and layouts that its weights were published in.
+    """
+    adapters = None if merged else policy.adapters
     tensors = collect(policy, adapters.weights()) if adapters else collect(policy, stock_weights(policy), dtype)
 
     def write() -> None:
         save_config(policy, folder, dtype, with_config=not adapters)
         if adapters:
-            return adapters.write(folder, tensors)
-        state = tensors if policy.family.on_tree or not final else revert_weight_conversion(model, tensors)
-        buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
-        state |= {name: model.get_buffer(name).cpu() for name in buffers}
+            adapters.write(folder, tensors)
+            return
+        as_published = final and not policy.family.on_tree
+        state = revert_weight_conversion(policy.model, tensors) if as_published else tensors
+        state |= _persistent_buffers(policy.model)
         save_torch_state_dict(state, folder, metadata={"format": "pt"})
 
     policy.world.on_main(lambda: write_tensors(folder, write))
 
 
+def _persistent_buffers(model: Any) -> dict[str, Tensor]:
+    """Returns, on the CPU, those of a model's buffers that belong in a checkpoint."""
+    saved_names = model.state_dict().keys()
+    return {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved_names}
+
+
 def save_config(policy: Policy, folder: Path, dtype: torch.dtype, with_config: bool = True) -> None:
-    """Write all of a checkpoint but its weights."""
+    """Writes all of a checkpoint but its weights: the processor, our settings and, `with_config`, the configs."""
     folder.mkdir(parents=True, exist_ok=True)
     policy.family.processor.save_pretrained(folder)
     policy.settings.save(folder)
     if with_config:
-        config = deepcopy(policy.model.config)
-        config.architectures = [type(policy.model).__name__]
-        vars(config).pop("quantization_config", None)
-        for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-            part.dtype = dtype
-            if theta := (vars(part).get("rope_parameters") or {}).get("rope_theta"):
-                part.rope_theta = theta  # where llama.cpp's older converters look, and else take a default
-        config.save_pretrained(folder)
-        generation = deepcopy(policy.model.generation_config)
-        generation.eos_token_id = policy.encoder.stop_ids
-        generation.to_json_file(folder / "generation_config.json")
+        _config_to_save(policy.model, dtype).save_pretrained(folder)
+        generation_config = deepcopy(policy.model.generation_config)
+        generation_config.eos_token_id = policy.encoder.stop_ids
+        generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _config_to_save(model: Any, dtype: torch.dtype) -> Any:
+    """Returns a copy of a model's config that describes its weights as they are saved: in `dtype`, unquantized."""
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    vars(config).pop("quantization_config", None)
+    sub_configs = [getattr(config, name) for name in config.sub_configs]  # such as the decoder's and the tower's
+    for part in [config, *sub_configs]:
+        if part is None:
+            continue
+        part.dtype = dtype
+        rope = vars(part).get("rope_parameters") or {}
+        if rope.get("rope_theta"):
+            part.rope_theta = rope["rope_theta"]  # llama.cpp's older converters look here, and else take a default
+    return config
 
 
 def write_tensors(folder: Path, write: Callable[[], None]) -> None:
-    """safetensors makes its files private. They get the mode that the user's umask gave the settings beside them."""
+    """Calls `write`, which saves tensors into `folder`, and makes those files as readable as the settings beside them.
+
+    safetensors makes its files private, whatever the user's umask says. A failure to write becomes a UserError.
+    """
     checked_write(folder, write)
     for path in folder.glob("*.safetensors"):
         shutil.copymode(folder / SETTINGS_FILE, path)

@@ -4,12 +4,15 @@
             │                                 └─ 31, ...
             └─ []
 
-Each token has a parent. Its position is that of its own sequence, it attends to its ancestors, and a convolution
-reads its ancestors in place of its neighbours. So its hidden state is what it would be in a row of its own.
+Each token is a node with a parent. Its position is the one that it has in its own row, it attends to its ancestors,
+and a convolution reads its ancestors in place of its neighbours. So its hidden state is what it would be in a row of
+its own. An edge is a node together with a token that it must predict: a node at a fork has several.
+
+Shapes: N nodes, E edges, B samples of at most T scored tokens; H numbers in a hidden state, and D in a head.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,136 +28,211 @@ from nanoground.model.attention import Block, Buckets
 from nanoground.model.devices import upload
 from nanoground.model.samples import EncodedImage, Prompt, Sample
 
-BLOCK = {"cpu": 128, "cuda": 512}  # queries that attend to one set of keys
+QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 512}  # consecutive nodes that attend to one set of keys
+
+# A family's `positions`: a prompt and a length → [..., length] the rotary positions of a row that begins with it.
+Positions = Callable[[Prompt, int], np.ndarray]
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+    """Returns the number of tokens at the start of two sequences that are equal."""
+    for length, (from_a, from_b) in enumerate(zip(a, b)):
+        if from_a != from_b:
+            return length
+    return min(len(a), len(b))
 
 
-def count_nodes(paths: list[list[int]]) -> int:
-    paths = sorted(paths)
-    return sum(len(path) - common_prefix(before, path) for before, path in zip([[], *paths], paths))
+def count_nodes(sequences: list[list[int]]) -> int:
+    """Returns the number of nodes in a tree of these token sequences, in which a shared prefix counts once."""
+    count = 0
+    previous: list[int] = []
+    for sequence in sorted(sequences):
+        count += len(sequence) - common_prefix(previous, sequence)
+        previous = sequence
+    return count
 
 
 def number_features(prompts: Sequence[Prompt]) -> tuple[list[EncodedImage], dict[Prompt, list[int]]]:
-    """The prompts' distinct images, and each prompt's ids with -1 - k where the k-th of their features belongs."""
-    images = list({image.key: image for prompt in prompts for image in prompt.images}.values())
-    start = dict(zip((image.key for image in images), np.cumsum([0] + [p.features for p in images])))
-    keys = {}
+    """Returns the prompts' distinct images, and each prompt's tokens with a negative number for every image feature.
+
+    The features of all those images are counted through, and feature k stands as -1 - k. All images have the same
+    placeholder token, so without this, prompts on different photos would seem to share a prefix.
+    """
+    images = {image.key: image for prompt in prompts for image in prompt.images}
+    feature_numbers = {}
+    count = 0
+    for key, image in images.items():
+        feature_numbers[key] = np.arange(count, count + image.features)
+        count += image.features
+
+    prompt_tokens = {}
     for prompt in dict.fromkeys(prompts):
-        ids = np.array(prompt.ids)
+        tokens = np.array(prompt.ids)
         if prompt.images:
-            ids[prompt.slots] = -1 - np.concatenate([start[p.key] + np.arange(p.features) for p in prompt.images])
-        keys[prompt] = ids.tolist()
-    return images, keys
+            tokens[prompt.slots] = -1 - np.concatenate([feature_numbers[image.key] for image in prompt.images])
+        prompt_tokens[prompt] = tokens.tolist()
+    return list(images.values()), prompt_tokens
 
 
 class Tree:
-    """Nodes are in depth-first order: j is an ancestor of i, or i itself, exactly when j <= i < end[j]."""
+    """Some samples as one token tree. A patched decoder layer takes it as its attention mask.
 
-    def __init__(self, samples: Sequence[Sample], positions: Callable[[Prompt, int], np.ndarray], device: torch.device):
+    The nodes are numbered depth first, so a node's descendants follow it without a gap: j is an ancestor of i, or is i
+    itself, exactly when j <= i < subtree_end[j].
+    """
+
+    def __init__(self, samples: Sequence[Sample], positions: Positions, device: torch.device):
         self.device = device
-        self.images, keys = number_features([sample.prompt for sample in samples])
-        paths = [(keys[sample.prompt] + sample.ids)[:-1] for sample in samples]  # a last token predicts nothing
-
+        self.images, prompt_tokens = number_features([sample.prompt for sample in samples])
+        # A sample's last token is only predicted, and predicts nothing, so it needs no node.
+        sequences = [(prompt_tokens[sample.prompt] + sample.ids)[:-1] for sample in samples]
         # In sorted order, a sequence shares its longest prefix with the one just before it.
+        order = sorted(range(len(samples)), key=lambda index: sequences[index])
+
         tokens: list[int] = []
         parents: list[int] = []
         depths: list[int] = []
-        places = []
-        end = np.zeros(sum(map(len, paths)), dtype=np.int64)
-        edges: dict[tuple[int, int], int] = {}  # (node, the token that it must predict) → its number
-        edge_of = np.zeros((len(samples), max(len(sample.scored) for sample in samples)), dtype=np.int64)
-        self.paths: list[list[int]] = [[] for _ in samples]  # each sample's nodes
-        before: list[int] = []
-        nodes: list[int] = []
-        for i in sorted(range(len(samples)), key=paths.__getitem__):
-            sample, path = samples[i], paths[i]
-            shared = common_prefix(before, path)
-            nodes = nodes[:shared] + list(range(len(tokens), len(tokens) + len(path) - shared))
-            tokens += path[shared:]
-            parents += [-1, *nodes][shared:-1]
-            depths += range(shared, len(path))
-            places.append(positions(sample.prompt, len(path))[..., shared:])
-            end[nodes] = len(tokens)
-            ids = sample.prompt.ids + sample.ids
-            numbers = [edges.setdefault((nodes[at - 1], ids[at]), len(edges)) for at in sample.scored]
-            edge_of[i, : len(numbers)] = numbers
-            before, self.paths[i] = path, nodes
+        branch_positions = []
+        subtree_end = np.zeros(sum(map(len, sequences)), dtype=np.int64)  # long enough even if nothing is shared
+        self.paths: list[list[int]] = [[] for _ in samples]  # each sample's nodes, from its root down
+        previous: list[int] = []
+        path: list[int] = []
+        for index in order:
+            # Follow the previous sequence's path as far as the two agree. The rest is a new branch.
+            sequence = sequences[index]
+            shared = common_prefix(previous, sequence)
+            branch = sequence[shared:]
+            path = path[:shared] + list(range(len(tokens), len(tokens) + len(branch)))
+            tokens += branch
+            parents += [-1, *path][shared:-1]  # the path, shifted by one node
+            depths += range(shared, len(sequence))
+            branch_positions.append(positions(samples[index].prompt, len(sequence))[..., shared:])
+            subtree_end[path] = len(tokens)
+            self.paths[index] = path
+            previous = sequence
 
-        self.keys = np.array(tokens)  # [N] token ids; negative where an image feature stands
+        self.tokens = np.array(tokens)  # [N] token ids; negative where an image feature stands
+        self.keys = self.tokens
         self.parents = np.array(parents)  # [N] -1 for a root
-        self.depth = np.array(depths)  # [N]
-        self.end = end[: len(tokens)]  # [N]
-        self.positions = upload(np.concatenate(places, axis=-1), device)  # [N], or [3, N] with three-axis positions
-        self.scored_nodes, self.targets = upload(np.array(list(edges)), device).T  # [E], [E]
-        self.edge_of = upload(edge_of, device)  # [B, T] which edge each sample's t-th scored token is
-        self.vision_output: list[Tensor] | None = None  # a frozen vision tower's output, left here for the next model
-        self._buckets: dict[int | None, Buckets] = {}
-        self._ancestors: dict[int, Tensor] = {}
+        self.depth = np.array(depths)  # [N] the number of ancestors
+        self.subtree_end = subtree_end[: len(tokens)]  # [N] the first node after a node's descendants
+        self.positions = upload(np.concatenate(branch_positions, axis=-1), device)  # [N], or [3, N] on three axes
+
+        edges, edge_of = _number_edges(samples, self.paths, order)
+        self.scored_nodes, self.targets = upload(edges, device).T  # [E] each edge's node, [E] the token it predicts
+        self.edge_of = upload(edge_of, device)  # [B, T] the edge of each sample's t-th scored token
+
+        self.vision_output: list[Tensor] | None = None  # a frozen vision tower's output, kept for the next model
+        self._buckets: dict[int | None, Buckets] = {}  # by the size of the sliding window
+        self._ancestors: dict[int, Tensor] = {}  # by the number of steps up
 
     @torch.compiler.disable
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """[N, heads, D] → [N, heads, D]. In a `window`, a token sees itself and its `window - 1` nearest ancestors."""
+        """Lets each node attend to itself and its ancestors, and returns [N, heads, D] like `query`.
+
+        In a sliding `window`, a node sees only its `window - 1` nearest ancestors. `module` is the layer that asks,
+        by which a subclass finds that layer's cache.
+        """
         return self.buckets(window).attend(query, key, value, scale)
 
     def earlier(self, module: nn.Module, x: Tensor, steps: int) -> list[Tensor]:
-        """[N, H] → `steps` times [N, H]: x at each node's parent, its grandparent and so on; zeros above a root."""
-        x = F.pad(x, (0, 0, 0, 1))
+        """Returns `x`, [N, H], as it is at each node's parent, at its grandparent, and so on for `steps` ancestors.
+
+        A causal convolution reads these in place of the tokens to the left. Above a root there are zeros.
+        """
+        x = F.pad(x, (0, 0, 0, 1))  # [N + 1, H] the last row is for the ancestors that do not exist
         return [x.index_select(0, self.ancestors(step + 1)) for step in range(steps)]
 
     @torch.compiler.disable
     def ancestors(self, steps: int) -> Tensor:
-        """[N] each node's ancestor `steps` up, or N where it has none."""
+        """Returns [N] the number of each node's ancestor `steps` levels up, or N where it has none."""
         if steps not in self._ancestors:
-            parents = np.append(self.parents, -1)
+            parents = np.append(self.parents, -1)  # [N + 1] so that the parent of -1 is -1 again
             nodes = np.arange(len(self.parents))
             for _ in range(steps):
                 nodes = parents[nodes]
-            self._ancestors[steps] = upload(nodes % len(parents), self.device)
+            self._ancestors[steps] = upload(np.where(nodes < 0, len(nodes), nodes), self.device)
         return self._ancestors[steps]
 
     def buckets(self, window: int | None = None) -> Buckets:
-        def sees(query: np.ndarray, key: np.ndarray) -> Tensor:
-            at, first, end = (upload(x, self.device) for x in (query, key, self.end[key]))
-            visible = (first <= at) & (at < end)
-            if window:
-                visible &= upload(self.depth[query] - window, self.device) < upload(self.depth[key], self.device)
-            return visible
-
+        """Returns the plan of the tree's attention. It is made once, for all the layers with this sliding `window`."""
         if window not in self._buckets:
-            self._buckets[window] = Buckets(self.attention_blocks(window), self.device, sees)
+            visibility = partial(self._visibility, window=window)
+            self._buckets[window] = Buckets(self.attention_blocks(window), self.device, visibility)
         return self._buckets[window]
 
+    def _visibility(self, queries: np.ndarray, keys: np.ndarray, window: int | None) -> Tensor:
+        """Returns whether each key node is the query node itself, or one of its ancestors within the `window`."""
+        query_node = upload(queries, self.device)  # [blocks, Q, 1]
+        key_node = upload(keys, self.device)  # [blocks, 1, K]
+        key_subtree_end = upload(self.subtree_end[keys], self.device)  # [blocks, 1, K]
+        visible = (key_node <= query_node) & (query_node < key_subtree_end)  # [blocks, Q, K]
+        if window:
+            visible &= upload(self.depth[queries] - window, self.device) < upload(self.depth[keys], self.device)
+        return visible
+
     def attention_blocks(self, window: int | None = None) -> list[Block]:
-        """Outside itself a block of queries sees only its first node's ancestors: attention costs N × depth, not N²."""
-        size, blocks = BLOCK.get(self.device.type, BLOCK["cuda"]), []
-        for first in range(0, len(self.end), size):
-            last = min(first + size, len(self.end))
-            keys = np.flatnonzero(self.end[:last] > first)
-            if window:  # an ancestor counts if the highest of its descendants in the block is near enough
-                highest = np.minimum.accumulate(self.depth[first:last])[np.minimum(self.end[keys], last) - 1 - first]
-                keys = keys[highest - self.depth[keys] < window]
-            blocks.append((np.arange(first, last), keys))
+        """Cuts the nodes into blocks of consecutive queries, and returns each with the keys that it may see.
+
+        Outside itself a block sees only its first node's ancestors, so attention costs N × depth, and not N².
+        """
+        size = QUERIES_PER_BLOCK.get(self.device.type, QUERIES_PER_BLOCK["cuda"])
+        blocks = []
+        for start in range(0, len(self.tokens), size):
+            stop = min(start + size, len(self.tokens))
+            keys = np.flatnonzero(self.subtree_end[:stop] > start)  # the nodes whose subtree reaches into the block
+            if window:
+                # An ancestor is needed if the shallowest of its descendants in the block is near enough to see it.
+                shallowest_so_far = np.minimum.accumulate(self.depth[start:stop])
+                last_descendant = np.minimum(self.subtree_end[keys], stop) - 1
+                distance = shallowest_so_far[last_descendant - start] - self.depth[keys]
+                keys = keys[distance < window]
+            blocks.append(Block(np.arange(start, stop), keys))
         return blocks
 
 
+def _number_edges(samples: Sequence[Sample], paths: list[list[int]], order: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Lists the distinct pairs of a node and a scored token that it predicts, visiting the samples in `order`.
+
+    Returns those edges, [E, 2]; and [B, T] the edge of each sample's t-th scored token, with 0 as padding.
+    """
+    edge_numbers: dict[tuple[int, int], int] = {}
+    edge_of = np.zeros((len(samples), max(len(sample.scored) for sample in samples)), dtype=np.int64)
+    for index in order:
+        sample = samples[index]
+        path = paths[index]
+        ids = sample.prompt.ids + sample.ids
+        sample_edges = [(path[position - 1], ids[position]) for position in sample.scored]
+        numbers = [edge_numbers.setdefault(edge, len(edge_numbers)) for edge in sample_edges]
+        edge_of[index, : len(numbers)] = numbers
+    return np.array(list(edge_numbers)), edge_of
+
+
+# ---- Making a stock model run over a tree
+
+
 def tree_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, tree: Any, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """[1, heads, N, D] → [1, N, heads, D]. The tree arrives as the attention mask; any other mask gets plain SDPA."""
-    if not isinstance(tree, Tree):
-        return sdpa_attention_forward(module, query, key, value, tree, **kwargs)
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return tree.attend(module, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))[None], None
+    """Runs a decoder layer's attention for transformers: over the tree if `mask` is a Tree, and otherwise as SDPA.
+
+    It takes [1, heads, N, D], and returns [1, N, heads, D] and no attention weights.
+    """
+    if not isinstance(mask, Tree):
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    query = query.squeeze(0).transpose(0, 1)  # [N, heads, D]
+    key = key.squeeze(0).transpose(0, 1)  # [N, key heads, D]
+    value = value.squeeze(0).transpose(0, 1)  # [N, key heads, D]
+    output = mask.attend(module, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))
+    return output[None], None
 
 
-def patch_for_trees(model: nn.Module, decoder: Any, forwards: dict[str, Callable]) -> None:
-    """Let a decoder's layers take a Tree as their attention mask. `forwards`: a family's `packed_forwards`.
+def patch_for_trees(model: nn.Module, decoder: Any, packed_forwards: dict[str, Callable]) -> None:
+    """Changes a model so that its decoder's layers also take a Tree as their attention mask.
 
+    `packed_forwards` is the family's: by class name, the `forward` of each further kind of layer that must change.
     The tree is an argument and never a module's state, so it is still right when gradient checkpointing runs a layer
     again. No parameter is moved or renamed, so PEFT and FSDP2 see the stock model.
     """
@@ -162,31 +240,35 @@ def patch_for_trees(model: nn.Module, decoder: Any, forwards: dict[str, Callable
     AttentionMaskInterface.register("tree", sdpa_mask)
     decoder.config._attn_implementation = "tree"
     for module in model.modules():
-        if forward := forwards.get(type(module).__name__):
-            module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
+        packed_forward = packed_forwards.get(type(module).__name__)
+        if packed_forward:
+            module.__class__ = _subclass_with(type(module), packed_forward)  # type: ignore[arg-type]
 
 
 @cache
-def _subclass(stock: Any, packed: Callable) -> type:
-    return type(stock.__name__, (stock,), {"forward": _either(packed, stock.forward)})
+def _subclass_with(stock_class: Any, packed_forward: Callable) -> type:
+    """Returns a subclass of a stock layer, of the same name, that runs `packed_forward` on a tree or packed images."""
+    forward = _packed_or_stock(packed_forward, stock_class.forward)
+    return type(stock_class.__name__, (stock_class,), {"forward": forward})
 
 
-def _either(packed: Callable, stock: Callable) -> Callable:
-    """A `forward` that is `packed` where it is given a Tree or packed images."""
+def _packed_or_stock(packed_forward: Callable, stock_forward: Callable) -> Callable:
+    """Returns a `forward` that calls `packed_forward` if an argument is a Tree or Buckets, and else `stock_forward`."""
 
-    def forward(*values: Any, **named: Any) -> Any:
-        is_packed = any(isinstance(value, Tree | Buckets) for value in (*values, *named.values()))
-        return (packed if is_packed else stock)(*values, **named)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(argument, Tree | Buckets) for argument in (*args, *kwargs.values())):
+            return packed_forward(*args, **kwargs)
+        return stock_forward(*args, **kwargs)
 
     return forward
 
 
 def compile_layers(model: nn.Module) -> None:
-    """--compile: each layer's `forward`, for trees and packed images only. The engine turns it off to decode.
+    """Makes each layer run through `torch.compile` when it is given a tree or packed images. This is --compile.
 
-    Layers of one kind share their graphs, and the number of tokens is dynamic. Attention stays outside them, and so do
-    FSDP2's hooks and gradient checkpointing.
+    Layers of one kind share their graphs, and the number of tokens is dynamic. Attention stays outside the graphs, and
+    so do FSDP2's hooks and gradient checkpointing. The transformers engine turns compiling off while it decodes.
     """
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = _either(torch.compile(layer.forward, dynamic=True), layer.forward)
+            layer.forward = _packed_or_stock(torch.compile(layer.forward, dynamic=True), layer.forward)

@@ -1,68 +1,125 @@
-"""Guess a sequence's next tokens from what followed the same tokens before, with all numbers counted as alike.
+"""Speculative decoding without a second model: a draft is what followed the same tokens before.
 
-It knows no format. Each token that the model writes shows at no cost whether the guess would have been right, and only
-the kinds of guess that have proved right are drafted. No clock is read, so a run repeats to the bit.
+All numbers count as the same token in a context. So after one box, the drafter guesses the JSON around the next box's
+numbers, although it knows no format. Each token that the model writes shows at no cost whether a guess would have been
+right, and only the kinds of guess that have proved right are drafted. No clock is read, so a run repeats to the bit.
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanoground.rollout.sampler import Sequence
 
-LENGTHS = (64, 32, 16, 8, 4, 2)  # of the contexts that are looked up: the longest reaches the box before
-MAX_CONTEXTS = 2**18  # then all are forgotten: prose adds six with every token
-NUMBER, START = "\0", "\1" * LENGTHS[0]  # a context is a string, which is quick to look up: a character for a token
-CREDIT = 40  # right guesses
-TRUST = 4  # a draft is at most this many times as long as what was guessed of its sequence so far
+# A context is the last 64 tokens as a string, which is quick to slice and to look up: one character for each token.
+CONTEXT_LENGTHS = (64, 32, 16, 8, 4, 2)  # the ends of a context that are looked up; the longest reaches the box before
+NUMBER = "\0"  # the character of every token that is a number
+START = "\1" * CONTEXT_LENGTHS[0]  # the context before any token
+MAX_CONTEXTS = 2**18  # beyond so many, all are forgotten: prose adds six with every token
+
+NO_GUESS = -1
+LONG_CONTEXT = 16  # tokens
+MANY_REPEATS = 3
+STARTING_CREDIT = 40  # right guesses
+DRAFT_PER_RIGHT_GUESS = 4  # a draft has at most so many tokens for each one of its sequence that was guessed right
+
+
+class Kind(NamedTuple):
+    """What a guess rests on. Guesses of one kind are taken to be equally likely to be right."""
+
+    is_number: bool  # whether the guessed token is a number
+    has_long_context: bool  # whether it followed the same LONG_CONTEXT tokens or more
+    repeats: int  # how many times in a row it followed, counted up to MANY_REPEATS
+
+
+@dataclass(slots=True)
+class Record:
+    """How many guesses of one kind were made, and how many of them were right."""
+
+    right: int = 0
+    total: int = 0
 
 
 class Drafter:
+    """Guesses a sequence's next tokens from the text that it has read, and keeps count of which guesses come true."""
+
     def __init__(self, tokenizer: Any):
-        self.symbol = cache(lambda token: NUMBER if tokenizer.decode([token]).strip().isdigit() else chr(2 + token))
-        self.followed: dict[str, tuple[int, int]] = {}  # context → the token that last followed, and how often in a row
-        self.records: dict[tuple, list[int]] = defaultdict(lambda: [0, 0])  # kind of guess → right ones, and all
-        # A step is too short to earn credit. So what followed the same 16 tokens starts with some; a number, if thrice.
-        for is_number, times in (False, 1), (False, 2), (False, 3), (True, 3):
-            self.records[is_number, True, times] = [CREDIT, CREDIT]
+        @cache
+        def symbol(token: int) -> str:
+            is_number = tokenizer.decode([token]).strip().isdigit()
+            return NUMBER if is_number else chr(2 + token)  # the characters 0 and 1 are NUMBER's and START's
+
+        self.symbol = symbol  # a token's character in a context
+        self.followers: dict[
+            str, tuple[int, int]
+        ] = {}  # context → the token that last followed, and how often in a row
+        self.records: dict[Kind, Record] = defaultdict(Record)
+
+        # A step is too short to build up a record. So what followed a long context starts with credit; but a number
+        # does so only if it followed many times in a row.
+        trusted = [Kind(False, True, repeats) for repeats in range(1, MANY_REPEATS + 1)]
+        trusted.append(Kind(True, True, MANY_REPEATS))
+        for kind in trusted:
+            self.records[kind] = Record(STARTING_CREDIT, STARTING_CREDIT)
 
     def read(self, context: str, tokens: list[int]) -> str:
-        """Remember that `tokens` followed `context`. Returns the context after them."""
-        if len(self.followed) > MAX_CONTEXTS:
-            self.followed.clear()
+        """Remembers that `tokens` followed `context`, and returns the context after them."""
+        if len(self.followers) > MAX_CONTEXTS:
+            self.followers.clear()
         for token in tokens:
-            for length in LENGTHS:
-                last, times = self.followed.get(end := context[-length:], (token, 0))
-                self.followed[end] = token, times + 1 if token == last else 1
+            for length in CONTEXT_LENGTHS:
+                ending = context[-length:]
+                last_follower, repeats = self.followers.get(ending, (token, 0))
+                self.followers[ending] = (token, repeats + 1 if token == last_follower else 1)
             context = context[1:] + self.symbol(token)
         return context
 
-    def _guess(self, context: str) -> tuple[int, list[int]]:
-        """What followed the longest known end of `context`, or -1; and the record of guesses of that kind."""
-        guess, longest, most = -1, 0, 0
-        for length in LENGTHS:
-            token, times = self.followed.get(context[-length:], (-1, 0))
-            if guess < 0:
-                guess, longest = token, length
-            if token == guess and (most := max(most, times)) >= 3:
-                break
-        return guess, self.records[self.symbol(guess) == NUMBER, longest > 8, min(most, 3)] if most else [0, 0]
-
     def learn(self, sequence: Sequence, tokens: list[int]) -> None:
-        """From tokens that the model has just written."""
+        """Reads the tokens that the model has just added to a sequence, and records which it would have guessed."""
         for token in tokens:
             guess, record = self._guess(sequence.context)
-            record[:] = record[0] + (guess == token), record[1] + 1
-            sequence.guessed += guess == token
+            record.total += 1
+            if guess == token:
+                record.right += 1
+                sequence.right_guesses += 1
             sequence.context = self.read(sequence.context, [token])
 
     def draft(self, sequence: Sequence, limit: int, min_chance: float) -> list[int]:
-        """At most `limit` tokens, which by the records are all right with at least that chance."""
-        context, chance, tokens = sequence.context, 1.0, []
-        for _ in range(min(limit, TRUST * sequence.guessed)):
-            token, (right, guesses) = self._guess(context)
-            if (chance := chance * right / (guesses + 0.5)) < min_chance:
+        """Returns a guess at a sequence's next tokens, at most `limit` of them.
+
+        The draft ends where the chance that all of it is right would, by the records, fall under `min_chance`.
+        """
+        tokens = []
+        context = sequence.context
+        chance = 1.0
+        for _ in range(min(limit, DRAFT_PER_RIGHT_GUESS * sequence.right_guesses)):
+            token, record = self._guess(context)
+            chance = chance * record.right / (record.total + 0.5)  # the half makes a short record count for less
+            if chance < min_chance:
                 break
             tokens.append(token)
             context = context[1:] + self.symbol(token)
         return tokens
+
+    def _guess(self, context: str) -> tuple[int, Record]:
+        """Returns the token that followed the longest known end of `context`, and the record of that kind of guess.
+
+        Where no end is known, it returns NO_GUESS and an empty record.
+        """
+        guess = NO_GUESS
+        matched_length = 0
+        most_repeats = 0  # a shorter end that agrees with the guess may have seen it more often
+        for length in CONTEXT_LENGTHS:
+            follower, repeats = self.followers.get(context[-length:], (NO_GUESS, 0))
+            if guess == NO_GUESS:
+                guess = follower
+                matched_length = length
+            if follower == guess:
+                most_repeats = max(most_repeats, repeats)
+            if most_repeats >= MANY_REPEATS:
+                break
+        if guess == NO_GUESS:
+            return NO_GUESS, Record()
+        kind = Kind(self.symbol(guess) == NUMBER, matched_length >= LONG_CONTEXT, min(most_repeats, MANY_REPEATS))
+        return guess, self.records[kind]

@@ -1,4 +1,4 @@
-"""A completion while it is being written, and how its tokens are picked."""
+"""A completion while the transformers engine writes it, and how its tokens are picked from the logits."""
 
 from dataclasses import dataclass, field
 
@@ -14,25 +14,39 @@ from nanoground.model.samples import Prompt, Sampling
 
 @dataclass(eq=False)
 class Sequence:
-    number: int  # in its batch
+    """One completion of a prompt, while it is being written."""
+
+    number: int  # its place in the batch, where each prompt's sequences stand together
     prompt: Prompt
-    draws: np.ndarray  # a uniform number for each position
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    draws: np.ndarray  # [max_tokens] the uniform random number that picks the token at each position
+    ids: list[int] = field(default_factory=list)  # the tokens so far
+    logprobs: list[float] = field(default_factory=list)  # their raw log-probs
     done: bool = False
     draft: list[int] = field(default_factory=list)  # a guess at the tokens after `ids`
-    context: str = ""  # the drafter's view of its last tokens
-    guessed: int = 0  # how many of `ids` the drafter knew
+    context: str = ""  # its last tokens, as the drafter looks them up
+    right_guesses: int = 0  # how many of `ids` the drafter would have guessed
+
+
+# A sequence, and how many tokens of its draft stand before the token that is to be picked.
+Place = tuple[Sequence, int]
 
 
 class Sampler:
-    """Each position's random number comes from its prompt's seed, so neither batching nor drafting changes a token."""
+    """Holds `sampling.n` sequences for each prompt, and picks their tokens.
+
+    Each position's random number is drawn beforehand from its prompt's seed. So neither the batch nor a draft can
+    change which token is picked.
+    """
 
     def __init__(self, prompts: list[Prompt], sampling: Sampling, stop_ids: list[int]):
-        self.prompts, self.sampling, self.stop_ids = prompts, sampling, set(stop_ids)
-        shape = sampling.n, sampling.max_tokens
-        each = [(prompt, draws) for prompt in prompts for draws in np.random.default_rng(prompt.seed).random(shape)]
-        self.sequences = [Sequence(number, *one) for number, one in enumerate(each)]
+        self.prompts = prompts
+        self.sampling = sampling
+        self.stop_ids = set(stop_ids)
+        self.sequences: list[Sequence] = []
+        for prompt in prompts:
+            for draws in np.random.default_rng(prompt.seed).random((sampling.n, sampling.max_tokens)):
+                self.sequences.append(Sequence(len(self.sequences), prompt, draws))
+
         self.warpers = hf.LogitsProcessorList()
         if sampling.repetition_penalty != 1:
             self.warpers.append(hf.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
@@ -43,27 +57,43 @@ class Sampler:
         if sampling.top_p < 1:
             self.warpers.append(hf.TopPLogitsWarper(sampling.top_p))
 
-    def pick(self, logits: Tensor, places: list[tuple[Sequence, int]]) -> Tensor:
-        """[R, V] after a sequence and so many tokens of its draft → [R, 2] the token there, and its raw log-prob."""
-        logits, seen = logits.float(), None
+    def pick(self, logits: Tensor, places: list[Place]) -> Tensor:
+        """Picks a token from each row of [places, vocabulary] logits, and returns [places, 2]: it and its raw log-prob.
+
+        Both stand in one float64 tensor, so that reading them back waits for the GPU only once.
+        """
+        logits = logits.float()
+        seen_tokens = None
         if self.sampling.repetition_penalty != 1:
-            seen = upload(padded([np.array(s.prompt.ids + s.ids + s.draft[:k]) for s, k in places])[0], logits.device)
-        warped = self.warpers(seen, logits)
+            histories = [sequence.prompt.ids + sequence.ids + sequence.draft[:drafted] for sequence, drafted in places]
+            table, _ = padded([np.array(history) for history in histories])
+            seen_tokens = upload(table, logits.device)  # [places, longest]
+        warped = self.warpers(seen_tokens, logits)  # [places, vocabulary]
+
         if self.sampling.temperature == 0:
-            tokens = warped.argmax(-1, keepdim=True)
+            tokens = warped.argmax(-1, keepdim=True)  # [places, 1]
         else:
-            cumulative = warped.softmax(-1).cumsum(-1, dtype=torch.float64)
-            draws = upload(np.array([[s.draws[len(s.ids) + k]] for s, k in places]), logits.device)
-            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp(max=len(logits.T) - 1)
-        return torch.cat([tokens.double(), logits.log_softmax(-1).gather(1, tokens).double()], dim=1)
+            # The pick is the first token at which the cumulative probability passes the position's random number.
+            cumulative = warped.softmax(-1).cumsum(-1, dtype=torch.float64)  # [places, vocabulary]
+            draws = [[sequence.draws[len(sequence.ids) + drafted]] for sequence, drafted in places]
+            thresholds = upload(np.array(draws), logits.device) * cumulative[:, -1:]  # [places, 1]
+            tokens = torch.searchsorted(cumulative, thresholds, right=True)  # [places, 1]
+            tokens = tokens.clamp(max=logits.shape[1] - 1)
+        logprobs = logits.log_softmax(-1).gather(1, tokens)  # [places, 1]
+        return torch.cat([tokens.double(), logprobs.double()], dim=1)
 
     def accept(self, sequence: Sequence, picks: list[list[float]]) -> list[int]:
-        """Append picks up to the first that is not the draft's: those after it follow a wrong token. Returns them."""
-        ids, before = sequence.ids, len(sequence.ids)
-        for (token, logprob), drafted in zip(picks, [*sequence.draft, None], strict=True):
-            ids.append(int(token))
+        """Appends picked tokens to a sequence, up to the first that differs from its draft, and returns those tokens.
+
+        `picks` holds a [token, log-prob] for the place of each drafted token, and for the place after them. Picks
+        beyond a wrong draft token are of no use, since the model made them after reading that token.
+        """
+        length_before = len(sequence.ids)
+        for (token, logprob), drafted_token in zip(picks, [*sequence.draft, None], strict=True):
+            sequence.ids.append(int(token))
             sequence.logprobs.append(logprob)
-            sequence.done = token in self.stop_ids or len(ids) == self.sampling.max_tokens or self.sampling.loops(ids)
-            if sequence.done or token != drafted:
+            is_full = len(sequence.ids) == self.sampling.max_tokens
+            sequence.done = token in self.stop_ids or is_full or self.sampling.loops(sequence.ids)
+            if sequence.done or token != drafted_token:
                 break
-        return ids[before:]
+        return sequence.ids[length_before:]

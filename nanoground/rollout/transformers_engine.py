@@ -1,7 +1,13 @@
-"""Rollouts from the transformers model itself, for where vLLM cannot run."""
+"""Rollouts from the transformers model itself, for where vLLM cannot run.
+
+A model of a known family decodes on the token tree, with speculative decoding: a pass runs each sequence's last token
+and a draft of the next ones, and keeps as much of the draft as was right. Any other model uses its own `generate`.
+
+Shapes: P prompts, with n sequences each; N tokens in a pass; H numbers in a hidden state.
+"""
 
 import math
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,118 +23,184 @@ from nanoground.model.policy import Policy
 from nanoground.model.samples import Prompt, Sample, Sampling
 from nanoground.model.saving import stock_weights
 from nanoground.parser import Args
-from nanoground.rollout.cache import Cache, Leaves, Trunks
+from nanoground.rollout.cache import Cache, DecodeTree, PrefillTree
 from nanoground.rollout.drafts import START, Drafter
 from nanoground.rollout.engine import Engine
-from nanoground.rollout.sampler import Sampler
+from nanoground.rollout.sampler import Sampler, Sequence
 
-MAX_DRAFT, MAX_PASS = 32, 4096  # tokens: of one sequence's draft, and of all in one pass
-MIN_CHANCE = 0.9  # that a drafted token is right. Lower, and prose would pay for guesses
-PROMPT_TAIL = 256  # tokens of a prompt that the drafter reads
-CPU_PASS = 16  # tokens whose arithmetic costs a CPU as much as reading the weights for one more pass
+MAX_DRAFT = 32  # tokens in one sequence's draft
+MAX_DRAFTED_PER_PASS = 4096  # tokens in all drafts together
+MIN_CHANCE = 0.9  # that a drafted token is right. If it were lower, prose would pay for wrong guesses
+PROMPT_TAIL = 256  # the drafter reads so many of a prompt's last tokens
+CPU_PASS_COST = 16  # on a CPU, reading the weights for one more pass costs as much as the arithmetic of so many tokens
 
 
 class TransformersEngine(Engine):
+    """The engine that samples from the policy's own transformers model, on any device."""
+
     def __init__(self, policy: Policy, args: Args):
         super().__init__(policy)
-        self.args, self.device = args, policy.world.device
-        # A sharded model needs all processes at every token, though they finish at different times: use a whole copy.
-        self.model = policy.load_base(policy.dtype).to(self.device) if policy.sharded else policy.model
-        self.held_bytes = self.model.get_memory_footprint() if policy.sharded else 0
+        self.args = args
+        self.device = policy.world.device
+        self.model = policy.model
+        if policy.sharded:
+            # A sharded model needs all processes at every token, but they finish at different times. So each process
+            # samples from a whole copy.
+            self.model = policy.load_base(policy.dtype).to(self.device)
+            self.held_bytes = self.model.get_memory_footprint()
         self.load_weights(policy)
 
     def load_weights(self, policy: Policy) -> None:
-        self.policy, self.drafter = policy, Drafter(policy.encoder.tokenizer)
-        if self.model is not self.policy.model:
-            for name, weight in stock_weights(self.policy, stored_names=False):
+        """Forgets what the drafter has learnt, and copies the policy's weights if the engine has a model of its own."""
+        self.policy = policy
+        self.greedy_drafter = Drafter(policy.encoder.tokenizer)
+        if self.model is not policy.model:
+            for name, weight in stock_weights(policy, stored_names=False):
                 self.model.get_parameter(name).data.copy_(weight)
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Sample]:
-        training = self.model.training
+        """Returns `sampling.n` completions of each prompt, prompt after prompt."""
+        was_training = self.model.training
         self.model.eval()
         try:
             with torch.no_grad(), self.policy.autocast(), torch.compiler.set_stance("force_eager"):
-                groups = self._generate(prompts, sampling)
+                groups = self._generate_groups(prompts, sampling)
         finally:
-            self.model.train(training)
+            self.model.train(was_training)
         return [sample for prompt in prompts for sample in groups[prompt]]
 
-    def _generate(self, prompts: list[Prompt], sampling: Sampling) -> dict[Prompt, list[Sample]]:
-        known = self.policy.family.on_tree
-        size = max(1, self.args.rollout_batch_size // sampling.n) if known else 1
-        # Drafts change the rounding, so what they learn must not outlast what a checkpoint restores: a step's samples
-        # start afresh, and greedy answers with new weights.
-        drafter = Drafter(self.policy.encoder.tokenizer) if sampling.temperature else self.drafter
+    def _generate_groups(self, prompts: list[Prompt], sampling: Sampling) -> dict[Prompt, list[Sample]]:
+        """Returns each prompt's completions. Prompts of similar length run together, within --rollout_batch_size."""
+        on_tree = self.policy.family.on_tree
+        prompts_per_batch = max(1, self.args.rollout_batch_size // sampling.n) if on_tree else 1
+        # Drafts change the rounding, and no checkpoint holds the drafter. For a resumed run to be exact, each call that
+        # samples gets a new drafter. Greedy answers share one until the weights change.
+        drafter = Drafter(self.policy.encoder.tokenizer) if sampling.temperature else self.greedy_drafter
+
         groups: dict[Prompt, list[Sample]] = {prompt: [] for prompt in prompts}
-        for chunk in batched(sorted(prompts, key=lambda prompt: len(prompt.ids)), size):
-            sampler = Sampler(chunk, sampling, self.policy.encoder.stop_ids)
-            self._decode(sampler, drafter) if known else self._stock_generate(sampler)
-            for one in sampler.sequences:
-                groups[one.prompt].append(self.sample(one.prompt, one.ids, one.logprobs))
+        shortest_first = sorted(prompts, key=lambda prompt: len(prompt.ids))
+        for batch in batched(shortest_first, prompts_per_batch):
+            sampler = Sampler(batch, sampling, self.policy.encoder.stop_ids)
+            if on_tree:
+                self._decode_on_tree(sampler, drafter)
+            else:
+                self._decode_with_generate(sampler)
+            for sequence in sampler.sequences:
+                groups[sequence.prompt].append(self.sample(sequence.prompt, sequence.ids, sequence.logprobs))
         return groups
 
-    def _decode(self, sampler: Sampler, drafter: Drafter) -> None:
-        """On the token tree. A pass runs each sequence's last token and its draft, and keeps as much as was right."""
-        family, sampling, running = self.policy.family, sampler.sampling, sampler.sequences
-        norm = self.model.get_submodule(f"{family.decoder}.{family.final_norm}")
-        head = self.model.get_output_embeddings()
-        size, longest = max(1, LOGITS_PER_CHUNK // head.out_features), min(MAX_DRAFT, MAX_PASS // len(running))
-        for prompt, group in zip(sampler.prompts, batched(running, sampling.n)):
-            context = drafter.read(START, prompt.ids[-PROMPT_TAIL:])
-            if sampling.temperature:  # the row's own answer shows the form. Evaluation, which is greedy, never reads it
-                drafter.read(context, prompt.answer)
-            for one in group:
-                one.context = context
+    def _decode_on_tree(self, sampler: Sampler, drafter: Drafter) -> None:
+        """Writes all of the sampler's sequences to their end, by speculative decoding on the token tree."""
+        family = self.policy.family
+        running = sampler.sequences
+        longest_draft = min(MAX_DRAFT, MAX_DRAFTED_PER_PASS // len(running))
+        _read_prompts(drafter, sampler)
 
-        cache = Cache(sampler.prompts, sampling, 1 + longest, family, self.device)
-        hidden = self._prefill(cache).repeat_interleave(sampling.n, dim=0)
+        cache = Cache(sampler.prompts, sampler.sampling, 1 + longest_draft, family, self.device)
+        hidden = self._prefill(cache).repeat_interleave(sampler.sampling.n, dim=0)  # [P·n, H]
         while True:
-            places = [(one, k) for one in running for k in range(1 + len(one.draft))]
-            chunks = zip(norm(hidden).split(size), batched(places, size))
-            picks = iter(torch.cat([sampler.pick(head(x), own) for x, own in chunks]).tolist())  # the pass's one wait
-            for one in running:
-                drafter.learn(one, sampler.accept(one, list(islice(picks, 1 + len(one.draft)))))
-            if not (running := [one for one in running if not one.done]):
+            for sequence, picks in zip(running, self._pick(sampler, running, hidden)):
+                new_tokens = sampler.accept(sequence, picks)
+                drafter.learn(sequence, new_tokens)
+            running = [sequence for sequence in running if not sequence.done]
+            if not running:
                 return
-            # One more drafted token for each sequence must be likely enough to save the pass that it stands for.
-            chance = max(MIN_CHANCE, len(running) / (len(running) + CPU_PASS) if self.device.type == "cpu" else 0)
-            for one in running:
-                draft = drafter.draft(one, min(longest, sampling.max_tokens - len(one.ids) - 1), chance)
-                one.draft = list(takewhile(lambda token: token not in sampler.stop_ids, draft))
-            hidden = run_decoder(self.model, family, Leaves(cache, running), None)
+
+            min_chance = self._min_draft_chance(len(running))
+            for sequence in running:
+                room = sampler.sampling.max_tokens - len(sequence.ids) - 1
+                draft = drafter.draft(sequence, min(longest_draft, room), min_chance)
+                # Nothing is picked after a stop token, so it need not run.
+                sequence.draft = list(takewhile(lambda token: token not in sampler.stop_ids, draft))
+            hidden = run_decoder(self.model, family, DecodeTree(cache, running), None)  # [N, H]
 
     def _prefill(self, cache: Cache) -> Tensor:
-        """[P, H] the state at each prompt's last token. The prompts run in micro-batches, within the token budget."""
+        """Runs the cache's prompts to fill it, and returns the hidden state at each prompt's last token, [P, H].
+
+        The prompts run in micro-batches, within the token budget.
+        """
         batches = split([Sample(prompt, []) for prompt in cache.prompts], self.policy.token_budget, on_tree=True)
-        states = []
-        for tree in (Trunks(cache, groups) for groups in batches):
+        last_states = []
+        for groups in batches:
+            tree = PrefillTree(cache, groups)
             vision_output = cache.family.encode_images(self.model, tree.images) if tree.images else None
-            states.append(run_decoder(self.model, cache.family, tree, vision_output)[tree.tips])
-        return torch.cat(states)[upload(np.concatenate(batches).argsort(), self.device)]
+            last_states.append(run_decoder(self.model, cache.family, tree, vision_output)[tree.last_nodes])
+        prompt_order = np.concatenate(batches).argsort()  # [P] undoes the sorting of `split`
+        return torch.cat(last_states)[upload(prompt_order, self.device)]
 
-    def _stock_generate(self, sampler: Sampler) -> None:
-        """One group through the model's own `generate`, which is left no choice but the sampler's."""
-        (prompt,), sequences = sampler.prompts, sampler.sequences
+    def _pick(self, sampler: Sampler, running: list[Sequence], hidden: Tensor) -> list[list[list[float]]]:
+        """Picks a token after each of a pass's [N, H] hidden states. Returns each sequence's [token, log-prob] pairs.
 
-        def force(_: Tensor, logits: Tensor) -> Tensor:
-            running = [one for one in sequences if not one.done]
-            picks = sampler.pick(logits[[one.number for one in running]], [(one, 0) for one in running])
-            for one, pick in zip(running, picks.tolist()):
-                sampler.accept(one, [pick])
-            tokens = upload(np.array([one.ids[-1:] for one in sequences]), self.device)
+        A sequence has one hidden state for its last token, and one for each token of its draft.
+        """
+        family = self.policy.family
+        hidden = self.model.get_submodule(f"{family.decoder}.{family.final_norm}")(hidden)
+        head = self.model.get_output_embeddings()
+        places = [(sequence, drafted) for sequence in running for drafted in range(1 + len(sequence.draft))]
+        chunk_size = max(1, LOGITS_PER_CHUNK // head.out_features)
+        chunks = zip(hidden.split(chunk_size), batched(places, chunk_size))
+        chunk_picks = [sampler.pick(head(chunk_hidden), chunk_places) for chunk_hidden, chunk_places in chunks]
+        picks = torch.cat(chunk_picks).tolist()  # [N, 2] the only time that a pass waits for the GPU
+
+        picks_by_sequence = []
+        start = 0
+        for sequence in running:
+            end = start + 1 + len(sequence.draft)
+            picks_by_sequence.append(picks[start:end])
+            start = end
+        return picks_by_sequence
+
+    def _min_draft_chance(self, sequences: int) -> float:
+        """Returns how likely a drafted token must be to be worth running, in a pass of so many sequences."""
+        if self.device.type != "cpu":
+            return MIN_CHANCE
+        # One more drafted token for each sequence costs `sequences` tokens. If right, it saves those and a pass.
+        return max(MIN_CHANCE, sequences / (sequences + CPU_PASS_COST))
+
+    def _decode_with_generate(self, sampler: Sampler) -> None:
+        """Writes one prompt's sequences to their end through the model's own `generate`.
+
+        The sampler still picks every token: it hands `generate` logits in which only that token is possible.
+        """
+        (prompt,) = sampler.prompts
+        sequences = sampler.sequences
+
+        def force_the_samplers_picks(_ids: Tensor, logits: Tensor) -> Tensor:
+            running = [sequence for sequence in sequences if not sequence.done]
+            running_logits = logits[[sequence.number for sequence in running]]  # [running, vocabulary]
+            picks = sampler.pick(running_logits, [(sequence, 0) for sequence in running])
+            for sequence, pick in zip(running, picks.tolist()):
+                sampler.accept(sequence, [pick])
+            tokens = upload(np.array([sequence.ids[-1:] for sequence in sequences]), self.device)  # [n, 1]
             return torch.full_like(logits, -math.inf).scatter(1, tokens, 0)
 
-        def done(*_: Any, **__: Any) -> Tensor:
-            return upload(np.array([one.done for one in sequences]), self.device)
+        def is_done(*_args: Any, **_kwargs: Any) -> Tensor:
+            return upload(np.array([sequence.done for sequence in sequences]), self.device)  # [n]
+
+        def is_past_prompt() -> bool:
+            return bool(sequences[0].ids)
 
         inputs = stock_batch(self.policy.family, [prompt] * len(sequences), [[]] * len(sequences), self.device)
         refusal = f"{prompt.row.where}: {self.model.config.model_type} cannot generate"
-        ends, limit = self.policy.encoder.stop_ids, sampler.sampling.max_tokens
-        config = hf.GenerationConfig(max_new_tokens=limit, eos_token_id=ends, pad_token_id=ends[0], use_cache=True)
+        stop_ids = self.policy.encoder.stop_ids
         # A checkpoint's generation_config.json may hold a penalty or a top-k of its own, which would bend the samples.
-        own, self.model.generation_config = self.model.generation_config, config
+        stored_config = self.model.generation_config
+        self.model.generation_config = hf.GenerationConfig(
+            max_new_tokens=sampler.sampling.max_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0], use_cache=True
+        )
         try:
-            with refusing(refusal), sampled_as_text(self.model, lambda: bool(sequences[0].ids)):
-                self.model.generate(**inputs, logits_processor=[force], stopping_criteria=[done])
+            with refusing(refusal), sampled_as_text(self.model, is_past_prompt):
+                self.model.generate(**inputs, logits_processor=[force_the_samplers_picks], stopping_criteria=[is_done])
         finally:
-            self.model.generation_config = own
+            self.model.generation_config = stored_config
+
+
+def _read_prompts(drafter: Drafter, sampler: Sampler) -> None:
+    """Lets the drafter read the end of each of the sampler's prompts, and gives each sequence its first context."""
+    for prompt, group in zip(sampler.prompts, batched(sampler.sequences, sampler.sampling.n)):
+        context = drafter.read(START, prompt.ids[-PROMPT_TAIL:])
+        if sampler.sampling.temperature:
+            # The row's true answer shows the form of a sample. Evaluation is greedy, and so never reads it.
+            drafter.read(context, prompt.answer)
+        for sequence in group:
+            sequence.context = context

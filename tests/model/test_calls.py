@@ -50,7 +50,7 @@ class OperatorCalls(TorchDispatchMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    for table in (attention.PAIRS_PER_CALL, tree.BLOCK):
+    for table in (attention.PAIRS_PER_CALL, tree.QUERIES_PER_BLOCK):
         monkeypatch.setitem(table, "cpu", table["cuda"])
 
 

@@ -150,7 +150,7 @@ def test_shared_prefixes_and_photos_are_computed_once(tmp_path):
     samples = branching(prompts)
     (batch,) = policy.micro_batches(samples)
     sequences = [sample.prompt.ids + sample.ids for sample in samples]
-    assert len(batch.tree.keys) == len({tuple(ids[:n]) for ids in sequences for n in range(1, len(ids))})
+    assert len(batch.tree.tokens) == len({tuple(ids[:n]) for ids in sequences for n in range(1, len(ids))})
     patches = []
     policy.model.model.vision_tower.embeddings.patch_embedding.register_forward_pre_hook(
         lambda _, x: patches.append(x[0].shape[:2])
@@ -164,7 +164,7 @@ def test_micro_batches_keep_to_the_budget_and_groups_stay_whole(tmp_path):
     samples = branching(encode(policy, [row(str(i), photo(tmp_path, str(i)), "Find it") for i in range(9)]))
     batches = list(policy.micro_batches(samples))
     assert sorted(i for batch in batches for i in batch.index.tolist()) == list(range(len(samples)))
-    assert all(len(batch.tree.keys) <= 120 and len(batch.samples) % 5 == 0 for batch in batches)
+    assert all(len(batch.tree.tokens) <= 120 and len(batch.samples) % 5 == 0 for batch in batches)
     assert len(batches) == 3
     assert len(split(samples, 1, on_tree=True)) == 9
 

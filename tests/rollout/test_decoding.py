@@ -43,7 +43,7 @@ def passes(monkeypatch):
     """The number of tokens in each pass of the decoder."""
     sizes, run = [], transformers_engine.run_decoder
     monkeypatch.setattr(
-        transformers_engine, "run_decoder", lambda *given: sizes.append(len(given[2].keys)) or run(*given)
+        transformers_engine, "run_decoder", lambda *given: sizes.append(len(given[2].tokens)) or run(*given)
     )
     return sizes
 

@@ -39,7 +39,7 @@ def passes_to_write(monkeypatch, engine, answer, own_answer="[]", temperature=0.
     ids = engine.policy.encoder.tokenizer.encode(answer) + engine.policy.encoder.stop_ids[:1]
     sizes, run, padded = [], transformers_engine.run_decoder, ids + [0] * 64
     with monkeypatch.context() as patch:
-        patch.setattr(transformers_engine, "run_decoder", lambda *x: sizes.append(len(x[2].keys)) or run(*x))
+        patch.setattr(transformers_engine, "run_decoder", lambda *x: sizes.append(len(x[2].tokens)) or run(*x))
         patch.setattr(Sampler, "pick", lambda _, __, at: torch.tensor([[padded[len(s.ids) + k], 0] for s, k in at]))
         prompts = encode(engine.policy, [row("0", "Find red circle", answer=own_answer)])
         assert engine.generate(prompts, Sampling(1000, temperature=temperature))[0].ids == ids

@@ -21,7 +21,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": text.Text,
     "qwen3": text.Text,
 }
-SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and a processor
+SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each returns a config and a processor
     "lfm2-vl-tiny": lfm2.random_lfm2_vl,
     "lfm2-vl-450m": lfm2.random_lfm2_vl_450m,
     "lfm2-vl-1.6b": lfm2.random_lfm2_vl_1_6b,
@@ -33,14 +33,18 @@ SHAPES: dict[str, Callable[[], tuple[Any, Any]]] = {  # each gives a config and 
     "qwen3-vl-2b": lambda: qwen3_vl.random_qwen3_vl(tiny=False),
     "llama-tiny": text.random_llama,
 }
-TOO_NEW = ("lfm3",) if Version(hf.__version__) < Version("5.23") else ()  # beginnings of a `model_type` or a shape
+# The models that the installed transformers lacks, by how their `model_type` or their `random:` name begins.
+TOO_NEW = ("lfm3",) if Version(hf.__version__) < Version("5.23") else ()
 
 
-def check_version(name: str, kind: str) -> None:
-    if kind.startswith(TOO_NEW):
+def check_version(name: str, model_type: str) -> None:
+    """Raises a UserError if the model `name`, of this `model_type`, needs a newer transformers."""
+    if model_type.startswith(TOO_NEW):
         needs = f"it needs transformers 5.23 or newer, and this is {hf.__version__}"
         raise UserError(f"cannot load the model {name}: {needs}: pip install -U 'transformers<5.28'")
 
 
 def family_of(config: Any, processor: Any) -> Family:
-    return FAMILIES.get(config.model_type, Family)(config, processor)
+    """Returns a model's family. An unknown model gets the base class, and so runs on the plain path."""
+    family_class = FAMILIES.get(config.model_type, Family)
+    return family_class(config, processor)

@@ -9,11 +9,14 @@ from nanoground.model.random_parts import CHAT_TEMPLATE, make_tokenizer, text_sh
 
 
 class Text(Family):
+    """A text model whose layers need nothing but the tree's attention."""
+
     on_tree = True
     decoder = "model"
 
 
 def random_llama() -> tuple[Any, Any]:
+    """Returns the config and the tokenizer of a tiny random Llama."""
     tokenizer = make_tokenizer("<image>", [])
     tokenizer.chat_template = CHAT_TEMPLATE
     return hf.LlamaConfig(**text_shape(tokenizer)), tokenizer
