@@ -34,6 +34,7 @@ from nanoground.evaluation.blind import blind_scores
 from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.detection import Detections, add_metrics
 from nanoground.evaluation.grading import grade, read_choices
+from nanoground.evaluation.groups import check_columns
 from nanoground.evaluation.mistakes import Mistake, likely_mistakes
 from nanoground.evaluation.page import cut
 from nanoground.evaluation.predictor import Predictor
@@ -80,6 +81,8 @@ def build_parser() -> Parser:
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
     add("--output_dir", type=Path, metavar="DIR", help="a new or empty folder (default with --image: ./answer-N)")
     add("--baseline", type=Path, metavar="DIR", help="an earlier evaluation, for the paired difference")
+    add("--by", nargs="+", action="extend", default=[], metavar="COLUMN",
+        help="also score the rows of each value in these columns")
     more("--report_rows", type=flags.NATURAL, default=300, help="most rows in report.html")
     more("--seed", type=flags.NATURAL, default=0, help="seeds the bootstrap and a random model")
     parser.refuse(lambda args: args.boxes_in and not args.predictions,
@@ -130,6 +133,8 @@ def evaluate_files(args: Args, folder: Path, model: Predictor | None = None) -> 
             if "iou_f1" in summary:
                 detections = Detections(file, reader)
                 add_detector_scores(summary, detections, args.seed)
+                if file.baseline:
+                    add_detector_changes(summary["baseline"]["difference"], file, reader, args.seed)
                 if args.include_trained:
                     mistakes += find_label_mistakes(detections, model, args)
             scores[file.name] = summary
@@ -152,7 +157,7 @@ def evaluate_files(args: Args, folder: Path, model: Predictor | None = None) -> 
         predictions.rescue(predictions_path)
         raise
 
-    print(format_scores(scores))
+    print(format_scores(scores, args.by))
     print(f"see {folder / 'report.html'}")
     if mistakes:
         print(f"{len(mistakes):,} likely label mistakes are in {folder / 'label_mistakes.jsonl'}")
@@ -171,6 +176,7 @@ def read_files(args: Args, rewards: Rewards) -> list[DataFile]:
     rewards.check(*(file.rows for file in files))
     for file in files:
         check_choices(file.rows, rewards.tags)
+    check_columns(args.by, [row for file in files for row in file.rows])
 
     if args.predictions:
         box_scale = predictions.BoxScale(args.boxes_in, args.box_format, args.min_image_tokens, args.max_image_tokens)
@@ -264,7 +270,7 @@ def grade_file(file: DataFile, rewards: Rewards, lenient: bool) -> list[Graded]:
 
 def summarize_file(file: DataFile, graded: list[Graded], args: Args) -> dict[str, Any]:
     """Returns a file's entry of scores.json, without the metrics of a detector."""
-    summary = summarize(graded, args.seed)
+    summary = summarize(graded, args.seed, args.by)
     answered = [answer for answer in graded if answer.row.id in file.answers]
     readings = [answer.reading for answer in answered]
     completions = [answer.completion for answer in answered]
@@ -276,7 +282,7 @@ def summarize_file(file: DataFile, graded: list[Graded], args: Args) -> dict[str
         pairs = [(answer, answer.before) for answer in graded if answer.before]
         summary["baseline"] = {
             "folder": str(args.baseline),
-            "difference": summarize([difference(new, old) for new, old in pairs], args.seed),
+            "difference": summarize([difference(new, old) for new, old in pairs], args.seed, args.by),
             "unreadable": count_causes([old.reading.unreadable for _, old in pairs]),
         }
     if "iou_f1" in summary:
@@ -286,19 +292,29 @@ def summarize_file(file: DataFile, graded: list[Graded], args: Args) -> dict[str
 
 
 def add_detector_scores(summary: dict[str, Any], detections: Detections, seed: int) -> None:
-    """Adds mAP, precision, recall and false alarms to a file's `summary`, with the change from --baseline."""
+    """Adds mAP, precision, recall and false alarms to a file's entry of scores.json, and to each size in it."""
     file = detections.file
     summary |= detections.counts() | detections.curve()
     add_metrics(summary, detections.resampled(seed), first=file.exhaustive)
-    if not file.baseline:
-        return
+    for size, size_summary in summary["by_size"].items():
+        size_summary["targets"] = len(detections.targets_of_size(size))
+        if size_summary["targets"]:
+            add_metrics(size_summary, detections.resampled(seed, size), first=file.exhaustive)
+
+
+def add_detector_changes(change: dict[str, Any], file: DataFile, reader: AnswerReader, seed: int) -> None:
+    """Adds the change of mAP, precision and recall from the file's baseline to the summary of its other changes."""
     old_file = file.baseline
+    assert old_file
     new_file = old_file.with_answers(file.answers)  # with the same photos, both get the same bootstrap draws
     if new_file.answered(old_file.absent) != old_file.answered(old_file.absent):
         return  # one model was not asked about absent classes, and so was spared false alarms
-    new_draws = Detections(new_file, detections.reader).resampled(seed)
-    old_draws = Detections(old_file, detections.reader).resampled(seed)
-    add_metrics(summary["baseline"]["difference"], new_draws - old_draws, first=file.exhaustive)
+    new = Detections(new_file, reader)
+    old = Detections(old_file, reader)
+    add_metrics(change, new.resampled(seed) - old.resampled(seed), first=file.exhaustive)
+    for size, size_change in change.get("by_size", {}).items():
+        if old.targets_of_size(size):
+            add_metrics(size_change, new.resampled(seed, size) - old.resampled(seed, size), first=file.exhaustive)
 
 
 def find_label_mistakes(upright: Detections, model: Predictor | None, args: Args) -> list[Mistake]:
@@ -376,8 +392,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         work(argv)
     elif args.image or args.query is not None:
         has_question = asks_a_model(args) and args.image and args.query and args.query.strip()
-        if not has_question or args.data or args.baseline or args.reward:
-            raise UserError("one question takes --model, --image and --query, and no --data, --baseline or --reward")
+        if not has_question or args.data or args.baseline or args.reward or args.by:
+            raise UserError(
+                "one question takes --model, --image and --query, and no --data, --baseline, --reward or --by"
+            )
         with fresh_output(args.output_dir or new_answer_folder()) as folder:
             answer_query(args, folder)
     elif args.data and args.output_dir:

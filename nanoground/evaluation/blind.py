@@ -14,7 +14,10 @@ STEPS = 0.128 / 2 ** np.arange(8)  # how far the search moves an edge, from coar
 
 
 def blind_scores(graded: Sequence[Graded]) -> dict | None:
-    """Returns the constant box with the highest mean IoU-F1 on these rows, and its metrics. None without targets."""
+    """Returns the constant box with the highest mean IoU-F1 on these rows, and its metrics. None without targets.
+
+    "empty_iou_f1" is the score of the other blind answer, `[]` to every row.
+    """
     targets_by_row = [answer.targets for answer in graded if answer.targets]
     if not targets_by_row:
         return None
@@ -36,7 +39,8 @@ def blind_scores(graded: Sequence[Graded]) -> dict | None:
         if answer.targets is not None:
             rows.append(answer.row)
             metrics.append(box_metrics([item], answer.targets, answer.labels))
-    return item | Table(rows, metrics).means()
+    empty_iou_f1 = (len(rows) - len(targets_by_row)) / len(rows)
+    return item | Table(rows, metrics).means() | {"empty_iou_f1": empty_iou_f1}
 
 
 def _commonest_image_id(targets_by_row: Sequence[list]) -> int | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from nanoground.evaluation.answers import AnswerReader, Completion, Reading, cou
 from nanoground.evaluation.boxes import detections
 from nanoground.evaluation.data_file import Annotation, DataFile
 from nanoground.evaluation.grading import read_targets
+from nanoground.evaluation.groups import size_of
 from nanoground.evaluation.matching import ClassMatches, Matches, Tally, match
 from nanoground.evaluation.scores import DETECTION_METRICS, interval, photo_of, resamples
 from nanoground.utils import find_class, valid_box
@@ -56,9 +57,9 @@ class Detections:
 
         self.targets = [label for label in self.labels if not (label.crowd or label.difficult)]
         self.matches = match(self.labels, self.boxes)
-        self.by_class = self._split_by_class()
-        each_photo_once = np.ones(len(self.photo_numbers))
-        self.tallies = {name: matches.tally(each_photo_once) for name, matches in self.by_class.items()}
+        self.by_class = self._split_by_class(self.matches, self.targets, self.invalid)
+        self.each_photo_once = np.ones(len(self.photo_numbers))
+        self.tallies = {name: matches.tally(self.each_photo_once) for name, matches in self.by_class.items()}
 
     def _add_answer(self, row: Row, targets: list) -> Reading:
         """Collects the boxes of one row's answer, and its targets unless the file has exact labels for the photo."""
@@ -104,16 +105,19 @@ class Detections:
         labels = self.file.labels.get(photo, [])
         return any(class_name is None or label.class_name == class_name for label in labels)
 
-    def _split_by_class(self) -> dict[str, ClassMatches]:
+    def _split_by_class(
+        self, matches: Matches, targets: Sequence[Annotation], invalid: Sequence[Annotation]
+    ) -> dict[str, ClassMatches]:
         """Returns the matches of each class: first the file's own classes, then any other that a box has."""
         box_classes, box_photos = self._classes_and_photos(self.boxes)
-        target_classes, target_photos = self._classes_and_photos(self.targets)
-        invalid_classes, invalid_photos = self._classes_and_photos(self.invalid)
+        target_classes, target_photos = self._classes_and_photos(targets)
+        invalid_classes, invalid_photos = self._classes_and_photos(invalid)
+        counted = (matches.right | matches.wrong).any(1)  # the other boxes would only slow the bootstrap
         by_class = {}
         for name in dict.fromkeys([*(self.file.classes or [""]), *box_classes, *target_classes, *invalid_classes]):
-            of_class = box_classes == name
+            of_class = (box_classes == name) & counted
             by_class[name] = ClassMatches(
-                Matches(self.matches.right[of_class], self.matches.wrong[of_class]),
+                Matches(matches.right[of_class], matches.wrong[of_class]),
                 box_photos[of_class],
                 target_photos[target_classes == name],
                 invalid_photos[invalid_classes == name],
@@ -138,14 +142,25 @@ class Detections:
             recall = total.right / total.targets
             return np.array([total.ap_50 / num_classes, total.ap / num_classes, precision, recall])
 
-    def resampled(self, seed: int) -> np.ndarray:
-        """Returns the DETECTION_METRICS of the file in row 0, and those of a bootstrap draw in each further row."""
-        metrics = [self._metrics(list(self.tallies.values()))]
+    def targets_of_size(self, size: str) -> list[Annotation]:
+        """Returns the targets that are "small", "medium" or "large", as `size` says."""
+        return [target for target in self.targets if size_of(target.bbox) == size]
+
+    def resampled(self, seed: int, size: str | None = None) -> np.ndarray:
+        """Returns the DETECTION_METRICS of the file in row 0, and those of a bootstrap draw in each further row.
+
+        With a `size`, they are for the objects of that size alone, as COCO's AP for small objects is.
+        """
+        by_class = self.by_class
+        if size:
+            size_matches = match(self.labels, self.boxes, size)
+            by_class = self._split_by_class(size_matches, self.targets_of_size(size), invalid=[])
         num_photos = len(self.photo_numbers)
-        if num_photos > 1:
-            for photo_weights in islice(resamples(num_photos, seed), DRAWS):
-                tallies = [matches.tally(photo_weights) for matches in self.by_class.values()]
-                metrics.append(self._metrics(tallies))
+        bootstrap_draws = islice(resamples(num_photos, seed), DRAWS if num_photos > 1 else 0)
+        metrics = []
+        for photo_weights in chain([self.each_photo_once], bootstrap_draws):
+            tallies = [matches.tally(photo_weights) for matches in by_class.values()]
+            metrics.append(self._metrics(tallies))
         return np.array(metrics)
 
     def curve(self) -> dict[str, Any]:

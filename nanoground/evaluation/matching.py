@@ -10,6 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from nanoground.evaluation.data_file import Annotation
+from nanoground.evaluation.groups import size_of
 
 IOUS = np.linspace(0.5, 0.95, 10)  # COCO's thresholds for a match
 RECALLS = np.linspace(0, 1, 101)  # the recalls at which COCO samples the precision
@@ -63,10 +64,11 @@ class ClassMatches(NamedTuple):
         return Tally(num_targets, num_predicted, box_weights @ right[:, 0], ap[0], ap.mean())
 
 
-def match(labels: Sequence[Annotation], boxes: Sequence[Annotation]) -> Matches:
+def match(labels: Sequence[Annotation], boxes: Sequence[Annotation], size: str | None = None) -> Matches:
     """Matches predicted boxes, which come with the surest first, to the labels of their image and class.
 
     The rules are COCO's, but for its limit of 100 boxes a photo, which would cap the score of a crowded photo.
+    With a `size`, a box counts only if it matches a label of that size, or matches none and has that size itself.
     """
     # Each class of an image becomes an image of its own, or pycocotools would visit every pair of image and class.
     image_ids: dict[Hashable, int] = {}
@@ -74,7 +76,7 @@ def match(labels: Sequence[Annotation], boxes: Sequence[Annotation]) -> Matches:
         image_ids.setdefault((annotation.image, annotation.class_name), len(image_ids))
 
     with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(_as_coco(labels, image_ids), _as_coco(boxes, image_ids), "bbox")
+        scorer = COCOeval(_as_coco(labels, image_ids, size), _as_coco(boxes, image_ids, size), "bbox")
         scorer.params.areaRng = scorer.params.areaRng[:1]
         scorer.params.maxDets = [len(boxes)]
         scorer.params.iouThrs = IOUS - 1e-9  # half of a box can come out as 0.4999999999999999
@@ -91,18 +93,20 @@ def match(labels: Sequence[Annotation], boxes: Sequence[Annotation]) -> Matches:
     return Matches(right, wrong)
 
 
-def _as_coco(annotations: Sequence[Annotation], image_ids: dict[Hashable, int]) -> COCO:
+def _as_coco(annotations: Sequence[Annotation], image_ids: dict[Hashable, int], size: str | None) -> COCO:
     """Returns the annotations as a pycocotools data set of one category, with ids from 1 and scores in their order."""
     entries = []
     for number, annotation in enumerate(annotations, 1):
         x1, y1, x2, y2 = annotation.bbox  # they stay in 0-1, since IoU does not depend on the scale of an axis
+        has_other_size = size is not None and size_of(annotation.bbox) != size
+        is_ignored = annotation.difficult or has_other_size
         entries.append(
             {
                 "id": number,
                 "image_id": image_ids[annotation.image, annotation.class_name],
                 "category_id": 0,
                 "bbox": [x1, y1, x2 - x1, y2 - y1],
-                "area": -1 if annotation.difficult else 1,  # pycocotools ignores a label outside its range of areas
+                "area": -1 if is_ignored else 1,  # pycocotools ignores what lies outside its range of areas
                 "score": -number,
                 "iscrowd": annotation.crowd,
             }

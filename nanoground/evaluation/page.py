@@ -63,6 +63,8 @@ def drawable(items: list | None) -> list[dict[str, Any]]:
             label = item.get("label")
             shown_label = label[:LONGEST_LABEL] if isinstance(label, str) else ""
             boxes.append({"box": list(box), "label": shown_label, "image": _image_number(item.get("image_id"))})
+            if isinstance(item.get("colour"), int):  # predict.py's page gives each class a number for its colour
+                boxes[-1]["colour"] = item["colour"]
     return boxes[:MOST_BOXES]
 
 

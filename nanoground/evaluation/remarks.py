@@ -1,17 +1,24 @@
 """Puts a file's entry of scores.json into words: the terminal's lines, and the warnings and notes beside the scores."""
 
+from collections.abc import Sequence
+
 from nanoground.evaluation.answers import explain
 from nanoground.evaluation.scores import MAP
 
+MOST_GROUPS = 5  # in one line of the terminal
 
-def format_scores(scores: dict[str, dict]) -> str:
-    """Returns the content of scores.json as lines for a terminal."""
+
+def format_scores(scores: dict[str, dict], columns: Sequence[str] = ()) -> str:
+    """Returns the content of scores.json as lines for a terminal, with the main metrics by each of `columns`."""
     lines = []
     for file_name, summary in scores.items():
         lines.append(f"{file_name}: {summary['n']:,} rows, with 95% intervals")
         file_lines = _metric_lines(summary)
-        if blind := summary.get("blind"):
-            file_lines.append(f"a blind model, with one constant box, has iou_f1 {blind['iou_f1']:.3f}")
+        file_lines += _size_lines(summary)
+        for column in columns:
+            file_lines += _column_lines(summary, column)
+        if summary.get("blind"):
+            file_lines.append(_blind_line(summary["blind"]))
         file_lines += notes_on(summary)
         lines += [f"  {line}" for line in file_lines]
     return "\n".join(lines)
@@ -31,6 +38,43 @@ def _metric_lines(summary: dict) -> list[str]:
             line += f"   of {num_rows:,} rows"
         lines.append(line)
     return lines
+
+
+def _size_lines(summary: dict) -> list[str]:
+    """Returns a line with the recall for each size of target, or no line if the targets all have the same size."""
+    sizes = {size: group for size, group in summary.get("by_size", {}).items() if group["targets"]}
+    if len(sizes) < 2:
+        return []
+    parts = [f"{size} {group['recall']:.3f} of {group['targets']:,}" for size, group in sizes.items()]
+    return [f"recall by size: {', '.join(parts)}"]
+
+
+def _column_lines(summary: dict, column: str) -> list[str]:
+    """Returns a line for each of a file's main metrics, with its value in the largest groups of a --by column."""
+    lines = []
+    for metric in _main_metrics(summary):
+        groups = [(name, group) for name, group in summary[f"by_{column}"].items() if metric in group]
+        groups.sort(key=lambda named_group: -named_group[1]["n"])
+        parts = [f"{name:.30} {group[metric]:.3f} of {group['counts'][metric]:,}" for name, group in groups]
+        if len(parts) > MOST_GROUPS:
+            parts[MOST_GROUPS:] = [f"and {len(parts) - MOST_GROUPS:,} more in the report"]
+        if parts:
+            lines.append(f"{metric} by {column}: {', '.join(parts)}")
+    return lines
+
+
+def _main_metrics(summary: dict) -> list[str]:
+    """Returns the metrics that sum a file up: Acc@0.5 and click if every row has them, else one general metric."""
+    if summary["counts"].get("click") == summary["n"]:
+        return ["acc@0.5", "click"]
+    return [name for name in ("iou_f1", "accuracy", "reward") if name in summary][:1]
+
+
+def _blind_line(blind: dict) -> str:
+    """Returns a line with the score of the better of the two blind answers: one constant box, or always `[]`."""
+    if blind["empty_iou_f1"] > blind["iou_f1"]:
+        return f"a blind model, which always answers [], has iou_f1 {blind['empty_iou_f1']:.3f}"
+    return f"a blind model, with one constant box, has iou_f1 {blind['iou_f1']:.3f}"
 
 
 def _with_interval(summary: dict, name: str, number_format: str = ".3f") -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nanoground.data.rows import Row
 from nanoground.evaluation.answers import Reading
+from nanoground.evaluation.groups import SIZES, size_of_row, value_of
 
 FORMAT_VERSION = 1  # of scores.json
 RESAMPLES = 2000
@@ -89,6 +90,8 @@ class Table:
 
     def intervals(self, seed: int) -> dict[str, list[float] | None]:
         """Returns each metric's 95% bootstrap interval. A metric of a single photo gets None, as it has no spread."""
+        if self.num_photos < 2:
+            return dict.fromkeys(self.columns_of)
         sums_and_counts = np.hstack([self.sums, self.counts])
         draws = np.array([weights @ sums_and_counts for weights in resamples(self.num_photos, seed)])
         sums, counts = np.hsplit(draws, 2)
@@ -111,12 +114,37 @@ class Table:
         return means
 
 
-def summarize(graded: Sequence[Graded], seed: int) -> dict[str, Any]:
-    """Returns the mean metrics of graded answers with their intervals, and the same for each task in "by_task"."""
-    by_task = {}
-    for task in sorted({answer.row.task for answer in graded} - {""}):
-        by_task[task] = _summarize_group([answer for answer in graded if answer.row.task == task], seed)
-    return _summarize_group(graded, seed) | {"by_task": by_task}
+def summarize(graded: Sequence[Graded], seed: int, columns: Sequence[str] = ()) -> dict[str, Any]:
+    """Returns the mean metrics of graded answers with their intervals, and the same for each group of them.
+
+    The groups stand in "by_task", in "by_size" if the answers are boxes, and in "by_COLUMN" for each of `columns`.
+    """
+    summary = _summarize_group(graded, seed)
+    with_task = [answer for answer in graded if answer.row.task]
+    summary["by_task"] = _summarize_by([answer.row.task for answer in with_task], with_task, seed)
+    if any(answer.targets is not None for answer in graded):
+        summary["by_size"] = _summarize_by_size(graded, seed)
+    for column in columns:
+        if column != "task":
+            summary[f"by_{column}"] = _summarize_by([value_of(answer.row, column) for answer in graded], graded, seed)
+    return summary
+
+
+def _summarize_by(names: Sequence[str], graded: Sequence[Graded], seed: int) -> dict[str, dict]:
+    """Returns the summary of each group, sorted by name. `names` holds the name of each answer's group."""
+    groups: dict[str, list[Graded]] = {}
+    for name, answer in zip(names, graded, strict=True):
+        groups.setdefault(name, []).append(answer)
+    return {name: _summarize_group(groups[name], seed) for name in sorted(groups)}
+
+
+def _summarize_by_size(graded: Sequence[Graded], seed: int) -> dict[str, dict]:
+    """Returns the summary of the rows of each size, with its bounds as "area". A row with no target has no size."""
+    groups: dict[str, list[Graded]] = {size: [] for size in SIZES}
+    for answer in graded:
+        if answer.targets:
+            groups[size_of_row(answer.targets)].append(answer)
+    return {size: {"area": list(SIZES[size])} | _summarize_group(groups[size], seed) for size in SIZES}
 
 
 def _summarize_group(graded: Sequence[Graded], seed: int) -> dict[str, Any]:

@@ -83,7 +83,8 @@ addEventListener("load", () => {
     notes: texts("#notes li"), remarks: texts(".side > small"), unreadable: filtered("outcome", "unreadable"),
     classes: texts("#classes tbody th, #classes tbody td"), mistakes: texts("#suspects b"),
     best: texts("#curves b"), curve: all("#curves polyline").map(e => e.getAttribute("points")),
-    questions: texts(".question"), table: texts("#scores th, #scores td"), widths: all("img").map(e => e.naturalWidth),
+    questions: texts(".question"), table: texts("#summary th, #summary td"),
+    widths: all("img").map(e => e.naturalWidth),
     box: [(inner.left - photo.left) / photo.width, (inner.top - photo.top) / photo.height,
           (inner.right - photo.left) / photo.width, (inner.bottom - photo.top) / photo.height],
     filtered: [filtered("outcome", "got worse"), filtered("outcome", "does not parse"), filtered("task", "plain"),
@@ -122,7 +123,7 @@ def test_the_page_in_chromium(tmp_path):
     assert seen["completions"][:2] == ["?", MARKUP] and seen["questions"][0] == MARKUP
     assert MARKUP[:60] in seen["labels"] and MARKUP in seen["table"]
     assert any(cell.startswith("0.667") for cell in seen["table"]) and any("+0.333" in cell for cell in seen["table"])
-    assert "blind: the best constant box" in seen["table"] and seen["mistakes"] == []
+    assert "blind: one constant box" in seen["table"] and seen["mistakes"] == []
     assert seen["classes"][:7] == ["test", "", "", "0.500", "0.277", "1.000", "0.667"] and MARKUP in seen["classes"]
     assert seen["notes"] == [
         "test: 1 answers are unreadable and count as wrong: text with no JSON box in it.",
@@ -133,3 +134,55 @@ def test_the_page_in_chromium(tmp_path):
     assert seen["remarks"] == ["unreadable: text with no JSON box in it"] * 2
     assert seen["box"] == pytest.approx(A, abs=0.005)
     assert seen["filtered"] == [["half"], ["markup"], ["half", "right"], ["markup"], ["right", "half", "markup"]]
+
+
+LAYOUT_PROBE = """<script>
+addEventListener("load", () => {
+  const all = selector => [...document.querySelectorAll(selector)], texts = s => all(s).map(e => e.textContent);
+  document.body.style.width = "1285px";  // a window of 1,300 pixels, less its scroll bar
+  const firstPhoto = all("#rows .photo")[0].getBoundingClientRect().top;
+  for (const section of all("details")) section.open = true;
+  document.body.dataset.seen = JSON.stringify({
+    title: document.title, firstPhoto, cutOff: all(".panel").filter(e => e.scrollWidth > e.clientWidth).length,
+    sections: all("#groups summary").map(e => e.firstChild.textContent), metrics: texts("#scores thead th"),
+    groups: texts("#groups tbody th"), cells: texts("#groups tbody td"),
+  });
+});
+</script></body>"""
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("rewards", [[], ["format", "iou_f1", "ciou_f1", "labeled_ciou_f1", "click", "exact_match"]])
+def test_the_page_fits_1300_pixels_and_shows_the_groups(tmp_path, rewards):
+    boxes = {MARKUP: [0.1, 0.1, 0.15, 0.15], "ios": [0.1, 0.1, 0.3, 0.3], "web": A}
+    records = [record(f"{name}{i}", answer(box), platform=name) for name, box in boxes.items() for i in range(4)]
+    given = {line["id"]: [{"bbox": boxes[line["platform"]], "score": 0.5}] for line in records}
+    run(records, dict(list(given.items())[::2]), out="old")
+    run(records, given, "--baseline", "old", "--by", "platform", *(["--reward", *rewards] if rewards else []))
+    seen = in_chromium(Path("out/report.html"), LAYOUT_PROBE, tmp_path)
+
+    assert seen["cutOff"] == 0 and seen["firstPhoto"] < 700 and seen["title"] == "nanoground report"
+    num_metrics = len(page_data()["scores"]["test"]["intervals"])
+    assert len(set(seen["metrics"]) - {"", "rows"}) == num_metrics >= 12 + len(rewards) and "click" in seen["metrics"]
+    assert seen["sections"] == ["By size", "By platform"] and {MARKUP, "ios", "change"} < set(seen["groups"])
+    assert "small0–1% of the image, 4 targets" in seen["groups"] and "+0.5000.000 to +1.000" in seen["cells"]
+
+
+COLOUR_PROBE = """<script>
+const boxes = [...document.querySelectorAll(".box")], top = e => e.getBoundingClientRect().top;
+document.getElementById("labels").checked = true;
+document.getElementById("labels").dispatchEvent(new Event("input", {bubbles: true}));
+document.body.dataset.seen = JSON.stringify({
+  colours: boxes.map(e => getComputedStyle(e).borderTopColor),
+  clipped: boxes.filter(e => top(e.firstChild) < top(e.parentNode)).length,
+});
+</script></body>"""
+
+
+@pytest.mark.browser
+def test_classes_differ_in_colour_and_no_label_is_clipped_at_the_top(tmp_path):
+    items = [{"label": "a", "bbox": box, "colour": i % 2} for i, box in enumerate([[0, 0, 0.5, 0.5], A, B])]
+    run([record("a", "[]")], {"a": items})
+    seen = in_chromium(Path("out/report.html"), COLOUR_PROBE, tmp_path)
+    first, second, third = seen["colours"]
+    assert first == third != second and seen["clipped"] == 0
