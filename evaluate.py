@@ -13,7 +13,6 @@ import itertools
 import json
 import math
 import os
-import sys
 from argparse import BooleanOptionalAction
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -371,11 +370,11 @@ def new_answer_folder() -> Path:
     return Path(next(name for name in names if not os.path.lexists(name)))
 
 
-def work(argv: Sequence[str]) -> None:
-    """Scores each model that a trainer sends to this --worker, as the flags in `argv` say."""
+def work(worker_args: Args) -> None:
+    """Scores each model that a trainer sends to this --worker."""
     engine = None  # vLLM is slow to start, so the next model takes over the last one's engine
     for weights, folder in worker_requests():
-        args = build_parser().parse_args([*argv, f"--model={weights}"])
+        args = worker_args.replace(model=weights)
         model = load_predictor(args)
         model.adopt(engine)
         with fresh_output(folder):
@@ -385,11 +384,10 @@ def work(argv: Sequence[str]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command: one question about a photo, a trainer's worker, or the scoring of files."""
-    argv = sys.argv[1:] if argv is None else argv
     args = build_parser().parse_args(argv)
     check_flags(args)
     if args.worker and args.data:
-        work(argv)
+        work(args)
     elif args.image or args.query is not None:
         has_question = asks_a_model(args) and args.image and args.query and args.query.strip()
         if not has_question or args.data or args.baseline or args.reward or args.by:

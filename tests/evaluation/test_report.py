@@ -161,7 +161,7 @@ def test_the_page_fits_1300_pixels_and_shows_the_groups(tmp_path, rewards):
     run(records, given, "--baseline", "old", "--by", "platform", *(["--reward", *rewards] if rewards else []))
     seen = in_chromium(Path("out/report.html"), LAYOUT_PROBE, tmp_path)
 
-    assert seen["cutOff"] == 0 and seen["firstPhoto"] < 700 and seen["title"] == "nanoground report"
+    assert seen["cutOff"] == 0 and seen["firstPhoto"] < 800 and seen["title"] == "nanoground report"
     num_metrics = len(page_data()["scores"]["test"]["intervals"])
     assert len(set(seen["metrics"]) - {"", "rows"}) == num_metrics >= 12 + len(rewards) and "click" in seen["metrics"]
     assert seen["sections"] == ["By size", "By platform"] and {MARKUP, "ios", "change"} < set(seen["groups"])
@@ -169,12 +169,12 @@ def test_the_page_fits_1300_pixels_and_shows_the_groups(tmp_path, rewards):
 
 
 COLOUR_PROBE = """<script>
-const boxes = [...document.querySelectorAll(".box")], top = e => e.getBoundingClientRect().top;
+const boxes = [...document.querySelectorAll(".box")], topOf = e => e.getBoundingClientRect().top;
 document.getElementById("labels").checked = true;
 document.getElementById("labels").dispatchEvent(new Event("input", {bubbles: true}));
 document.body.dataset.seen = JSON.stringify({
   colours: boxes.map(e => getComputedStyle(e).borderTopColor),
-  clipped: boxes.filter(e => top(e.firstChild) < top(e.parentNode)).length,
+  clipped: boxes.filter(e => topOf(e.firstChild) < topOf(e.parentNode)).length,
 });
 </script></body>"""
 

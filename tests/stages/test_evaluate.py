@@ -12,7 +12,7 @@ from nanoground.errors import UserError
 from nanoground.evaluation.grading import score
 from nanoground.evaluation.predictor import Predictor
 from nanoground.model.settings import Settings
-from nanoground.training.validation import NOT_METRICS
+from nanoground.training.eval_queue import NOT_METRICS
 from tests.rewards.test_rewards import build
 from tests.stages.test_utils import A, B, answer
 
