@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import evaluate
+import sft
 from nanoground.data.rows import read_rows
 from tests.train_helpers import metrics, relative_error, weights
 
@@ -40,6 +41,17 @@ def test_a_run_resumes_with_its_stored_flags_and_ends_on_the_weights_that_it_had
     __import__(stage).main(f"--data data/{stage}.parquet --output_dir {stage} --resume".split())
     assert relative_error(weights(f"{stage}/final"), expected) < 1e-5
     assert [line["loss"] for line in metrics(stage)] == pytest.approx([line["loss"] for line in lines], abs=1e-5)
+
+
+def test_a_stored_run_keeps_its_values_where_the_scripts_defaults_have_been_edited(monkeypatch, capsys):
+    expected, parser = weights("sft/final"), sft.build_parser()
+    for name in ("final", "checkpoint-2"):
+        shutil.rmtree(f"sft/{name}")
+    parser.set_defaults(learning_rate=0.5, weight_decay=0.5, batch_size=64)
+    monkeypatch.setattr(sft, "build_parser", lambda: parser)
+    sft.main(["--data=data/sft.parquet", "--output_dir=sft", "--resume"])
+    assert relative_error(weights("sft/final"), expected) < 1e-5
+    assert "--learning_rate 0.01, --weight_decay 0.0" in capsys.readouterr().out
 
 
 def test_a_model_gives_its_stored_answers_and_they_serve_as_a_baseline():

@@ -17,6 +17,7 @@ PANELS = {
     "reward": ("reward", "reward/*"),
     "held-out Acc@0.5": ("eval/*/acc@0.5",),
     "held-out IoU-F1": ("eval/*/iou_f1",),
+    "held-out click": ("eval/*/click",),
     "held-out reward": ("eval/*/reward", "eval/*/accuracy"),
     "loss": ("loss",),
     "gradient norm": ("grad_norm",),
@@ -80,11 +81,12 @@ def deciding_key(flags: dict[str, Any], logged: Container[str]) -> str:
 
 
 def plot_curves(metrics_jsonl: Path, png: Path) -> None:
-    """Draws one run's metrics into a picture, with a panel for each kind."""
+    """Draws one run's metrics into a picture, with a panel for each kind that is not 0 throughout."""
     curves = read_curves(metrics_jsonl)
     panels = {}
     for title, keys in choose_panels(list(curves)).items():
-        panels[title] = {_line_label(key): [curves[key]] for key in keys}
+        if any(value != 0 for key in keys for value in curves[key].values()):
+            panels[title] = {_line_label(key): [curves[key]] for key in keys}
     draw(panels, png)
 
 

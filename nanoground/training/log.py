@@ -1,6 +1,7 @@
 """What a run tells its user: a line of metrics a step, a progress bar, held-out scores and warnings."""
 
 import sys
+import time
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ from nanoground.training.rollouts import RolloutsPage, describe, wandb_images
 from nanoground.training.run_folder import RunFolder
 
 IN_THE_BAR = ("loss", "reward", "kl")
+SECONDS_BETWEEN_LINES = 60  # of progress, where there is no bar
 NAMED_DROPS = 20  # dropped rows that are named on the terminal; metrics.jsonl names them all
 
 
@@ -64,8 +66,11 @@ class _Writer(ExitStack):
             self.dead_run.add(line)
         self.page = RolloutsPage(folder.path / "rollouts.html", start)
         self.wandb = self._start_wandb(record) if self.args.wandb_project else None
-        self.bar = tqdm(desc=record["stage"], initial=start, total=record["total_steps"], mininterval=1)
+        self.bar = tqdm(desc=record["stage"], initial=start, total=record["total_steps"], mininterval=1, disable=None)
         self.enter_context(self.bar)
+        self.stage = record["stage"]
+        self.total_steps = record["total_steps"]
+        self.progress_shown_at = time.monotonic()
 
     def _start_wandb(self, record: Record) -> Any:
         """Starts or continues the run in Weights & Biases, and returns the wandb module."""
@@ -110,10 +115,17 @@ class _Writer(ExitStack):
                 warn(warning)
         self.dead_run.add(line)
         self.dead_run.check(line)
+        self._show_progress(line)
 
-        shown = {name: f"{line[name]:.3f}" for name in IN_THE_BAR if line.get(name) is not None}
-        self.bar.set_postfix(shown, refresh=False)
-        self.bar.update()
+    def _show_progress(self, line: Line) -> None:
+        """Moves the progress bar on. Where the output is no terminal, it prints a plain line now and then instead."""
+        metrics = ", ".join(f"{name}={line[name]:.3f}" for name in IN_THE_BAR if line.get(name) is not None)
+        if not self.bar.disable:
+            self.bar.set_postfix_str(metrics, refresh=False)
+            self.bar.update()
+        elif time.monotonic() - self.progress_shown_at >= SECONDS_BETWEEN_LINES:
+            print(f"{self.stage}: step {line['step']:,} of {self.total_steps:,}, {metrics}", flush=True)
+            self.progress_shown_at = time.monotonic()
 
     def add_scores(self, results: dict[int, Line]) -> None:
         """Rewrites metrics.jsonl with these evaluations in their steps' lines, and prints their deciding scores."""

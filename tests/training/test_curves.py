@@ -33,3 +33,12 @@ def test_a_run_is_drawn_and_an_empty_one_is_not(tmp_path):
 
     assert has_a_curve([{"step": step, "loss": 1 / step, "eval/a$_$/iou_f1": 0.5} for step in range(1, 100)])
     assert not has_a_curve([])
+
+
+def test_a_metric_that_stays_at_zero_gets_no_panel(tmp_path, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr("nanoground.training.curves.draw", lambda panels, _: drawn.update(panels))
+    lines = [{"step": step, "loss": 0.5, "kl": 0, "clip_fraction": 0.0, "entropy": step - 1} for step in (1, 2)]
+    (tmp_path / "m.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    plot_curves(tmp_path / "m.jsonl", tmp_path / "m.png")
+    assert list(drawn) == ["loss", "entropy"]

@@ -129,3 +129,10 @@ for flag in ("--wandb_project=a", "--lora_rank=2"):
     assert done.returncode == 0 and (tmp_path / "grpo/final").is_dir(), done.stderr
     assert "--wandb_project needs wandb" in done.stdout and "LoRA needs peft" in done.stdout
     assert "needs matplotlib" in done.stderr
+
+
+def test_a_log_file_gets_plain_lines_of_progress_and_no_bar(tmp_path, data, monkeypatch, capfd):
+    monkeypatch.setattr("nanoground.training.log.SECONDS_BETWEEN_LINES", 0)
+    train("sft", data, tmp_path / "run", "--max_steps", 2, model=TEXT)
+    output = "".join(capfd.readouterr())
+    assert "sft: step 2 of 2, loss=" in output and "\r" not in output and "\x1b" not in output
