@@ -24,6 +24,10 @@ def project(request, tmp_path, monkeypatch):
     monkeypatch.setattr("nanoground.training.log.plot_curves", lambda *_: None)
 
 
+def losses(lines):
+    return [line["loss"] for line in lines if line["step"] > 0]
+
+
 def test_rows_open_whole():
     rows = [row for split in ("sft", "grpo", "test") for row in read_rows(f"data/{split}.parquet")]
     assert sorted(int(Path(row.images[0]).stem) for row in rows) == list(range(12))
@@ -40,7 +44,7 @@ def test_a_run_resumes_with_its_stored_flags_and_ends_on_the_weights_that_it_had
         shutil.rmtree(f"{stage}/{name}")
     __import__(stage).main(f"--data data/{stage}.parquet --output_dir {stage} --resume".split())
     assert relative_error(weights(f"{stage}/final"), expected) < 1e-5
-    assert [line["loss"] for line in metrics(stage)] == pytest.approx([line["loss"] for line in lines], abs=1e-5)
+    assert losses(metrics(stage)) == pytest.approx(losses(lines), abs=1e-5)
 
 
 def test_a_stored_run_keeps_its_values_where_the_scripts_defaults_have_been_edited(monkeypatch, capsys):

@@ -1,6 +1,5 @@
 """The flags of a resumed run: which keep their stored values, and which may not change at all."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from nanoground.errors import UserError
 from nanoground.model.policy import DEFAULT_TOKEN_BUDGET
 from nanoground.model.settings import read_versioned
 from nanoground.parser import Args
-from nanoground.redact import MASK, without_secrets
+from nanoground.redact import MASK
+from nanoground.training.origin import as_stored
 from nanoground.training.plan import SAVE_MINUTES
 
 RECORD = "run.json"
@@ -65,11 +65,6 @@ def _migrated_flags(stored: dict[str, Any], stage: str) -> dict[str, Any]:
 def script_defaults(args: Args) -> dict[str, Any]:
     """Returns the script's defaults in the form in which run.json stores them."""
     return as_stored(args.parser.defaults())
-
-
-def as_stored(flags: dict[str, Any]) -> dict[str, Any]:
-    """Returns flags as run.json holds them: as JSON values, with any secret masked."""
-    return without_secrets(json.loads(json.dumps(flags, default=str)))
 
 
 def typed_flags(args: Args, record: Record | None) -> set[str]:

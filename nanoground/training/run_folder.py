@@ -18,6 +18,7 @@ from nanoground.reading import sha256
 from nanoground.training import resume
 from nanoground.training.checkpoints import NOTHING_DELETED, PARTIAL, STATE, find_damage, latest_complete
 from nanoground.training.metrics import METRICS, read_metrics
+from nanoground.training.origin import as_stored
 from nanoground.training.plan import Plan
 from nanoground.training.resume import RECORD, Record
 from nanoground.writing import locked
@@ -158,7 +159,7 @@ class RunFolder(ExitStack):
             "typed": sorted(resume.typed_flags(self.args, self.stored)),
             "versions": _versions(),
         }
-        record = resume.as_stored(record)
+        record = as_stored(record)
         write_versioned(self.path / RECORD, record)
         return record
 
