@@ -16,7 +16,6 @@ from itertools import accumulate, groupby
 from typing import Any
 
 Corners = Sequence[float]  # x1, y1, x2, y2
-Box = Corners
 Similarity = Callable[[Corners, Corners], float]
 Labels = bool | Collection[str]  # whether labels must match; the classes' names may stand in place of True
 

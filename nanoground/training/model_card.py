@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +91,7 @@ def _training_command(record: dict[str, Any], policy: Policy) -> str:
     """Returns the shell command that repeats the run."""
     flags = record["flags"]
     script = Path(record["script"]["path"]).name
-    args = copy(policy.args)
-    vars(args).update(flags)  # run.json also has the values that followed from the data, such as the batch size
+    args = policy.args.replace(**flags)  # run.json has the values that followed from the data too
     other_flags = as_words(args, flags.keys() - {"model"})
     return shlex.join(["accelerate", "launch", script, f"--model={flags['model']}", *other_flags])
 

@@ -14,14 +14,20 @@ from nanoground.data import phrasings
 from nanoground.data.classes import is_tiled
 from nanoground.data.examples import Example, to_row
 from nanoground.data.rows import write_rows
-from nanoground.data.targets import Box
+from nanoground.data.targets import Box, format_target
 from nanoground.data.wording import NativePrompt, query_of, wording_of
 from nanoground.errors import UserError
 from nanoground.model.settings import Settings
+from tests.train_helpers import photo, rows_file, train
 
 BOX = (0.1, 0.2, 0.5, 0.75)
 TEXTS = ["click the Save button", "Find the exit", "Where is {label}?", "close this `window`.", "关闭窗口"]
 NATIVE = NativePrompt("Boxes for {label}!", "bbox", ("label", "bbox"))
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    monkeypatch.setattr("nanoground.training.log.plot_curves", lambda *_: None)
 
 
 def own_words(text, boxes=(BOX,), image="a.png", **options):
@@ -127,9 +133,37 @@ def test_tiles_are_for_classes_and_not_for_own_words(tmp_path):
         Settings.of(flags(tmp_path, tile_size=64))
 
 
+@pytest.mark.parametrize(("make_row", "size", "side"), [(own_words, (3840, 2160), 20), (free_words, (900, 1600), 30)])
+def test_the_advice_on_tiny_targets_works_for_rows_that_tiles_do_not_suit(tmp_path, make_row, size, side):
+    Image.new("RGB", size).save(image := tmp_path / "screen.png")
+    row = make_row("open the menu", image=str(image))
+    row.messages[-1]["content"][0]["text"] = format_target(
+        [Box("open the menu", (0, 0, side / size[0], side / size[1]))]
+    )
+    data = rows_file(tmp_path, [row])
+    with pytest.raises(UserError, match="raise --max_image_tokens instead"):
+        train("sft", data, tmp_path / "tiles", "--tile_size", 256)
+    with pytest.raises(UserError, match="too small to learn") as refusal:
+        train("sft", data, tmp_path / "refused")
+    advice = re.search(r"Give (--\w+) (\d+)", str(refusal.value)).groups()
+    (step,) = train("sft", data, tmp_path / "run", "--max_steps", 1, *advice)
+    assert step["loss"] > 0 and not step["dropped_rows"]
+
+
+@pytest.mark.parametrize("script", ["sft", "grpo"])
+def test_both_trainers_take_own_words_with_augmentation_and_a_native_prompt(tmp_path, script):
+    texts = ["close this window", "the red one", "the second tab"]
+    rows = [own_words(text, image=photo(tmp_path, text)) for text in texts[:2]]
+    rows.append(own_words(texts[2], boxes=(), image=photo(tmp_path, "tabs")))
+    options = ["--native_prompt", "--image_transforms", "crop", "flip", "colour", "--reward", "click"]
+    (step,) = train(script, rows_file(tmp_path, rows), tmp_path / "run", "--max_steps", 1, *options)
+    assert [step[f"transforms/no_{kind}"] for kind in ("crop", "flip", "colour")] == [1, 1, 1]
+    assert script == "sft" or step["reward/click"] == 0
+    assert "Detect all instances of: close this window. " in (tmp_path / "run/final/README.md").read_text()
+
+
 @pytest.mark.parametrize("make_row", [own_words, free_words])
-def test_the_card_shows_a_real_question_and_a_command_that_repeats_the_run(tmp_path, monkeypatch, make_row):
-    monkeypatch.setattr("nanoground.training.log.plot_curves", lambda *_: None)
+def test_the_card_shows_a_real_question_and_a_command_that_repeats_the_run(tmp_path, make_row):
     Image.new("RGB", (64, 64)).save(image := tmp_path / "a.png")
     texts = ["""-say "it's ``` $HOME" here""", *TEXTS]
     write_rows(tmp_path / "rows.jsonl", [make_row(text, image=str(image), format_hint=False) for text in texts])
