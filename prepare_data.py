@@ -26,7 +26,8 @@ from nanoground.data.augment import COPIES, with_copies
 from nanoground.data.examples import Example, Tally, to_row
 from nanoground.data.fingerprints import stable_hash
 from nanoground.data.rows import Row, write_rows
-from nanoground.data.splits import HELD_OUT, Splitter
+from nanoground.data.splits import HELD_OUT, Exclusion, Splitter
+from nanoground.data.spool import Spool
 from nanoground.data.trained_photos import store_beside
 from nanoground.errors import UserError, require, run_main, warn
 from nanoground.flags import COUNT, NON_NEGATIVE, SHARE, bounded
@@ -131,7 +132,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         raise UserError(f"--source {args.source} needs --input")
     if not sum(args.shares):
         raise UserError("--shares takes three numbers from 0 up, and not all 0")
-    if args.source != "synthetic" and not args.skip_image_check:
+    if not args.skip_image_check:  # before a long download, rather than after it
         require("imagehash", "recognising the copies of a photo", "ImageHash")
     return args
 
@@ -156,29 +157,40 @@ def write_split(file: Path, examples: Iterable[Example], args: argparse.Namespac
     split = file.stem
     tasks: Counter[str] = Counter()
     photos: set[int] = set()
+    numbers = splitter.spool.photo_numbers
     if split not in HELD_OUT:
         examples = with_copies(examples, args.augment, args.output / "flipped" / split, splitter.tally)
 
     def rows() -> Iterator[Row]:
         for example in tqdm(examples, desc=f"writing {split}", unit=" rows", disable=None, leave=False):
             tasks[example.task] += 1
-            photos.update(splitter.numbers[path] for path in example.images if path in splitter.numbers)
+            photos.update(numbers[path] for path in example.images if path in numbers)
             wording = 0 if split in HELD_OUT else stable_hash(args.seed, example.id)
             yield to_row(example, wording, args.format_hint, args.question_first, args.answer_tag)
 
     write_rows(file, rows())
     if photos and split not in HELD_OUT and not args.skip_image_check:
-        store_beside(file, splitter.photos[sorted(photos)])  # a mirrored copy is known by its original
+        store_beside(file, splitter.spool.photos[sorted(photos)])  # a mirrored copy is known by its original
     return {"rows": tasks.total(), "tasks": dict(sorted(tasks.items()))}
 
 
-def notes_on(splits: dict[str, dict], args: argparse.Namespace, tally: Tally) -> Iterator[str]:
+def notes_on(splits: dict[str, dict], excluded: Exclusion, args: argparse.Namespace, tally: Tally) -> Iterator[str]:
     for split, entry in splits.items():
         if count := entry.get("neighbours_in_training"):
             yield (
                 f"{count:,} of the {split} photos have a neighbouring frame of their video in training, "
                 "which flatters their scores. --no-keep_splits holds out whole videos"
             )
+        if "own" in entry and entry.get("lookalikes_in_training"):
+            yield (
+                f"{entry['lookalikes_in_training']:,} of the {split} photos look like a training photo. Nothing proves "
+                "that they are the same picture, so both stay"
+            )
+    if excluded.lookalikes:
+        yield (
+            f"{len(excluded.lookalikes):,} photos resemble a photo of --exclude in look or in name. Nothing proves "
+            "that they are the same picture, so they stay; summary.json lists them"
+        )
     lacking = [name for name in ("sft", "grpo") if splits[name]["rows"] and splits[name].get("negatives") == 0]
     if lacking and args.negatives != 0:
         yield f"{' and '.join(lacking)} got no negatives: no labelled photo there lacks a class, so [] is never taught"
@@ -197,7 +209,7 @@ def main(argv: list[str] | None = None) -> None:
     tally = Tally(skip_bad=args.skip_bad or args.source == "mgrounding")  # its millions of photos are not the user's
     with (
         fresh_output(args.output, args.download_dir, args.images) as output,
-        tempfile.TemporaryFile(dir=output) as spool,
+        tempfile.TemporaryFile(dir=output) as spool_file,
     ):
         for file in map(Path, args.exclude):  # a wrong name should not wait for a million rows
             if not file.is_file():
@@ -206,8 +218,9 @@ def main(argv: list[str] | None = None) -> None:
         # Read the source, find the copies and videos among its photos, and deal whole groups to the splits.
         source = SOURCES[args.source][0](args, output.resolve() / "images", tally)
         reading = tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False)
-        splitter = Splitter(reading, spool, not args.skip_image_check, tally)
-        excluded_photos = splitter.exclude(args.exclude)
+        spool = Spool(reading, spool_file, not args.skip_image_check, tally)
+        splitter = Splitter(spool, tally)
+        excluded = splitter.exclude(args.exclude)
         if args.keep_splits:
             splitter.follow_own_splits(args.val_as_test)
         members = splitter.assign(dealt_shares(args, splitter.own.values()), args.seed)
@@ -215,27 +228,30 @@ def main(argv: list[str] | None = None) -> None:
         splits = {}
         for split, indices in members.items():
             file, entry = output / f"{split}.parquet", {"share": round(len(indices) / max(splitter.kept.sum(), 1), 4)}
-            examples: Iterable[Example] = splitter.load(indices)
+            examples: Iterable[Example] = spool.load(indices)
             if isinstance(source, DetectionSet):
                 examples, counts = source.questions(examples, file, splitter)
                 entry |= counts
             if own := next((name for name, used in splitter.own.items() if used == split), None):
-                entry |= {"own": own, "neighbours_in_training": splitter.beside_training(members, split)}
+                entry |= {"own": own, "neighbours_in_training": splitter.neighbours_in_training(members, split)}
+            if split in HELD_OUT:
+                entry["lookalikes_in_training"] = splitter.lookalikes_in_training(members, split)
             splits[split] = write_split(file, examples, args, splitter) | entry
         if not any(entry["rows"] for entry in splits.values()):
             raise UserError("\n".join([f"{args.input or args.source}: no usable rows", *tally.lines()]))
 
-        notes = [*splitter.notes, *notes_on(splits, args, tally)]
+        notes = [*splitter.notes, *notes_on(splits, excluded, args, tally)]
         summary = {
             "format_version": 1,
             "source": args.source,
             "settings": settings(args),
-            "photo_folder": splitter.photo_folder(outside=output),
+            "photo_folder": spool.photo_folder(outside=output),
             **({"classes": source.classes} if isinstance(source, DetectionSet) else {}),
             "own_splits": splitter.own,
             "splits": splits,
             "notes": notes,
-            "excluded_photos": excluded_photos,
+            "excluded_photos": excluded.copies,
+            "lookalikes_of_excluded": excluded.lookalikes,
             **tally.report(),
         }
         write_json(output / "summary.json", summary)

@@ -3,7 +3,7 @@
 import json
 import random
 
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import prepare_data
 from nanoground.data.rows import read_rows
@@ -23,6 +23,39 @@ def detailed(path, seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.frombytes("RGB", (16, 12), random.Random(seed).randbytes(576)).resize((240, 180)).save(path)
     return path
+
+
+def camera_view(path, camera, seed, **options):
+    """What a fixed camera sees, with a small object whose place and colour follow from the seed."""
+    rng = random.Random(f"{camera}/{seed}")
+    image = Image.frombytes("RGB", (16, 12), random.Random(camera).randbytes(576)).resize((320, 240))
+    x, y = rng.randrange(310), rng.randrange(230)
+    image.paste("white" if image.convert("L").getpixel((x, y)) < 128 else "black", (x, y, x + 10, y + 10))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def form(path, entry, **options):
+    """A printed form, with this entry in its first field."""
+    image = Image.new("RGB", (400, 300), "white")
+    pen = ImageDraw.Draw(image)
+    for line in range(7):
+        pen.text((20, 25 + 36 * line), f"Field {line} of the form", "black", font_size=16)
+        pen.rectangle((180, 20 + 36 * line, 380, 48 + 36 * line), outline="black")
+    pen.text((190, 25), str(entry), "black", font_size=16)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def frames(paths, scene):
+    """A video that pans over a scene, one frame for each path."""
+    image = Image.frombytes("RGB", (16, 12), random.Random(scene).randbytes(576)).resize((240, 180))
+    for number, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.crop((3 * number, 0, 3 * number + 180, 180)).save(path)
+    return paths
 
 
 def voc_xml(filename, objects, size=(100, 50)):

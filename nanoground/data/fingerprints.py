@@ -1,161 +1,173 @@
-"""What a photo is known by, whatever its path, size and compression; and the search for its copies."""
+"""Fingerprints: what we keep of a photo in order to recognise its copies. None of it shows the photo."""
 
 import hashlib
+import io
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.util import find_spec
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 
 from nanoground.data.images import load_image
-from nanoground.errors import UserError, warn
+from nanoground.errors import UserError, require
 
+# A field that is not known is 0. Checkpoints store this type, so a field must keep its name and its meaning.
 FINGERPRINT = np.dtype(
     [
-        ("pixels", "<u8"),  # a digest of them, or of the path of a photo that was not read
-        ("name", "<u8"),  # a digest of its COCO id, or of the original of Roboflow's copies; else 0
-        ("area", "<u4"),  # 0 without a perceptual hash
+        ("pixels", "<u8"),  # a digest of the pixels; of the path, if the photo was not read
+        ("resaved", "<u8"),  # a digest of a JPEG's pixels after it is saved again with its own settings
+        ("encoding", "<u8"),  # a digest of the size, the file format and the JPEG settings
+        ("name", "<u8"),  # a digest of the original that the file name points to, which is only a guess
+        ("coco_id", "<u4"),  # only of a photo that is known to come from COCO
+        ("area", "<u4"),  # in pixels; 0 where there is no perceptual hash
         ("file_size", "<u4"),
-        ("lossless", "?"),
-        ("hash", "u1", 32),  # ImageHash's pHash, of 256 bits
-        ("colours", "u1", 48),  # the means of 4×4 cells, since the hash sees neither colour nor brightness
+        ("hash", "u1", 32),  # ImageHash's perceptual hash, of 256 bits
+        ("colours", "u1", 48),  # the mean colours of 4×4 cells, since the hash sees neither colour nor brightness
+        ("sketch", "u1", 128),  # checksums that change with any small region: see `_sketch`
     ]
 )
-MAX_BITS, MAX_BITS_IF_SMALL, SMALL_AREA = 14, 40, 160 * 160  # between copies; compression marks a small one more
-MAX_COLOUR_STEP = 8
-MAX_COPIES = 10  # a photo that resembles more is one of many forms or views of a fixed camera, and no copy
-_WINDOW = 8
-_PATTERN = np.random.RandomState(0).standard_normal((64, 64))  # NumPy keeps this generator's numbers for ever
-_COCO_NAME = re.compile(r"(?:COCO_[a-z]+201\d_0{6}|^0{6})(\d{6})(?!\d)", re.IGNORECASE)
 ROBOFLOW_NAME = re.compile(r"(.+?)\.rf\.[0-9a-z]+", re.IGNORECASE)  # NAME.rf.HASH.jpg is an augmented copy of NAME
+THREADS = min(16, os.cpu_count() or 1)
 
-T = TypeVar("T")
+_COCO_NAME = re.compile(r"(?:(?P<prefix>COCO_[a-z]+201\d_)|^)0{6}(?P<id>\d{6})(?!\d)", re.IGNORECASE)
+# NumPy promises that RandomState gives the same numbers in every release, as stored fingerprints need.
+_PATTERN = np.random.RandomState(0).standard_normal((64, 64))
+_SKETCH_CELLS = np.random.RandomState(1).permutation(64 * 64).reshape(2, 128, 16)
 _real_folder = cache(os.path.realpath)
 
 
 def stable_hash(*parts: object) -> int:
+    """Returns a 96-bit hash of the arguments that, unlike Python's `hash`, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=12).digest())
 
 
+def digest(*parts: object) -> int:
+    """Returns `stable_hash` cut to the 64 bits of a fingerprint's field."""
+    return stable_hash(*parts) % 2**64
+
+
 def coco_id(path: str) -> int | None:
-    """309 for COCO_train2014_000000000309.jpg and for 000000000309.jpg: COCO's editions rename the same photos."""
+    """Returns 309 for COCO_train2014_000000000309.jpg, and for 000000000309.jpg, as COCO 2017 names that photo.
+
+    The second kind of name may also be a plain counter, so it does not prove that the photo comes from COCO.
+    """
     match = _COCO_NAME.search(path.rpartition("/")[2])
-    return int(match[1]) if match else None
+    return int(match["id"]) if match else None
 
 
-def name_key(path: str, number: int | None = None) -> int:
-    """Not 0 where a file's name, or its COCO id `number`, tells which photo it is a copy of."""
-    match = ROBOFLOW_NAME.match(path.rpartition("/")[2])
-    original = next((one for one in (number, coco_id(path), match and match[1]) if one is not None), None)
-    return 0 if original is None else stable_hash(original) % 2**64
+def unread(path: str) -> np.ndarray:
+    """Returns the fingerprint, as an array of one, of a photo that is known by its path and file name alone."""
+    folder, _, file_name = path.rpartition("/")
+    photo = np.zeros(1, FINGERPRINT)
+    photo["pixels"] = digest(_real_folder(folder), file_name)
+    if coco_name := _COCO_NAME.search(file_name):
+        photo["name"] = digest(int(coco_name["id"]))
+        if coco_name["prefix"]:
+            photo["coco_id"] = int(coco_name["id"])
+    elif roboflow_name := ROBOFLOW_NAME.match(file_name):
+        photo["name"] = digest(roboflow_name[1])
+    return photo
 
 
-def unread(path: str) -> bytes:
-    """The fingerprint of a photo that is known by its path and name alone."""
-    folder, _, name = path.rpartition("/")
-    return np.array((stable_hash(_real_folder(folder), name) % 2**64, name_key(path), *[0] * 5), FINGERPRINT).tobytes()
+def read_fingerprints(paths: Iterable[str], turns: Sequence[Image.Transpose] = ()) -> dict[str, np.ndarray | UserError]:
+    """Reads photos in threads. Returns each path's `fingerprint`, or the error that says why it cannot be read."""
 
-
-@cache
-def _can_hash() -> bool:
-    if not (found := find_spec("imagehash") is not None):
-        warn("without ImageHash, a resized or re-saved copy of a photo is not recognised: pip install ImageHash")
-    return found
-
-
-def fingerprint(path: str, turns: Iterable[Image.Transpose] = ()) -> bytes:
-    """That of the photo, and then of each of its `turns`."""
-    image = load_image(path)
-    lossless = path.lower().endswith((".png", ".bmp", ".ppm", ".pgm"))
-    facts = name_key(path), image.width * image.height * _can_hash(), os.path.getsize(path) % 2**32, lossless
-    small = image.resize((64, 64), Image.Resampling.BILINEAR)
-    # A turned copy of a lossy photo never has just its pixels, so turning the thumbnail will do.
-    views = [(image, small), *(((image if lossless else small).transpose(t), small.transpose(t)) for t in turns)]
-    entries = []
-    for whole, thumbnail in views:
-        pixels = int.from_bytes(hashlib.sha256(repr(whole.size).encode() + whole.tobytes()).digest()[:8])
-        entries.append((pixels, *facts, _phash(thumbnail) if _can_hash() else 0, list(thumbnail.reduce(16).tobytes())))
-    return np.array(entries, FINGERPRINT).tobytes()
-
-
-def _phash(thumbnail: Image.Image) -> np.ndarray:
-    """Where a photo has no detail, compression's noise would decide the bits. A faint fixed pattern does instead."""
-    import imagehash
-
-    grey = np.asarray(thumbnail.convert("F"))
-    grey = 128 + 24 * ((grey - grey.mean()) / max(grey.std(), 1) + 0.2 * _PATTERN)
-    return np.packbits(imagehash.phash(Image.fromarray(grey.clip(0, 255).astype(np.uint8)), 16).hash)
-
-
-def in_threads(read: Callable[[str], T], paths: Iterable[str]) -> dict[str, T | UserError]:
-    def attempt(path: str) -> T | UserError:
+    def read(path: str) -> np.ndarray | UserError:
         try:
-            return read(path)
+            return fingerprint(path, turns)
         except UserError as error:
             return error
 
-    unique = list(dict.fromkeys(paths))
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return dict(zip(unique, pool.map(attempt, unique)))
+    unique_paths = list(dict.fromkeys(paths))
+    if unique_paths:
+        require("imagehash", "recognising the copies of a photo", "ImageHash")
+    with ThreadPoolExecutor(THREADS) as pool:
+        return dict(zip(unique_paths, pool.map(read, unique_paths)))
 
 
-def every_view(paths: Iterable[str], read: bool = True) -> tuple[np.ndarray, list[str]]:
-    """All that could be known of some photos elsewhere, mirrored and turned too; and the path behind each entry."""
-    unique = list(dict.fromkeys(paths))
-    views = in_threads(lambda path: fingerprint(path, Image.Transpose), unique if read else ())
-    own = {path: unread(path) + (found if isinstance(found := views.get(path), bytes) else b"") for path in unique}
-    owners = [path for path in unique for _ in range(len(own[path]) // FINGERPRINT.itemsize)]
-    return np.frombuffer(b"".join(own.values()), FINGERPRINT), owners
+def fingerprint(path: str, turns: Sequence[Image.Transpose] = ()) -> np.ndarray:
+    """Reads a photo. Returns its fingerprint, followed by that of the photo after each of `turns`."""
+    image = load_image(path)
+    with Image.open(path) as file:
+        jpeg_settings = _jpeg_settings(file)
+    thumbnail = image.resize((64, 64), Image.Resampling.BILINEAR)
+
+    views = np.repeat(unread(path), 1 + len(turns))
+    views["area"] = image.width * image.height
+    views["file_size"] = os.path.getsize(path) % 2**32
+    _describe(views[0], image, thumbnail, (file.format, jpeg_settings))
+    if jpeg_settings:
+        views[0]["resaved"] = _pixel_digest(_saved_again(image.convert(file.mode), jpeg_settings))
+    for view, turn in zip(views[1:], turns):
+        turned_thumbnail = thumbnail.transpose(turn)
+        # A turned copy of a JPEG never has exactly its pixels, so we spare ourselves turning the whole photo.
+        turned = turned_thumbnail if jpeg_settings else image.transpose(turn)
+        _describe(view, turned, turned_thumbnail, (file.format, jpeg_settings))
+    return views
 
 
-def bits_apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of hashes, row by row."""
-    return np.bitwise_count((first ^ second).view("u8")).sum(-1)
+def _describe(view: np.void, image: Image.Image, thumbnail: Image.Image, compression: tuple) -> None:
+    """Fills in the fields of one fingerprint that depend on which way up the photo is."""
+    grey = np.asarray(thumbnail.convert("F"))
+    view["pixels"] = _pixel_digest(image)
+    view["encoding"] = digest(image.size, *compression)
+    view["hash"] = _perceptual_hash(grey)
+    view["colours"] = np.asarray(thumbnail.reduce(16)).ravel()
+    view["sketch"] = _sketch(grey)
 
 
-def copies(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """[2, pairs]: positions in `photos` and in `among` of one and the same photo."""
-    pairs = [_look_the_same(photos, among)]
-    for key in ("pixels", "name"):
-        values, first = np.unique(among[key], return_index=True)
-        found = np.flatnonzero(np.isin(photos[key], values[values != 0]))
-        pairs.append(np.stack([found, first[np.searchsorted(values, photos[key][found])]]))
-    return np.concatenate(pairs, 1)
+def _pixel_digest(image: Image.Image) -> int:
+    return int.from_bytes(hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:8])
 
 
-def _look_the_same(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Copies' hashes agree in long stretches, so a photo is compared only with those that sort next to it."""
-    mine, theirs = np.flatnonzero(photos["area"]), np.unique(among["pixels"], return_index=True)[1]
-    theirs = theirs[among["area"][theirs] > 0]
-    found = [np.zeros(0, int)]  # each pair as one number
-    for way in range(17) if len(mine) and len(theirs) else ():
-        (mine, my_hashes, my_keys), (theirs, hashes, keys) = _sorted(photos, mine, way), _sorted(among, theirs, way)
-        places = np.searchsorted(keys, my_keys)
-        for step in range(-_WINDOW, _WINDOW + 1):
-            other = (places + step) % len(theirs)
-            near = bits_apart(my_hashes, hashes[other]) <= MAX_BITS_IF_SMALL
-            first, second = mine[near], theirs[other[near]]
-            unequal = photos["pixels"][first] != among["pixels"][second]
-            first, second = first[unequal], second[unequal]
-            steps = abs(photos["colours"][first].astype(np.int16) - among["colours"][second])
-            found.append((first * len(among) + second)[(steps <= MAX_COLOUR_STEP).all(1)])
-        found = [np.unique(np.concatenate(found))]
-    pairs = np.stack(np.divmod(found[0], len(among) or 1))
-    pairs = pairs[:, np.bincount(pairs[0])[pairs[0]] <= MAX_COPIES]
-    a, b = photos[pairs[0]], among[pairs[1]]
-    near = (bits_apart(a["hash"], b["hash"]) <= MAX_BITS) | (np.minimum(a["area"], b["area"]) < SMALL_AREA)
-    untouched = a["lossless"] & b["lossless"] & (a["area"] == b["area"])  # neither is resized or compressed
-    return pairs[:, near & ~untouched]
+def _jpeg_settings(file: Image.Image) -> dict:
+    """Returns the options with which Pillow compresses as this JPEG was compressed, or {} for another format."""
+    if not isinstance(file, JpegImageFile):
+        return {}
+    return {"qtables": list(file.quantization.values()), "subsampling": get_sampling(file)}
 
 
-def _sorted(photos: np.ndarray, some: np.ndarray, way: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Positions, hashes and keys: by a stretch of the hash, or last by brightness, for photos without detail."""
-    hashes = photos["hash"][some]
-    stretch = hashes.take(range(2 * way, 2 * way + 8), 1, mode="wrap").view(">u8")[:, 0].astype(np.uint64)
-    order = np.argsort(keys := stretch if way < 16 else photos["colours"][some].sum(1))
-    return some[order], hashes[order], keys[order]
+def _saved_again(image: Image.Image, jpeg_settings: dict) -> Image.Image:
+    """Returns the image as it looks after being saved as a JPEG with these settings."""
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", **jpeg_settings)
+    return Image.open(buffer).convert("RGB")
+
+
+def _perceptual_hash(grey: np.ndarray) -> np.ndarray:
+    """Returns ImageHash's pHash of a 64×64 thumbnail, as 32 bytes.
+
+    Where a photo has no detail, the noise of compression would decide the bits. We add a faint fixed pattern, which
+    decides them instead.
+    """
+    import imagehash
+
+    normalised = (grey - grey.mean()) / max(grey.std(), 1)
+    patterned = 128 + 24 * (normalised + 0.2 * _PATTERN)
+    image = Image.fromarray(patterned.clip(0, 255).astype(np.uint8))
+    return np.packbits(imagehash.phash(image, 16).hash)
+
+
+def _sketch(grey: np.ndarray) -> np.ndarray:
+    """Returns 128 checksums of a 64×64 thumbnail, which compression barely changes and a small new object does.
+
+    Each checksum adds 16 scattered pixels and subtracts 16 others, and every pixel belongs to one checksum. So a
+    change in one place shows whole in a few checksums, while noise cancels out. The sums wrap around at 256, and
+    are far too few to rebuild the thumbnail from.
+    """
+    added, subtracted = grey.ravel()[_SKETCH_CELLS].sum(axis=-1)
+    return np.round(added - subtracted).astype(int) % 256
+
+
+def from_stored(stored: np.ndarray) -> np.ndarray:
+    """Returns stored fingerprints in today's type. The fields that an earlier release did not have are 0."""
+    if stored.dtype == FINGERPRINT:
+        return stored
+    photos = np.zeros(len(stored), FINGERPRINT)
+    fields = ["pixels", "name", "area", "file_size", "hash", "colours"]
+    photos[fields] = stored[fields]
+    return photos

@@ -1,21 +1,25 @@
-"""Splits that share no photo and no video with each other, and no photo with an evaluation file."""
+"""Splits that share no photo with each other or with an evaluation file.
 
-import os
-import pickle
+One rule holds throughout: a guess may keep photos together, and only proof may drop one. A name, a number or a likeness
+can put two photos into one split. A photo is left out only if it is proven to be the same picture as a held-out one.
+"""
+
 import re
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from nanoground.data import fingerprints, videos
-from nanoground.data.examples import Example, Tally
-from nanoground.data.fingerprints import FINGERPRINT, stable_hash
-from nanoground.data.rows import batched, read_rows
+from nanoground.data import videos
+from nanoground.data.copies import MAX_ALIKE, Views, compare_files, every_view, pairs_by_key
+from nanoground.data.dealing import Groups, deal
+from nanoground.data.examples import Tally
+from nanoground.data.fingerprints import ROBOFLOW_NAME, digest, stable_hash
+from nanoground.data.rows import read_rows
+from nanoground.data.spool import Spool
 from nanoground.errors import UserError, warn
 
 OWN_SPLITS = ("train", "val", "test")
@@ -23,184 +27,253 @@ SPLIT_NAMES = {name: name for name in OWN_SPLITS}
 SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 HELD_OUT = ("val", "test")
 EXCLUDED = "row whose photo is in an evaluation file"
-VIDEO_TASKS = ("Object_Tracking",)  # whose photos are frames, whatever their names
-HUGE_GROUP = 10_000  # photos. Such a group is for training: by chance it could make most of the rows a test
 
 
 def split_named(path: Path) -> str:
-    """val for valid/images and for instances_val2017.json; "" for a path that names no split, or two."""
+    """Returns the split that a path names: "val" for valid/images. For a path that names none, or two, it is ""."""
     splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", str(path).lower()) if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else ""
 
 
-def _groups(count: int, *pairs: np.ndarray) -> np.ndarray:
-    """A number for each of `count` things, equal for those that the [2, n] `pairs` link, directly or through others."""
-    first, second = np.concatenate(pairs, 1)
-    return connected_components(coo_array((np.ones(len(first), bool), (first, second)), (count, count)), False)[1]
+def _linked_groups(count: int, *links: np.ndarray) -> np.ndarray:
+    """Returns a group number for each of `count` photos, equal for those that a chain of [2, n] `links` connects."""
+    first, second = np.hstack(links)
+    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+class Exclusion(NamedTuple):
+    """What `--exclude` found. Both map a photo's path to the row of an evaluation file that it matches."""
+
+    copies: dict[str, str]  # which were left out
+    lookalikes: dict[str, str]  # which stay, since nothing proves that they are the same picture
 
 
 class Splitter:
-    """Groups examples that share a photo, a copy or a video, and deals whole groups to the splits.
+    """Decides which of a source's examples are kept, and in which split.
 
-    The examples wait in `spool`, a temporary file, so memory grows only with the number of photos.
+    Links between photos are arrays of shape [2, pairs] that hold the photos' numbers in the spool.
     """
 
-    def __init__(self, examples: Iterable[Example], spool: IO[bytes], check_images: bool, tally: Tally) -> None:
-        self.spool, self.check_images, self.tally = spool, check_images, tally
-        self.numbers: dict[str, int] = {}  # of the photos, by path
+    def __init__(self, spool: Spool, tally: Tally) -> None:
+        self.spool = spool
+        self.tally = tally
+        self.kept = np.ones(len(spool.offsets), bool)  # of each example
         self.own: dict[str, str] = {}  # the data set's own splits that are followed, and what each is used as
-        self.notes: list[str] = []
-        self.offsets, self.places = array("q"), []  # of each example: where it is in the spool, and its own split
-        answered, uses, entries, frames = bytearray(), array("q"), bytearray(), set()
-        names: dict[int, int] = {}  # of photos whose file names hide their COCO ids
-        for batch in batched(examples, 512):
-            new = (path for example in batch for path in example.images if path not in self.numbers)
-            read = fingerprints.in_threads(fingerprints.fingerprint, new if check_images else ())
-            for example in batch:
-                if error := next((e for e in map(read.get, example.images) if isinstance(e, UserError)), None):
-                    tally.reject(example.task, "missing or corrupt photo", f"{example.where}: {error}")
-                    continue
-                # Without photos, it is a repeated question that could leak.
-                for path in example.images or [f"/{stable_hash(example.question)}.question"]:
-                    if path not in self.numbers:
-                        self.numbers[path] = len(self.numbers)
-                        entries += found if isinstance(found := read.get(path), bytes) else fingerprints.unread(path)
-                    if example.coco_id is not None:
-                        names[self.numbers[path]] = fingerprints.name_key(path, example.coco_id)
-                    uses.extend((len(self.offsets), self.numbers[path]))
-                    if example.task in VIDEO_TASKS:
-                        frames.add(self.numbers[path])
-                answered.append(bool(example.answer))
-                self.places.append(example.split)
-                self.offsets.append(spool.tell())
-                pickle.dump(example, spool)
+        self.notes: list[str] = []  # for the user, on each departure from what was asked for
 
-        self.paths, self.photos = list(self.numbers), np.frombuffer(entries, FINGERPRINT)
-        self.photos["name"][list(names)] = list(names.values())
-        self.user, self.used = np.array(uses).reshape(-1, 2).T  # an example, and one of its photos
-        self.first_photo = self.used[np.unique(self.user, return_index=True)[1]]
-        self.answered, self.kept = np.array(answered, bool), np.ones(len(answered), bool)
-        self.copies = fingerprints.copies(self.photos, self.photos)
-        self.original = _groups(len(self.photos), self.copies)  # equal for the copies of a photo
-        self.shots = videos.shots(self.paths, self.photos, frames)
-        pairs = [pair for shot in self.shots.values() for pair in videos.neighbours(shot)]
-        self.neighbours = np.array(pairs, int).reshape(-1, 2).T
+        photo_count = len(spool.photos)
+        self.views = Views(spool.photos, spool.paths, [None] * photo_count)
+        self.copies, self.lookalikes = compare_files(self.views, self.views)
+        self.original = _linked_groups(photo_count, self.copies)  # of each photo; equal for proven copies
+        self.names = self._telling_names()
+        self.videos = videos.find_videos(spool.paths, spool.photos, spool.known_frames)
+        neighbours = [pair for frames in self.videos.values() for pair in videos.neighbours(frames)]
+        self.neighbours = np.array(neighbours, int).reshape(-1, 2).T
+
+    def _telling_names(self) -> np.ndarray:
+        """Returns each photo's original name as a digest, or 0 if it is as common as uploads called image.jpg."""
+        names = self.spool.photos["name"]
+        _, name_numbers, counts = np.unique(names, return_inverse=True, return_counts=True)
+        is_common = counts[name_numbers] > max(MAX_ALIKE, len(names) / 10)
+        return np.where(is_common, 0, names)
+
+    def _namesakes(self) -> np.ndarray:
+        """Links the photos that have one original name.
+
+        A name of 12 digits may be a COCO id or a counter, so it counts only where there are no pixels to compare.
+        """
+        names = self.names
+        if self.spool.check_images:
+            is_roboflows = [bool(ROBOFLOW_NAME.match(path.rpartition("/")[2])) for path in self.spool.paths]
+            names = np.where(is_roboflows, names, 0)
+        return pairs_by_key(names, names)
+
+    def _few_lookalikes(self) -> np.ndarray:
+        """Links the photos that look alike, unless they are so many that they must be one camera's views, or forms."""
+        group = _linked_groups(len(self.original), self.original[self.lookalikes])  # copies count as one photo
+        is_few = np.bincount(group)[group] <= MAX_ALIKE
+        return self.lookalikes[:, is_few[self.original[self.lookalikes[0]]]]
 
     def original_of(self, path: str) -> int:
-        return self.original[self.numbers[path]]
+        """Returns a number that is the same for a photo and its proven copies."""
+        return self.original[self.spool.photo_numbers[path]]
 
-    def load(self, indices: Iterable[int]) -> Iterator[Example]:
-        for index in indices:
-            self.spool.seek(self.offsets[index])
-            yield pickle.load(self.spool)
-
-    def _leave_out(self, indices: Iterable[int], reason: str) -> None:
-        indices = [index for index in dict.fromkeys(indices) if self.kept[index]]
-        self.kept[indices] = False
-        for example in self.load(indices):
+    def _leave_out(self, examples: np.ndarray, reason: str) -> None:
+        """Drops the examples with these numbers, and counts each one that was still kept."""
+        examples = np.unique(examples[self.kept[examples]])
+        self.kept[examples] = False
+        for example in self.spool.load(examples):
             self.tally.skip(example.task, reason, f"{example.where}: {', '.join(example.images)}")
 
-    def exclude(self, files: Sequence[str]) -> dict[str, str]:
-        """Leave out the examples that show a photo of these evaluation files. Returns each such photo's row there."""
-        rows = {image: row.where for file in files for row in read_rows(file, False) for image in row.images}
-        views, paths = fingerprints.every_view(rows, self.check_images)
-        if unknown := rows.keys() - {path for path, view in zip(paths, views) if view["file_size"] or view["name"]}:
-            unread = f"--exclude: {len(unknown):,} of its {len(rows):,} photos were not read and have no COCO id"
-            if self.check_images:
-                raise UserError(f"{unread}, so copies would stay. Restore them, or drop their rows: {min(unknown)}")
-            warn(f"{unread}, so only their paths are matched")
-        theirs, ours = fingerprints.copies(views, self.photos)
-        where = dict(zip(self.original[ours].tolist(), (rows[paths[index]] for index in theirs)))
-        found = np.isin(self.original, list(where))
-        self._leave_out(self.user[found[self.used]], EXCLUDED)
-        return {self.paths[index]: where[self.original[index]] for index in np.flatnonzero(found)}
+    def exclude(self, files: Sequence[str]) -> Exclusion:
+        """Leaves out the examples that show a photo of these evaluation files, or a proven copy of one."""
+        rows_by_original: dict[int, str] = {}
+        rows_by_lookalike: dict[int, str] = {}
+        for file in files:
+            rows_by_path = {path: row.where for row in read_rows(file, check_images=False) for path in row.images}
+            views = every_view(list(rows_by_path), file, read=self.spool.check_images)
+            self._check_recognisable(views, file)
+            copies, lookalikes = compare_files(self.views, views)
+            rows_by_original |= {self.original[photo]: rows_by_path[views.paths[view]] for photo, view in copies.T}
+            rows_by_lookalike |= {photo: rows_by_path[views.paths[view]] for photo, view in lookalikes.T}
+
+        is_copy = np.isin(self.original, list(rows_by_original))
+        self._leave_out(self.spool.use_example[is_copy[self.spool.use_photo]], EXCLUDED)
+        paths = self.spool.paths
+        return Exclusion(
+            copies={paths[photo]: rows_by_original[self.original[photo]] for photo in np.flatnonzero(is_copy)},
+            lookalikes={paths[photo]: row for photo, row in rows_by_lookalike.items() if not is_copy[photo]},
+        )
+
+    def _check_recognisable(self, views: Views, file: str) -> None:
+        """Refuses an evaluation file with a photo that was not read and has no COCO id, since its copies would stay."""
+        is_recognisable = (views.photos["area"] != 0) | (views.photos["coco_id"] != 0)
+        all_paths = set(views.paths)
+        unknown_paths = all_paths - {views.paths[view] for view in np.flatnonzero(is_recognisable)}
+        if not unknown_paths:
+            return
+        problem = (
+            f"--exclude {file}: {len(unknown_paths):,} of its {len(all_paths):,} photos were not read and have no "
+            "COCO id"
+        )
+        if self.spool.check_images:
+            raise UserError(f"{problem}, so copies would stay. Restore them, or drop their rows: {min(unknown_paths)}")
+        warn(f"{problem}, so only their paths are matched")
 
     def follow_own_splits(self, val_as_test: bool) -> None:
-        """Unless there is only one. Of the copies of a photo, those in the last of train, val and test stay."""
-        places, original = np.array(self.places)[self.user], self.original[self.used]
-        photos = {split: set(original[places == split]) for split in OWN_SPLITS if split in self.places}
-        own = {split: next(first for first in photos if photos[first] <= photos[split]) for split in photos}
-        self.notes += [
-            f"the data set's {split} split has all the photos of its {first} split, so it counts as none"
-            for split, first in own.items()
-            if split != first
-        ]
+        """Takes over the data set's own splits, if it has at least two that differ.
+
+        Where copies of a photo lie in several splits, only those in the last of train, val and test stay.
+        """
+        own = self._distinct_own_splits()
         if len(set(own.values())) < 2:
             return
         if "test" not in own.values():
-            own = {split: "test" if val_as_test and used == "val" else used for split, used in own.items()}
+            if val_as_test:
+                own = {split: "test" if used_as == "val" else used_as for split, used_as in own.items()}
             instead = "its val split is test.parquet" if val_as_test else "test.parquet is empty: score val.parquet"
             self.notes.append(f"the data set has no test split, so {instead}")
         if "train" not in own:
             self.notes.append("the data set has no train split, so sft.parquet and grpo.parquet are empty")
-        self.own, self.places = own, [own.get(place, "") for place in self.places]
-        rank = np.array([("", *OWN_SPLITS).index(place) for place in self.places])
-        highest = np.zeros(len(self.photos), int)
-        np.maximum.at(highest, original, rank[self.user])
-        self._leave_out(np.flatnonzero(rank == 0), "photo that is in none of the data set's splits; list it in one")
-        self._leave_out(self.user[rank[self.user] < highest[original]], "photo that is held out too, or a copy of one")
+        self.own = own
+
+        spool = self.spool
+        ranks = {split: OWN_SPLITS.index(used_as) for split, used_as in own.items()}
+        example_rank = np.array([ranks.get(split, -1) for split in spool.own_splits])
+        self._leave_out(
+            np.flatnonzero(example_rank < 0), "photo that is in none of the data set's splits; list it in one"
+        )
+        use_rank = example_rank[spool.use_example]
+        use_original = self.original[spool.use_photo]
+        highest_rank = np.zeros(len(spool.photos), int)  # of each original
+        np.maximum.at(highest_rank, use_original, use_rank)
+        is_outranked = use_rank < highest_rank[use_original]
+        self._leave_out(spool.use_example[is_outranked], "photo that is held out too, or a copy of one")
+
+    def _distinct_own_splits(self) -> dict[str, str]:
+        """Maps each of the data set's splits to itself, or to an earlier split if it holds all that one's photos."""
+        spool = self.spool
+        use_split = np.array(spool.own_splits)[spool.use_example]
+        use_original = self.original[spool.use_photo]
+        originals = {split: set(use_original[use_split == split]) for split in OWN_SPLITS if split in spool.own_splits}
+        own = {}
+        for split in originals:
+            own[split] = next(first for first in originals if originals[first] <= originals[split])
+            if own[split] != split:
+                self.notes.append(
+                    f"the data set's {split} split has all the photos of its {own[split]} split, so it counts as none"
+                )
+        return own
 
     def assign(self, shares: dict[str, float], seed: int) -> dict[str, np.ndarray]:
-        """The examples of each split, in the source's order. `shares` divide those that the set does not hold out."""
-        fixed = np.array([place if self.own and place in HELD_OUT else "" for place in self.places], "U4")
-        free = self.kept & (fixed == "")
-        together = np.stack([self.first_photo[self.user], self.used])[:, free[self.user]]
-        # Frames need to stay together only against a split that is scored. SFT and GRPO both gain from every video.
-        with_videos = any(shares.get(split) for split in HELD_OUT)
-        group = _groups(len(self.photos), self.copies, together, *[self.neighbours] * with_videos)
-        dealt, of_example = np.unique(group[self.first_photo[free]], return_inverse=True)
-        keys = self._keys(group, with_videos)[dealt].tolist()
-        draws = np.array([stable_hash(seed, key) % 2**53 / 2**53 for key in keys])
-        draws[np.bincount(group)[dealt] > HUGE_GROUP] = 1
-        has_answer = np.isin(range(len(dealt)), of_example[self.answered[free]])
-        fixed[free] = self._deal(draws, has_answer if has_answer.any() else ~has_answer, shares)[of_example]
+        """Returns the numbers of each split's examples, in the source's order.
 
-        got = {split: np.mean(fixed[free] == split) for split in shares} if free.any() else shares
-        if any(abs(got[split] - share) > 0.05 or (share and not got[split]) for split, share in shares.items()):
-            found, wanted = ("/".join(f"{100 * share:.0f}" for share in one.values()) for one in (got, shares))
-            self.notes.append(
-                f"{'/'.join(shares)} got {found}% and not {wanted}%: each of {len(dealt):,} group(s) of copies, "
-                "neighbouring frames and photos of one row goes whole to the split that it draws with --seed, and the "
-                f"largest is {np.bincount(of_example).max() / free.sum():.0%} of all"
-            )
-        splits = [split for split in ("sft", "grpo", *HELD_OUT) if split in shares or split in self.own.values()]
-        return {split: np.flatnonzero(self.kept & (fixed == split)) for split in splits}
+        `shares` divide the examples that the data set does not hold out itself.
+        """
+        held_out = {split: used_as for split, used_as in self.own.items() if used_as in HELD_OUT}
+        example_split = np.array([held_out.get(split, "") for split in self.spool.own_splits], "U4")
+        is_free = self.kept & (example_split == "")
+        if is_free.any():
+            example_split[is_free] = self._deal(is_free, shares, seed)
+        splits = [split for split in ("sft", "grpo", *HELD_OUT) if split in shares or split in held_out.values()]
+        return {split: np.flatnonzero(self.kept & (example_split == split)) for split in splits}
 
-    def _keys(self, group: np.ndarray, with_videos: bool) -> np.ndarray:
-        """What each group draws with. It stays as the group grows: a video's name, an original's, or its best copy."""
-        photos, named = self.photos, self.photos["name"] != 0
-        keys, rank = np.where(named, photos["name"], photos["pixels"]), np.where(named, 1, 2)
-        for index in np.flatnonzero(~named & (photos["file_size"] == 0)):  # not read, and its folder may move
-            keys[index] = stable_hash(self.paths[index].split("/")[-2:]) % 2**64
-        for name, shot in self.shots.items() if with_videos else ():
-            keys[shot[0]], rank[shot[0]] = stable_hash(name) % 2**64, 0
-        worse = [np.where(rank == 2, -photos[size].astype(int), 0) for size in ("file_size", "area")]
-        order = np.lexsort([keys, *worse, rank])
-        return keys[order[np.unique(group[order], return_index=True)[1]]]
+    def _deal(self, is_free: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:
+        """Groups the examples for which `is_free` holds, and deals the groups. Returns each such example's split."""
+        spool = self.spool
+        first_photo = spool.use_photo[np.unique(spool.use_example, return_index=True)[1]]  # of each example
+        in_one_example = np.stack([first_photo[spool.use_example], spool.use_photo])[:, is_free[spool.use_example]]
+        links = [in_one_example, self.copies, self._namesakes()]
+        # Similar photos need to stay together only against a split that is scored. SFT and GRPO both gain from them.
+        keeps_videos = any(shares.get(split) for split in HELD_OUT)
+        if keeps_videos:
+            links += [self.neighbours, self._few_lookalikes()]
+        photo_group = _linked_groups(len(spool.photos), *links)
 
-    def _deal(self, draws: np.ndarray, counts: np.ndarray, shares: dict[str, float]) -> np.ndarray:
-        """The split of each draw from 0 to 1. One that would get no group that `counts` takes the nearest."""
-        asked = [split for split in ("test", "val", "grpo", "sft") if shares.get(split)]  # so test ignores the others
-        asked = asked[:-1][: max(counts.sum() - 1, 0)] + asked[-1:]  # with too few groups, training has the first
-        order = np.argsort(draws, kind="stable")
-        counted, least = np.flatnonzero(counts[order]), np.arange(1, len(asked))
-        cuts = np.searchsorted(draws[order], np.cumsum([shares[split] for split in asked[:-1]]))
-        before = np.searchsorted(counted, cuts)  # must grow by at least one from cut to cut, and leave one over
-        needed = np.maximum.accumulate(np.maximum(before - least, 0)).clip(max=len(counted) - len(asked)) + least
-        if (needed != before).any():
-            self.notes.append("a split that drew nothing took a group from the next, which may move as the set grows")
-        cuts = np.where(needed == before, cuts, counted[needed])
-        return np.array(asked)[np.searchsorted(cuts, np.argsort(order), "right")]
+        dealt_groups, example_group = np.unique(photo_group[first_photo[is_free]], return_inverse=True)
+        keys = self._group_keys(photo_group, keeps_videos)[dealt_groups].tolist()
+        groups = Groups(
+            draws=np.array([stable_hash(seed, key) % 2**53 / 2**53 for key in keys]),
+            examples=np.bincount(example_group),
+            photos=np.bincount(photo_group)[dealt_groups],
+            has_answer=np.bincount(example_group, weights=spool.has_answer[is_free]) > 0,
+        )
+        group_split, notes = deal(groups, shares)
+        self.notes += notes
+        self._note_bent_shares(group_split[example_group], shares, groups)
+        return group_split[example_group]
 
-    def beside_training(self, members: dict[str, np.ndarray], split: str) -> int:
-        """How many photos of a held-out split have a neighbouring frame in training."""
-        trained = self.used[np.isin(self.user, np.concatenate([members["sft"], members["grpo"]]))]
-        pairs = self.original[np.concatenate([self.neighbours, self.neighbours[::-1]], 1)]
-        own = np.unique(self.used[np.isin(self.user, members[split])])
-        return int(np.isin(self.original[own], pairs[0, np.isin(pairs[1], self.original[trained])]).sum())
+    def _group_keys(self, photo_group: np.ndarray, keeps_videos: bool) -> np.ndarray:
+        """Returns the number from which each group's draw is made. It stays the same as the group gains photos.
 
-    def photo_folder(self, outside: Path) -> str | None:
-        """The folder that holds all the photos, unless that is within `outside`."""
-        folders = {path.rpartition("/")[0] or "/" for path in self.paths if not path.endswith(".question")}
-        folder = Path(os.path.commonpath(folders) if folders else outside).resolve()
-        return None if folder.is_relative_to(outside.resolve()) else str(folder)
+        It comes from a video's name, or else from an original's name, or else from the pixels of the best copy.
+        """
+        photos = self.spool.photos
+        by_video, by_name, by_pixels = range(3)
+        kinds = np.where(self.names != 0, by_name, by_pixels)
+        keys = np.where(self.names != 0, self.names, photos["pixels"])
+        for photo in np.flatnonzero((kinds == by_pixels) & (photos["area"] == 0)):
+            # This photo was not read. We take only the end of its path, since the data set's folder may move.
+            keys[photo] = digest(self.spool.paths[photo].split("/")[-2:])
+        if keeps_videos:
+            for name, frames in self.videos.items():
+                keys[frames[0]] = digest(name)
+                kinds[frames[0]] = by_video
+
+        # The best copy is the largest picture, and among those the largest file. `lexsort` sorts by its last key first.
+        area = np.where(kinds == by_pixels, photos["area"].astype(int), 0)
+        file_size = np.where(kinds == by_pixels, photos["file_size"].astype(int), 0)
+        best_first = np.lexsort([keys, -file_size, -area, kinds])
+        first_of_each_group = np.unique(photo_group[best_first], return_index=True)[1]
+        return keys[best_first[first_of_each_group]]
+
+    def _note_bent_shares(self, example_split: np.ndarray, shares: dict[str, float], groups: Groups) -> None:
+        """Adds a note if a split is empty, or more than 5 points from its share."""
+        got = {split: np.mean(example_split == split) for split in shares}
+        is_bent = any(abs(got[split] - share) > 0.05 for split, share in shares.items())
+        is_empty = any(share > 0 and got[split] == 0 for split, share in shares.items())
+        if not (is_bent or is_empty):
+            return
+        got_text = "/".join(f"{100 * share:.0f}" for share in got.values())
+        asked_text = "/".join(f"{100 * share:.0f}" for share in shares.values())
+        self.notes.append(
+            f"{'/'.join(shares)} got {got_text}% and not {asked_text}%. Photos that belong together, such as a video's "
+            f"frames, stay in one split. There are {len(groups.draws):,} such groups, and the largest is "
+            f"{groups.examples.max() / groups.examples.sum():.0%} of the data"
+        )
+
+    def neighbours_in_training(self, members: dict[str, np.ndarray], split: str) -> int:
+        """Counts the photos of a held-out split that have a neighbouring frame of their video in training."""
+        return self._linked_to_training(self.neighbours, members, split)
+
+    def lookalikes_in_training(self, members: dict[str, np.ndarray], split: str) -> int:
+        """Counts the photos of a held-out split that resemble a training photo, without being a proven copy of it."""
+        return self._linked_to_training(self.lookalikes, members, split)
+
+    def _linked_to_training(self, links: np.ndarray, members: dict[str, np.ndarray], split: str) -> int:
+        """Counts the photos of a split that `links` tie to a training photo. `members` is the result of `assign`."""
+        trained = self.original[self.spool.photos_of(np.concatenate([members["sft"], members["grpo"]]))]
+        held_out = self.original[self.spool.photos_of(members[split])]
+        first, second = self.original[np.hstack([links, links[::-1]])]
+        return int(np.isin(held_out, first[np.isin(second, trained)]).sum())

@@ -1,66 +1,120 @@
-"""Which photos are neighbouring frames of a video. Their names give the order; a word or their look says "video"."""
+"""Which photos are frames of one video. Their file names give an order, and their look decides."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from nanoground.data.fingerprints import ROBOFLOW_NAME, bits_apart, coco_id
+from nanoground.data.copies import bits_apart
+from nanoground.data.fingerprints import ROBOFLOW_NAME
 
-_NUMBERED = re.compile(r"(.*frame[ _-]?|.*?(?=\d+\D*$))(\d{1,18})(.*)")  # the last number, unless one is the frame's
+MIN_ALIKE_SHARE = 0.4  # of the steps from one file to the next, before a series is a video
+MIN_ALIKE_STEPS = 6  # where the path does not say video; fewer could be alike by chance
+CUT_FACTOR = 2.5  # a step that is this many times the usual one begins another video
+
+# The frame's number follows the word "frame", or else it is the last number in the name.
+_NUMBERED = re.compile(r"(?P<before>.*frame[ _-]?|.*?(?=\d+\D*$))(?P<number>\d{1,18})(?P<after>.*)")
 _VIDEO_WORD = re.compile(r"video|frame|(?<![a-z])(mp4|avi|mov|mkv|webm|mpe?g|wmv|vid|clip)(?![a-z])")
 _SPLIT_FOLDER = re.compile(r"/(train(ing)?|val(id|idation)?|test(ing)?)(?=/)", re.IGNORECASE)
-MIN_ALIKE = 6  # pairs of frames, before their look alone makes a video
 
-Shot = list[list[int]]  # the photos of each frame number, in order: Roboflow keeps several copies of a frame
+Frame = list[int]  # the photos with one frame number; Roboflow keeps several copies of a frame
 
 
-def shots(paths: Sequence[str], photos: np.ndarray, known_frames: Collection[int]) -> dict[tuple, Shot]:
-    """Each unbroken stretch of a video, under a name that stays as the set grows or moves."""
-    home = len(os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths})) if paths else 0
-    series: dict[tuple, dict[int, list[int]]] = {}
-    for index, path in enumerate(paths):
-        folder, _, name = path.rpartition("/")
-        stem = original[1] if (original := ROBOFLOW_NAME.match(name)) else os.path.splitext(name)[0]
-        if (match := _NUMBERED.fullmatch(re.sub(r"mp4|m4v", "video", stem.lower()))) and coco_id(path) is None:
-            place = _SPLIT_FOLDER.sub("", folder[home:] + "/")  # a set's own splits scatter a video over folders
-            series.setdefault((place, match[1], match[3]), {}).setdefault(int(match[2]), []).append(index)
+class Series(NamedTuple):
+    """What the paths of numbered files have in common."""
 
-    found: dict[tuple, Shot] = {}
-    folders = Counter(key[1:] for key in series)  # a video is named by its folder only where it has to be
-    for key, by_number in series.items():
-        if len(numbers := sorted(by_number)) < 2:
+    folder: str
+    before: str  # the file name up to the number
+    after: str
+
+
+def find_videos(paths: Sequence[str], photos: np.ndarray, known_frames: Collection[int]) -> dict[tuple, list[Frame]]:
+    """Returns the frames of each video in order, under a name that stays the same as the data set grows or moves.
+
+    `photos` are the fingerprints of `paths`, and `known_frames` the positions of those that the source calls frames.
+    """
+    all_series = _numbered_series(paths)
+    folder_counts = Counter((series.before, series.after) for series in all_series)
+    unrelated_bits = _unrelated_bits(photos["hash"][photos["area"] != 0])
+    videos: dict[tuple, list[Frame]] = {}
+    for series, by_number in all_series.items():
+        if len(by_number) < 2:
             continue
+        numbers = sorted(by_number)
         frames = [by_number[number] for number in numbers]
-        named = frames[0][0] in known_frames or _VIDEO_WORD.search(" ".join(key).lower())
-        starts = [0] if named else _starts([frame[0] for frame in frames], photos)
-        video = key if folders[key[1:]] > 1 else key[1:]
+        if frames[0][0] in known_frames:
+            starts = [0]
+        else:
+            starts = _video_starts(series, photos[[frame[0] for frame in frames]], unrelated_bits)
+        # Folders get moved, so the folder is part of the name only where two videos would otherwise share one.
+        file_name = (series.before, series.after)
+        name = tuple(series) if folder_counts[file_name] > 1 else file_name
         for start, end in pairwise([*starts, len(frames)]):
             if end - start > 1:
-                found[*video, numbers[start] if start else None] = frames[start:end]
-    return found
+                videos[*name, numbers[start] if start else None] = frames[start:end]
+    return videos
 
 
-def _starts(frames: list[int], photos: np.ndarray) -> list[int]:
-    """Where shots begin. There is none in stills that are merely numbered: the next is no more alike than any other."""
-    if len(frames) <= MIN_ALIKE or not photos["area"][frames].all():
-        return []
-    hashes = photos["hash"][frames]
+def _numbered_series(paths: Sequence[str]) -> dict[Series, dict[int, Frame]]:
+    """Groups the paths that differ only in one number. Returns, for each series, the positions with each number."""
+    folders = {path.rpartition("/")[0] or "/" for path in paths}
+    common_folder = os.path.commonpath(folders) if folders else ""
+    all_series: dict[Series, dict[int, Frame]] = {}
+    for position, path in enumerate(paths):
+        folder, _, file_name = path.rpartition("/")
+        roboflow_name = ROBOFLOW_NAME.match(file_name)
+        stem = roboflow_name[1] if roboflow_name else os.path.splitext(file_name)[0]
+        stem = re.sub(r"mp4|m4v", "video", stem.lower())  # their 4 is no frame number
+        if match := _NUMBERED.fullmatch(stem):
+            # A data set's own splits scatter a video over train/, valid/ and test/.
+            folder = _SPLIT_FOLDER.sub("", folder[len(common_folder) :] + "/")
+            by_number = all_series.setdefault(Series(folder, match["before"], match["after"]), {})
+            by_number.setdefault(int(match["number"]), []).append(position)
+    return all_series
+
+
+def _video_starts(series: Series, photos: np.ndarray, unrelated_bits_in_set: float) -> list[int]:
+    """Returns the positions at which a video begins in a series' fingerprints, or none if they are separate stills.
+
+    In a video, a frame is more like the next one than like distant ones. A video that barely moves fails that test,
+    so a series whose path says video may instead stand out from the data set's other photos.
+    """
+    says_video = bool(_VIDEO_WORD.search(" ".join(series).lower()))
+    if not photos["area"].all():  # the photos were not read, so the path is all that we have
+        return [0] if says_video else []
+
+    hashes = photos["hash"]
     steps = bits_apart(hashes[1:], hashes[:-1])
-    far = [bits_apart(hashes, np.roll(hashes, round(len(frames) * share), 0)) for share in (0.25, 0.33, 0.41, 0.5)]
-    alike = steps < np.quantile(far, 0.1)
-    if alike.sum() < max(MIN_ALIKE, 0.4 * len(steps)):
+    if says_video:
+        is_alike = steps < max(_unrelated_bits(hashes), unrelated_bits_in_set)
+        return [0] if is_alike.mean() >= MIN_ALIKE_SHARE else []
+
+    is_alike = steps < _unrelated_bits(hashes)
+    if is_alike.mean() < MIN_ALIKE_SHARE or is_alike.sum() < MIN_ALIKE_STEPS:
         return []
-    usual = np.quantile(steps, 0.4, method="lower")  # where the camera moves fast, no step stands out as a cut
-    return [0, *(1 + np.flatnonzero(~alike & (steps > 2.5 * usual))).tolist()]
+    usual_step = np.quantile(steps, MIN_ALIKE_SHARE, method="lower")
+    is_cut = ~is_alike & (steps > CUT_FACTOR * usual_step)
+    return [0, *(np.flatnonzero(is_cut) + 1).tolist()]
 
 
-def neighbours(shot: Shot) -> list[tuple[int, int]]:
-    """Pairs of photos that are at most two places apart."""
+def _unrelated_bits(hashes: np.ndarray) -> float:
+    """Returns the number of bits by which nine in ten pairs of hashes differ that stand far apart in this list."""
+    if len(hashes) == 0:
+        return 0
+    shifts = [round(len(hashes) * share) for share in (0.25, 0.33, 0.41, 0.5)]
+    distances = [bits_apart(hashes, np.roll(hashes, shift, axis=0)) for shift in shifts]
+    return float(np.quantile(distances, 0.1))
+
+
+def neighbours(frames: list[Frame]) -> list[tuple[int, int]]:
+    """Returns pairs of photos that link each frame of a video, with all its copies, to the two frames after it."""
     pairs = []
-    for frame, later in (*zip(shot, shot[1:]), *zip(shot, shot[2:])):
-        pairs += [(frame[0], photo) for photo in later] + [(photo, later[0]) for photo in frame[1:]]
+    for position, frame in enumerate(frames):
+        for later_frame in frames[position + 1 : position + 3]:
+            pairs += [(frame[0], photo) for photo in later_frame]
+            pairs += [(photo, later_frame[0]) for photo in frame[1:]]
     return pairs

@@ -69,7 +69,8 @@ def _read_file(
             size = stated_size(image.get("width"), image.get("height"))
             absent = image.get("neg_category_ids")  # LVIS labels only some classes in a photo, and lists those it lacks
             sought = {names.get(str(number), "") for number in absent} if isinstance(absent, list) else declared
-            photos[key] = Photo(key, path, size, where, [], sought, coco_id(url), name, split=split, labelled=False)
+            number = coco_id(url) if "coco" in url.lower() else None  # some tools fill coco_url with a local path
+            photos[key] = Photo(key, path, size, where, [], sought, number, name, split=split, labelled=False)
 
     spoilt, used = set(), set()
     for where, annotation in entries["annotations"]:

@@ -1,8 +1,10 @@
 import io
 import random
 import shutil
+import sys
 from itertools import combinations
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,16 +15,21 @@ from nanoground.data.examples import Example, Tally, to_row
 from nanoground.data.fingerprints import coco_id
 from nanoground.data.rows import write_rows
 from nanoground.data.splits import Splitter
+from nanoground.data.spool import Spool
 from nanoground.errors import UserError
-from tests.data_helpers import by_id, counts, detailed, photo, prepare, voc_xml, write
+from tests.data_helpers import by_id, camera_view, counts, detailed, form, frames, photo, prepare, voc_xml, write
 from tests.generated_mgrounding import box, record
 
 SHARES = {"sft": 0.72, "grpo": 0.18, "test": 0.10}
 
 
+def splitter_of(examples, check_images=True):
+    return Splitter(Spool(examples, io.BytesIO(), check_images, Tally()), Tally())
+
+
 def split(examples, seed=0, check_images=False, shares=SHARES):
-    splitter = Splitter(examples, io.BytesIO(), check_images, Tally())
-    return {split: list(splitter.load(indices)) for split, indices in splitter.assign(shares, seed).items()}
+    splitter = splitter_of(examples, check_images)
+    return {split: list(splitter.spool.load(indices)) for split, indices in splitter.assign(shares, seed).items()}
 
 
 def assign(photo_lists, seed=0, task="t"):
@@ -36,9 +43,9 @@ def split_of(paths):
 
 def copies_and_videos(paths):
     """How many photos are copies of others, and the length of each video."""
-    splitter = Splitter((Example("", "t", [str(path)], "a") for path in paths), io.BytesIO(), True, Tally())
+    splitter = splitter_of(Example("", "t", [str(path)], "a") for path in paths)
     copies = len(paths) - len(set(splitter.original))
-    return copies, sorted(len(shot) for shot in splitter.shots.values())
+    return copies, sorted(len(video) for video in splitter.videos.values())
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -61,16 +68,25 @@ def test_the_seed_decides_the_shares_are_near_and_no_split_is_empty():
         assert sizes == [[1, 0, 0], [1, 0, 1], [1, 1, 1]]
 
 
-def test_a_huge_group_is_for_training(monkeypatch):
-    monkeypatch.setattr("nanoground.data.splits.HUGE_GROUP", 20)
+def test_a_huge_group_is_for_training():
     photo_lists = [[i] for i in range(30)] + [["shared", f"{i}x"] for i in range(30)]
     assert all(len(assign(photo_lists, seed)["sft"]) > 30 for seed in range(20))
 
 
+@pytest.mark.parametrize("lengths", [(18, 6, 36, 9, 64, 15), (30, 30, 30, 12, 12, 12, 12, 12, 1, 1, 1), (90, 11, 11)])
+def test_a_few_large_videos_are_dealt_to_fit_the_shares(lengths):
+    paths = [f"/{video}_mp4-{frame}.jpg" for video, length in enumerate(lengths) for frame in range(length)]
+    for seed in range(30):
+        examples = (Example(path.partition("_")[0], "t", [path], "a") for path in paths)
+        splits = split(examples, seed, shares={"sft": 0.8, "val": 0.1, "test": 0.1})
+        assert len(splits["sft"]) >= 0.7 * len(paths) and splits["val"] and splits["test"]
+        assert sum(len({example.id for example in examples}) for examples in splits.values()) == len(lengths)
+
+
 def test_a_photo_keeps_its_split_as_the_set_grows_shrinks_and_moves(tmp_path):
     stills = [detailed(tmp_path / f"old/{i}.jpg", i) for i in range(60)]
-    frames = [detailed(tmp_path / f"old/{v}_mp4-{i}.jpg", f"{v}{i}") for v in "abcdefgh" for i in range(3)]
-    before = split_of(stills[:50] + [path for path in frames if "-1" in path.name or "-2" in path.name])
+    videos = [frames([tmp_path / f"old/{v}_mp4-{i}.jpg" for i in range(3)], v) for v in "abcdefgh"]
+    before = split_of(stills[:50] + [path for video in videos for path in video[1:]])
     for path in stills[:10]:
         Image.open(path).resize((120, 90)).save(path.with_name(f"a copy of {path.name}"))
     after = split_of(sorted((tmp_path / "old").rename(tmp_path / "new").iterdir(), reverse=True)[1:])
@@ -106,6 +122,77 @@ def test_photos_that_merely_look_alike_are_neither_copies_nor_a_video(tmp_path, 
     assert copies_and_videos(paths) == (0, [])
 
 
+@pytest.mark.parametrize("filter_name", ["BILINEAR", "LANCZOS", "NEAREST"])
+def test_a_copy_is_found_among_many_lookalikes(tmp_path, filter_name):
+    paths = [camera_view(tmp_path / f"{random.Random(i).random()}.jpg", 0, i, quality=90) for i in range(30)]
+    Image.open(paths[0]).resize((240, 180), Image.Resampling[filter_name]).save(tmp_path / "smaller.jpg")
+    Image.open(paths[1]).save(tmp_path / "same settings.jpg", quality=90)
+    Image.open(paths[2]).save(tmp_path / "other format.webp")
+    copies = [tmp_path / name for name in ("smaller.jpg", "same settings.jpg", "other format.webp")]
+    original = splitter_of(Example("", "t", [str(path)], "a") for path in paths + copies).original
+    assert len(set(original)) == 30 and list(original[30:]) == list(original[:3])
+
+
+def empty_view(path, seed):
+    """Two of these differ only by the noise of the camera's sensor."""
+    pixels = np.asarray(Image.open(detailed(path.parent.parent / "view.png")))
+    noisy = pixels + np.random.default_rng(seed).normal(0, 2, pixels.shape)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(path, quality=90)
+
+
+LOOKALIKES = {
+    "cameras.jpg": lambda path, i: camera_view(path, i % 3, i, quality=90),
+    "cameras of changing quality.jpg": lambda path, i: camera_view(path, i % 3, i, quality=80 + i),
+    "empty views.jpg": empty_view,
+    "forms.jpg": lambda path, i: form(path, 1000 + i, quality=80 + i),
+    "screenshots.png": lambda path, i: form(path, 1000 + i),
+}
+
+
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_lookalikes_with_equal_labels_are_all_kept_and_counted(tmp_path, kind):
+    for i in range(12):
+        path = tmp_path / "in" / ("train" if i < 9 else "test") / f"{'abcdefghijkl'[i]} {kind}"
+        LOOKALIKES[kind](path, i)
+        write(path.with_suffix(".txt"), "0 0.5 0.5 0.2 0.2")
+    write(tmp_path / "in/data.yaml", "train: train\ntest: test\nnames: [cat]")
+    splits, summary = prepare(tmp_path / "out", "yolo", "--input", tmp_path / "in")
+    assert len(by_id(splits)) == 12 and summary["splits"]["test"]["lookalikes_in_training"] == 3
+    assert "3 of the test photos look like a training photo" in str(summary["notes"])
+    flags = ["--input", tmp_path / "in", "--exclude", tmp_path / "out/test.parquet"]
+    splits, summary = prepare(tmp_path / "rest", "yolo", *flags)
+    assert (len(by_id(splits)), len(summary["excluded_photos"]), len(summary["lookalikes_of_excluded"])) == (9, 3, 9)
+
+
+def test_a_few_lookalikes_stay_together_but_one_cameras_many_views_do_not(tmp_path):
+    bursts = split_of([camera_view(tmp_path / f"{a}{b}.jpg", a, b) for a in "abcdefghijklmnop" for b in "xyz"])
+    assert len({(name[0], split) for name, split in bursts.items()}) == 16
+    views = split_of([camera_view(tmp_path / f"one/frame_{i}.jpg", 0, i) for i in range(40)])
+    assert 20 <= list(views.values()).count("sft") <= 35
+
+
+@pytest.mark.parametrize(
+    "name", ["window_frame_{:03}.jpg", "video_games/{}.jpg", "image_jpg.rf.{:x}.jpg", "{:012}.jpg", "clip_{}.png"]
+)
+def test_no_name_ties_unrelated_photos_together(tmp_path, name):
+    paths = [photo(tmp_path / name.format(i), i) for i in range(40)] + [photo(tmp_path / "other.jpg", "other")]
+    assert copies_and_videos(paths) == (0, [])
+    assert 22 <= list(split_of(paths).values()).count("sft") <= 36
+
+
+def test_counters_of_twelve_digits_do_not_tie_videos_together(tmp_path):
+    videos = [frames([tmp_path / f"{v}.mp4/{i:012}.png" for i in range(1, 4)], v) for v in range(12)]
+    splits = split((Example(str(v), "t", [str(path)], "a") for v in range(12) for path in videos[v]), check_images=True)
+    assert all(splits.values()) and sum(len({e.id for e in examples}) for examples in splits.values()) == 12
+
+
+def test_reading_photos_needs_imagehash(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "imagehash", None)
+    with pytest.raises(UserError, match="pip install ImageHash"):
+        split_of([photo(tmp_path / "a.png")])
+
+
 def test_frames_are_known_by_their_look_where_no_name_says_video(tmp_path):
     def pans(folder, length, count):
         paths = []
@@ -125,7 +212,7 @@ def test_frames_are_known_by_their_look_where_no_name_says_video(tmp_path):
     "name",
     ["{}/frame_{:06d}", "{}.MOV-{}_jpg.rf.a1", "{}_frame{}_cam1", "{}/myvideo {} (left)", "{}.mp4/{}", "Clip_{}/{}"],
 )
-def test_a_name_can_say_video(name):
+def test_a_name_says_video_where_the_photos_are_not_read(name):
     splits = assign([[name.format(video, 30 * frame)] for video in "abcdefghij" for frame in range(10)])
     assert sum(len({int(e.id) // 10 for e in examples}) for examples in splits.values()) == 10
 
@@ -160,30 +247,56 @@ def labelled(folder, seeds):
     return folder
 
 
-def test_roboflows_copies_stay_together_and_are_excluded_together(tmp_path):
+def test_roboflows_copies_stay_together_but_their_name_excludes_none(tmp_path):
     folder = labelled(tmp_path / "in", {f"{i % 10}_jpg.rf.{i:032x}.jpg": i for i in range(30)})
     splits, _ = prepare(tmp_path / "out", "voc", "--input", folder)
     assert sum(len({row.id[0] for row in rows}) for rows in splits.values()) == 10
     write_rows(tmp_path / "eval.jsonl", splits["test"][:1])
-    assert (
-        len(by_id(prepare(tmp_path / "rest", "voc", "--input", folder, "--exclude", tmp_path / "eval.jsonl")[0])) == 27
-    )
+    splits, _ = prepare(tmp_path / "rest", "voc", "--input", folder, "--exclude", tmp_path / "eval.jsonl")
+    assert len(by_id(splits)) == 29
+
+
+def evaluation_file(path, *photos):
+    write_rows(path, [to_row(Example("0", "t", list(map(str, photos)), [], "cat"))])
+    return path
 
 
 def test_exclude_knows_a_photo_by_content_and_by_coco_id(tmp_path, capsys):
-    folder = labelled(tmp_path / "in", {"renamed.png": 1, "000000000309.jpg": 2, "000000000310.jpg": 3, "309.jpg": 4})
+    names = ["renamed.png", "mirrored.png", "COCO_val2014_000000000309.jpg", "000000000310.jpg", "309.jpg"]
+    folder = labelled(tmp_path / "in", {name: seed for seed, name in enumerate(names)})
     Image.open(folder / "renamed.png").resize((80, 40)).save(tmp_path / "e.jpg", quality=90)
-    held = [tmp_path / "e.jpg", tmp_path / "COCO_train2014_000000000309.jpg", tmp_path / "lost.jpg"]
-    write_rows(tmp_path / "eval.jsonl", [to_row(Example("0", "t", list(map(str, held)), [], "cat"))])
-    flags = ["voc", "--input", folder, "--exclude", tmp_path / "eval.jsonl"]
-    with pytest.raises(UserError, match="1 of its 3 photos were not read .* copies would stay.*lost.jpg"):
+    Image.open(folder / "mirrored.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / "m.jpg")
+    held = ["e.jpg", "m.jpg", "COCO_train2014_000000000309.jpg", "COCO_train2014_000000000310.jpg", "lost.jpg"]
+    file = evaluation_file(tmp_path / "eval.jsonl", *(tmp_path / name for name in held))
+    flags = ["voc", "--input", folder, "--exclude", file]
+    with pytest.raises(UserError, match="1 of its 5 photos were not read .* copies would stay.*lost.jpg"):
         prepare(tmp_path / "out", *flags)
-    assert "000000000309/cat" not in by_id(prepare(tmp_path / "by_name", *flags, "--skip_image_check")[0])
+    splits, _ = prepare(tmp_path / "by_name", *flags, "--skip_image_check")
+    assert sorted(by_id(splits)) == ["000000000310/cat", "309/cat", "mirrored/cat", "renamed/cat"]
     assert "only their paths are matched" in capsys.readouterr().err
     detailed(tmp_path / "lost.jpg", 9)
     splits, summary = prepare(tmp_path / "out", *flags)
     assert sorted(by_id(splits)) == ["000000000310/cat", "309/cat"]
-    assert counts(summary) == {"row whose photo is in an evaluation file": 2}
+    assert counts(summary) == {"row whose photo is in an evaluation file": 3}
+    assert list(summary["lookalikes_of_excluded"]) == [str(folder / "000000000310.jpg")]
+    assert "1 photos resemble a photo of --exclude" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("url", "excluded"), [("http://images.cocodataset.org/val2017/", 1), ("./", 0)])
+def test_an_id_excludes_only_where_both_sides_are_known_to_be_coco(tmp_path, url, excluded):
+    names = ["000000000007.jpg", "000000000008.jpg"]
+    images = [
+        {"id": i, "file_name": photo(tmp_path / "in" / n, i).name, "coco_url": url + n} for i, n in enumerate(names)
+    ]
+    labels = [{"image_id": i, "category_id": 1, "bbox": [10, 10, 20, 20]} for i in range(2)]
+    write(tmp_path / "in/all.json", {"images": images, "annotations": labels, "categories": [{"id": 1, "name": "a"}]})
+    referent = {"img_id": "000000000007_1", "sents": "a", "bbox": [1, 1, 9, 9], "width": 100, "height": 50}
+    flags = ["--input", write(tmp_path / "val.json", [referent]), "--images", tmp_path / "none", "--skip_image_check"]
+    prepare_evals.main(["--source", "refcoco", "--output", str(tmp_path / "evals"), *map(str, flags)])
+    _, summary = prepare(
+        tmp_path / "out", "coco", "--input", tmp_path / "in", "--exclude", tmp_path / "evals/val.jsonl"
+    )
+    assert (len(summary["excluded_photos"]), len(summary["lookalikes_of_excluded"])) == (excluded, 1 - excluded)
 
 
 def test_only_coco_names_carry_a_coco_id():
@@ -204,3 +317,11 @@ def test_exclude_finds_the_three_refcoco_photos_in_coco(tmp_path, real_data, by)
     splits, summary = prepare(tmp_path / "out", "coco", "--input", real_data / "coco", "--exclude", *files)
     assert sorted(map(coco_id, summary["excluded_photos"])) == [309, 180239, 212679]
     assert not {path for row in by_id(splits).values() for path in row.images} & summary["excluded_photos"].keys()
+
+
+@pytest.mark.realdata
+def test_cones_pooled_trains_on_most_of_its_videos(tmp_path, real_data):
+    flags = ["--input", real_data / "cones", "--no-keep_splits", "--val_share", 0.1, "--shares", 90, 0, 10]
+    splits, summary = prepare(tmp_path / "out", "yolo", *flags, check_images=False)
+    videos = [{row.id.partition("_mp4")[0] for row in splits[split]} for split in ("sft", "val", "test")]
+    assert all(videos) and sum(map(len, videos)) == 6 and summary["splits"]["sft"]["share"] > 0.7

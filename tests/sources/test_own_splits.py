@@ -9,7 +9,7 @@ from PIL import Image
 
 from nanoground.data.phrasings import format_hint
 from nanoground.errors import UserError
-from tests.data_helpers import boxes, by_id, counts, photo, prepare, question, voc_xml, write
+from tests.data_helpers import boxes, by_id, counts, frames, photo, prepare, question, voc_xml, write
 
 CAT, DOG = "1 0.3 0.5 0.4 0.6\n", "0 0.7 0.5 0.4 0.6\n"
 
@@ -51,12 +51,12 @@ def test_a_copy_of_a_held_out_photo_leaves_the_training_side(tmp_path):
         photo(images[split] / f"x.rf.{i}.jpg", i), write(tmp_path / f"in/{split}/labels/x.rf.{i}.txt", CAT)
     splits, summary = prepare(tmp_path / "out", "yolo", "--input", labels, "--shares", 1, 0, 0)
     assert photos_of(splits) == {
-        "sft": ["train2", "train3", "train4"],
+        "sft": ["train2", "train3", "train4", "x.rf.0"],  # a name alone drops nothing
         "grpo": [],
         "val": ["val0", "x.rf.1"],
         "test": ["test0", "test1", "test2"],
     }
-    assert counts(summary) == {"photo that is held out too, or a copy of one": 4}
+    assert counts(summary) == {"photo that is held out too, or a copy of one": 3}
 
 
 @pytest.mark.parametrize("val", ["", "val: train/images", "val: copy/images", "test: unlabelled/images"])
@@ -100,9 +100,8 @@ def test_only_a_sets_own_held_out_split_keeps_photos_that_nobody_labelled(tmp_pa
 
 
 def test_neighbouring_frames_that_own_splits_part_are_counted(tmp_path):
-    for split, numbers in {"train": (0, 1, 2, 3), "test": (4, 5, 6, 7)}.items():
-        for i in numbers:
-            photo(tmp_path / split / f"a_mp4-{i}.png", i), write(tmp_path / split / f"a_mp4-{i}.txt", CAT)
+    for path in frames([tmp_path / ("train" if i < 4 else "test") / f"a_mp4-{i}.png" for i in range(8)], scene=0):
+        write(path.with_suffix(".txt"), CAT)
     write(tmp_path / "classes.txt", "dog\ncat")
     _, summary = prepare(tmp_path / "out", "yolo", "--input", tmp_path)
     assert summary["splits"]["test"]["neighbours_in_training"] == 2 and "2 of the test photos" in str(summary["notes"])

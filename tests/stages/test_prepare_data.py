@@ -231,14 +231,14 @@ def test_a_script_fails_briefly_and_imports_nothing_heavy(tmp_path, script, sour
 def test_synthetic_scenes_and_reading_rows_need_no_optional_library(tmp_path):
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["ijson", "defusedxml", "datasets", "yaml", "imagehash"]))
+sys.modules.update(dict.fromkeys(["ijson", "defusedxml", "datasets", "yaml"]))
 import prepare_data, prepare_evals
 from nanoground.data.rows import read_rows, write_rows
 prepare_data.main(["--source", "synthetic", "--num_scenes", "4", "--output", sys.argv[1]])
 write_rows(sys.argv[1] + "/rows.jsonl", read_rows(sys.argv[1] + "/sft.parquet"))
 from nanoground.data.trained_photos import TrainedPhotos
-(photos := TrainedPhotos()).add(rows := read_rows(sys.argv[1] + "/rows.jsonl"))
-assert all(photos.seen(rows)) and not any(photos.seen(read_rows(sys.argv[1] + "/test.parquet")))
+rows, test_rows = read_rows(sys.argv[1] + "/rows.jsonl"), read_rows(sys.argv[1] + "/test.parquet")
+assert TrainedPhotos.load("random:", rows).hold_out(test_rows, "test", rows).trained == list(rows)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path / "out"], cwd=Path(__file__).parents[2], check=True)
 
