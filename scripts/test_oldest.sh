@@ -4,9 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bare=${BARE:-.venv-oldest}
-if ! "$bare/bin/python" scripts/ready.py pytest requests hypothesis pycocotools openai 2> /dev/null; then
+if ! "$bare/bin/python" scripts/ready.py pytest requests hypothesis pycocotools openai imagehash 2> /dev/null; then
   python3 -m venv "$bare"
   "$bare/bin/pip" install -q torch===2.11.0 torchvision==0.26.0 transformers==5.17.0 accelerate==1.15.0 \
-    peft bitsandbytes scipy pyarrow matplotlib pillow requests pytest hypothesis pycocotools openai
+    peft bitsandbytes scipy pyarrow matplotlib pillow requests pytest hypothesis pycocotools openai imagehash
 fi
 OMP_NUM_THREADS=1 exec "$bare/bin/python" -m pytest -q tests/training tests/model tests/rollout -k 'not (wandb or no_secret)' "$@"

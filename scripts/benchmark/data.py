@@ -8,8 +8,10 @@ import numpy as np
 from PIL import Image
 
 from nanoground.data.examples import Example, to_row
+from nanoground.data.fingerprints import unread
 from nanoground.data.rows import Row, write_rows
 from nanoground.data.targets import Box
+from nanoground.data.trained_photos import store_beside
 
 PROSE = "Describe this image in detail, in at least five long sentences."  # so that answers run to the limit
 LABELS = ("red circle", "blue square", "green triangle", "yellow circle")  # one for each question on a photo
@@ -63,6 +65,8 @@ def write_data(
                 example = Example(str(len(rows)), "", group, "A blur.", label, PROSE)
             rows.append(to_row(example, format_hint=False))
     write_rows(folder / "rows.jsonl", rows)
+    # With fingerprints beside the rows, a trainer hashes no photo. So it needs no ImageHash, which a GPU node may lack.
+    store_beside(folder / "rows.jsonl", np.concatenate([unread(path) for path in images]))
     return str(folder / "rows.jsonl")
 
 

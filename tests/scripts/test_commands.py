@@ -19,6 +19,7 @@ import grpo
 import prepare_data
 from nanoground.__main__ import STAGE_COMMANDS, TOOL_COMMANDS
 from nanoground.data.rows import read_rows
+from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.errors import UserError
 from tests.data_helpers import write
 from tests.train_helpers import LFM2, ROOT, metrics, mixed_rows, rows_file, train
@@ -137,6 +138,13 @@ def test_the_check_of_a_machine_says_what_is_missing_and_fails_with_a_check(tmp_
     said, report = capsys.readouterr().out, json.loads((tmp_path / "gpu_check.json").read_text())
     assert "vLLM is not installed" in said and "TRL is not installed" in said and "ours: 1.00 s a step" in said
     assert not report["ok"] and report["speed_against_trl"] is None
+
+
+def test_the_rows_of_the_machines_check_train_without_imagehash(tmp_path, monkeypatch):
+    from scripts.benchmark.data import mixed_data
+
+    monkeypatch.setitem(sys.modules, "imagehash", None)
+    assert len(TrainedPhotos.load(LFM2, read_rows(mixed_data(tmp_path, 2))).photos) == 5
 
 
 @pytest.mark.slow
