@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nanoground.data.targets import four_numbers
 from nanoground.errors import UserError
 from nanoground.reading import excerpt
-from nanoground.sources.notations import numbers
+from nanoground.sources.notations import listed_boxes, numbers
 from nanoground.sources.turns import is_asked_for
 
 PLACEHOLDER = re.compile("<ref-object>|<bbox>")
@@ -35,7 +35,7 @@ _OLD_SWIFT_KEYS = {"ref": "caption", "bbox": "bbox", "image_id": "image", "bbox_
 class SwiftBox(NamedTuple):
     """The value of one <bbox> placeholder, as the file gives it."""
 
-    corners: Any
+    corners: Any  # four numbers, or a list of such boxes
     image_id: Any
 
 
@@ -69,11 +69,11 @@ class Placeholders:
         return str(self.refs.pop(0))
 
     def take_boxes(self) -> list[dict]:
-        """Returns what the next <bbox> stands for, as dicts with "bbox" and "image_id"."""
+        """Returns what the next <bbox> stands for, as dicts with "bbox" and "image_id". One <bbox> may have several."""
         if not self.boxes:
             raise UserError('the chat has more placeholders than "objects" has bbox')
         corners, image_id = self.boxes.pop(0)
-        return [{"bbox": four_numbers(corners), "image_id": image_id}]
+        return [{"bbox": four_numbers(box), "image_id": image_id} for box in listed_boxes(corners)]
 
     def check_all_taken(self) -> None:
         if self.refs or self.boxes:
@@ -141,6 +141,8 @@ def _boxes_as_json(tag: re.Match, placeholders: Placeholders, label: str) -> str
     else:
         boxes = placeholders.take_boxes()
     if tag["keyed_box"]:  # The text has the object's braces already.
+        if len(boxes) > 1:
+            raise UserError(f"{tag[0]} has room for one box, not {len(boxes)}; give each box a JSON object of its own")
         return json.dumps(boxes[0]).removeprefix("{").removesuffix("}")
     if label:
         boxes = [{"label": label} | box for box in boxes]

@@ -52,6 +52,12 @@ def numbers(text: str) -> list[float]:
     return [float(number) for number in re.findall(_NUMBER, text)]
 
 
+def listed_boxes(value: Any) -> list:
+    """Returns a list of boxes, for a value that is either a list of boxes or one box. Their numbers are not checked."""
+    is_list_of_lists = isinstance(value, list) and bool(value) and all(isinstance(box, list) for box in value)
+    return value if is_list_of_lists else [value]
+
+
 def as_box(item: Any) -> dict | None:
     """Returns a box as a dict with our keys, "bbox" and "label", or None if `item` is no box.
 

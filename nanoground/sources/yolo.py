@@ -144,13 +144,30 @@ class _LabelReader:
                 class_number, *values = map(to_number, line.split())
                 if class_number not in class_names:
                     raise UserError(f"{class_list} names no class {class_number:g}")
+                if self._ends_in_a_track_id(values):
+                    values.pop()
+                    self.tally.fix("yolo", "track id at the end of a line was passed over", where)
                 corners = self._corners(values, where)
                 if is_far_outside(corners):
                     message = f"{excerpt(line)} lies far outside the photo. YOLO labels are in 0-1"
                     if len(values) > 4 and not self.config.keypoint_values:
-                        message += "; keypoints need kpt_shape in the YAML file"
+                        message += "; keypoints need kpt_shape in the YAML file, and a confidence must be removed"
                     raise UserError(message)
             photo.objects.append(Annotation(class_names[int(class_number)], corners))
+
+    def _ends_in_a_track_id(self, values: list[float]) -> bool:
+        """Returns whether the numbers after a line's class are a shape and then a whole number, as in CVAT's tracks."""
+        if not values or not values[-1].is_integer():
+            return False
+        shape_length = len(values) - 1
+        keypoint_values = self.config.keypoint_values
+        if shape_length == 4:
+            return True
+        if keypoint_values:
+            return shape_length == 4 + keypoint_values
+        if keypoint_values is None and _has_visibility_flags(values[4:]):
+            return False  # The whole number may be the flag of a last keypoint, so kpt_shape has to say.
+        return _is_polygon_length(shape_length)
 
     def _corners(self, values: list[float], where: str) -> list[float]:
         """Returns x1, y1, x2, y2 for the numbers after a line's class: a box, a box and keypoints, or a polygon."""
@@ -160,16 +177,27 @@ class _LabelReader:
             return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
         if keypoint_values:
             raise UserError(f"{len(values)} numbers, but a box and kpt_shape make {4 + keypoint_values}")
-        if len(values) < 6 or len(values) % 2:
+        if not _is_polygon_length(len(values)):
             raise UserError(
                 f"{len(values)} numbers follow the class, which are neither a box of 4 nor a polygon's pairs. "
-                "Keypoints need kpt_shape in the YAML file, and a detector's confidence must be removed"
+                "Keypoints need kpt_shape in the YAML file (`kpt_shape: []` says that there are none), "
+                "and a detector's confidence must be removed"
             )
         self.polygons[where] = values
         self.tally.fix("yolo", "polygon or four corners replaced by the upright box around them", where)
         xs = values[::2]
         ys = values[1::2]
         return [min(xs), min(ys), max(xs), max(ys)]
+
+
+def _is_polygon_length(num_values: int) -> bool:
+    """Returns whether this many numbers can be the x and y of three or more points."""
+    return num_values >= 6 and num_values % 2 == 0
+
+
+def _has_visibility_flags(keypoints: Sequence[float]) -> bool:
+    """Returns whether the numbers after a box read as triples of x, y and a flag of visibility, which is 0, 1 or 2."""
+    return len(keypoints) % 3 == 0 and set(keypoints[2::3]) <= {0, 1, 2}
 
 
 def _refuse_poses(polygons: dict[str, list[float]]) -> None:
@@ -194,10 +222,10 @@ def _looks_like_a_pose(values: Sequence[float]) -> bool:
         return abs(point_x - x) <= 0.55 * width and abs(point_y - y) <= 0.55 * height
 
     box_is_in_photo = max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) <= 0.51
-    has_visibility_flags = len(keypoints) % 3 == 0 and set(keypoints[2::3]) <= {0, 1, 2}
-    step = 3 if has_visibility_flags else 2
+    has_flags = _has_visibility_flags(keypoints)
+    step = 3 if has_flags else 2
     points = [point for point in zip(keypoints[::step], keypoints[1::step]) if point != (0, 0)]  # (0, 0) is unlabelled.
     if not box_is_in_photo or not all(is_in_box(*point) for point in points):
         return False
     # In a polygon, (width, height) would be the second point, and so would lie among the others.
-    return has_visibility_flags or not is_in_box(width, height)
+    return has_flags or not is_in_box(width, height)

@@ -461,3 +461,22 @@ def test_embedded_copies_or_frames_stay_in_one_split(tmp_path, name):
     splits, _ = prepare(tmp_path / "out", "chats", "--input", tmp_path / "rows.parquet", "--shares", 1, 0, 1)
     sft, test = ({int(one.id) // 4 for one in splits[split]} for split in ("sft", "test"))
     assert sft and test and not sft & test
+
+
+def test_one_placeholder_of_ms_swift_may_stand_for_several_boxes(tmp_path, convert):
+    photo(tmp_path / "b.png", size=(200, 100))
+    objects = [
+        {"caption": "cat", "bbox": [PIXELS, [50, 0, 100, 25]], "bbox_type": "real", "image": 0},
+        {"caption": "dog", "bbox": [[20, 10, 60, 50]], "bbox_type": "real", "image": 1},
+    ]
+    record = {"query": "Find them", "response": "<ref-object><bbox><ref-object><bbox>", "images": ["a.png", "b.png"]}
+    (several,), _ = convert(record | {"objects": objects})
+    assert json.loads(several.solution) == [
+        {"label": "cat", "bbox": [0.1, 0.2, 0.5, 0.8], "image_id": 0},
+        {"label": "cat", "bbox": [0.5, 0, 1, 0.5], "image_id": 0},
+        {"label": "dog", "bbox": [0.1, 0.1, 0.3, 0.5], "image_id": 1},
+    ]
+    (asked,), _ = convert(row("What is in <bbox>?", "<ref-object>", objects=objects[:1]))
+    assert question(asked) == 'What is in {"bbox": [0.1, 0.2, 0.5, 0.8]} {"bbox": [0.5, 0.0, 1.0, 0.5]}?'
+    with pytest.raises(UserError, match="has room for one box, not 2"):
+        convert(row(answer='[{"bbox_2d": <bbox>, "label": "<ref-object>"}]', objects=objects[:1]))

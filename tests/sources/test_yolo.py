@@ -37,6 +37,13 @@ def convert(tmp_path, tmp_path_factory):
         ("1 0.3 0.2 0.5 0.5 0.3 0.8 0.1 0.5", ""),
         (f"{LINE} 0.9 0.9 0 0", "kpt_shape: [2, 2]"),
         (f"{LINE} 0.9 0.9 2 0 0 0", "kpt_shape: [2, 3]"),
+        (f"{LINE} 0", ""),  # From here on, each line ends in a track id.
+        (f"{LINE} 1.700000e+01", ""),
+        ("1 0.1 0.8 0.3 0.2 0.5 0.7 12", ""),
+        ("1 0.1 0.8 0.3 0.2 0.5 0.7 1", "kpt_shape: []"),
+        ("1 0.3 0.2 0.5 0.5 0.3 0.8 0.1 0.5 1", ""),
+        (f"{LINE} 0.9 0.9 0 0 1", "kpt_shape: [2, 2]"),
+        (f"{LINE} 0.9 0.9 2 0 0 0 5", "kpt_shape: [2, 3]"),
     ],
 )
 def test_boxes_polygons_corners_and_keypoints_give_the_upright_box(convert, labels, more):
@@ -59,6 +66,15 @@ def test_the_yaml_file_as_tools_write_it(tmp_path, convert, yaml):
     write(tmp_path / "set/lists/all.txt", "./images/train/a.jpg\n")
     rows, summary = convert(yaml=yaml)
     assert rows == {"a/cat": [BBOX]} and summary["classes"] == ["dog", "cat"]
+
+
+def test_track_ids_on_some_lines_change_no_box_and_are_counted(convert):
+    lines = [LINE, "1 0.7 0.5 0.2 0.2", "0 0.5 0.5 1 1"]
+    rows, summary = convert(labels=f"{lines[0]} 3\n{lines[1]}\n{lines[2]} 104")
+    assert (
+        rows == {"a/cat": [BBOX, [0.6, 0.4, 0.8, 0.6]], "a/dog": [[0, 0, 1, 1]]} == convert(labels="\n".join(lines))[0]
+    )
+    assert counts(summary, "mended") == {"track id at the end of a line was passed over": 2}
 
 
 def test_roboflows_way_up_does_not_lead_to_another_set(tmp_path, convert):
@@ -87,6 +103,8 @@ def test_a_list_of_classes_does_for_the_yaml_file(tmp_path, convert):
         ("1 30 25 40 30", "", "YOLO labels are in 0-1"),
         (f"{LINE} 0.93", "", "confidence must be removed"),
         (f"{LINE} 0.9 0.9 2 0.1 0.1 2", "", "keypoints need kpt_shape"),
+        (f"{LINE} 0.93 7", "", "confidence must be removed"),
+        (f"{LINE} 0.9 0.9 1 0.1 0.1 0 0.2 0.4 1", "", "Keypoints need kpt_shape"),  # Its last flag is no track id.
         (f"{LINE} 0.9 0.9", "kpt_shape: [2, 3]", "kpt_shape make 10"),
     ],
 )
@@ -152,7 +170,9 @@ def test_a_class_that_a_photos_own_list_lacks_is_never_called_absent(tmp_path):
     assert {key: len(boxes(row)) for key, row in rows.items()} == {"one/bee": 1, "two/cat": 1, "two/bee": 0}
 
 
-@pytest.mark.parametrize("points", ["0.2 0.4 1 0.4 0.6 1", "0.2 0.4 0 0 0 0", "0.2 0.6 0.3 0.7 0 0"])
+@pytest.mark.parametrize(
+    "points", ["0.2 0.4 1 0.4 0.6 1", "0.2 0.4 1 0.4 0.6 1 8", "0.2 0.4 0 0 0 0", "0.2 0.6 0.3 0.7 0 0"]
+)
 def test_keypoints_without_kpt_shape_are_not_taken_for_a_polygon(convert, points):
     line = f"1 0.3 0.6 0.3 0.38 {points}"
     with pytest.raises(UserError, match="a.txt, line 1: .*kpt_shape"):
