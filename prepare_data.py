@@ -4,6 +4,7 @@
     python prepare_data.py --source voc --input BCCD --labels WBC --augment flip --output data/wbc
     python prepare_data.py --source coco --input instances.json --images photos --val_share 0.1 --output data/mine
     python prepare_data.py --source yolo --input export/data.yaml --ask all --output data/cones
+    python prepare_data.py --source refer --input clicks.csv --boxes_in pixels --output data/clicks
     python prepare_data.py --source chats --input llava.json --boxes_in pixels --output data/llava
     python prepare_data.py --source mgrounding --exclude data/refcoco/*.jsonl --output data/mgrounding
     python prepare_data.py --source qa --input hiyouga/geometry3k --output data/geometry3k
@@ -32,7 +33,8 @@ from nanoground.data.trained_photos import store_beside
 from nanoground.errors import UserError, require, run_main, warn
 from nanoground.flags import COUNT, NON_NEGATIVE, SHARE, bounded
 from nanoground.parser import Parser
-from nanoground.sources import chat_boxes, chats, coco, frames, mgrounding, qa, synthetic, voc, yolo
+from nanoground.sources import box_scales, chats, coco, frames, mgrounding, qa, refer, synthetic, voc, yolo
+from nanoground.sources.box_columns import BOX_ORDERS
 from nanoground.sources.detection import NEGATIVES, DetectionSet
 from nanoground.writing import fresh_output, write_json
 
@@ -47,6 +49,7 @@ SOURCES: dict[str, tuple[Callable[[argparse.Namespace, Path, Tally], Iterable[Ex
     "coco": (partial(DetectionSet, coco.read), _DETECTION | {"images"}),
     "voc": (partial(DetectionSet, voc.read), _DETECTION | {"images"}),
     "yolo": (partial(DetectionSet, yolo.read), _DETECTION),
+    "refer": (refer.read, _TABLE | {"boxes_in", "box_frame", "box_columns", "box_order", "question_column", "augment"}),
     "chats": (chats.read, _TABLE | {"boxes_in", "box_frame"}),
     "synthetic": (synthetic.read, _QUESTIONS | {"num_scenes", "tasks", "image_size", "colours", "shapes"}),
     "qa": (qa.read, _TABLE | {"question_column", "answer_column", "choices_column", "answer_pattern", "answer_is"}),
@@ -72,7 +75,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         help="each split's share. Where the set has its own splits, the first two divide train")
     add("--val_share", type=SHARE, default=0.0, help="where there is no validation split, take this share for one")
     add("--val_as_test", action="store_true", help="where the set has a val split but no test split, use it as test")
-    add("--limit", type=COUNT, help="mgrounding, qa, chats: stop after this many rows")
+    add("--limit", type=COUNT, help="mgrounding, refer, qa, chats: stop after this many rows")
     add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes")
     add("--skip_bad", action="store_true", help="leave out and count unreadable labels and photos, and go on")
     more("--skip_image_check", action="store_true", help="do not decode the photos; copies are then known by name only")
@@ -93,19 +96,21 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--ask", choices=["class", "all"], default="class", help="a question for each class in a photo, or one for all")
     add("--box_frame", choices=frames.BOX_FRAMES,
         help="what the labels' pixels refer to: the size that they state, or the upright photo. "
-             "Where yolo or chats state no size, stated is the photo as stored, before its EXIF rotation")
+             "Where the labels state no size, stated is the photo as stored, before its EXIF rotation")
     more("--keep_case", action=argparse.BooleanOptionalAction,
         help="keep classes apart whose names differ only in case, such as K and k (default: if the set declares both)")
 
-    add, more = parser.group("--source chats and qa")
-    add("--boxes_in", choices=chat_boxes.SCALES,
-        help="chats: the scale of the file's boxes (default: 0-1). padded: 0-1 of the photo padded to a square; "
-             "none: numbers in the text are not coordinates")
+    add, more = parser.group("--source refer, chats and qa")
+    add("--boxes_in", choices=box_scales.SCALES,
+        help="the scale of the file's boxes (default: 0-1). For chats, padded is 0-1 of the photo padded to a square, "
+             "and none says that numbers in the text are not coordinates")
+    add("--box_order", choices=BOX_ORDERS, help="refer: needed unless the columns are named like x1, y1, x2, y2")
+    more("--box_columns", nargs="+", default=[], help="refer: one column or four (default: bbox, or x1, y1, x2, y2)")
     add("--split", help="read only this split of the data set")
-    add("--keep_columns", nargs="+", default=[], help="further columns to keep, for your rewards (chats: all)")
+    add("--keep_columns", nargs="+", default=[], help="further columns to keep (default: all; qa: none)")
     more("--config", help="the data set's configuration, if it has several")
     more("--image_column", nargs="+", default=[], help='embedded images or paths, or "none" (default: images or image)')
-    more("--question_column", help="qa (default: question, problem, prompt or query)")
+    more("--question_column", help="refer, qa (default: a usual name, such as question or text)")
     more("--answer_column", help="qa (default: answer, solution or label)")
     more("--choices_column", nargs="+", default=[],
         help='qa: a list of options, a column for each, or "none" (default: choices or options)')

@@ -24,13 +24,16 @@ def without_padding(corners: list[float], width: float, height: float) -> list[f
     return [0.5 + (value - 0.5) * square_side / side for value, side in zip(corners, photo_sides)]
 
 
-def check_scale(corners: list[float], frame: Frame, scale: str | None) -> None:
-    """Raises WrongScale if a box cannot be in `scale`, because it is made of fractions or lies far outside `frame`."""
+def check_scale(corners: list[float], frame: Frame, scale: str | None, other_scales: str) -> None:
+    """Raises WrongScale if a box cannot be in `scale`, because it is made of fractions or lies far outside `frame`.
+
+    If the user has given no scale, the message suggests `other_scales`.
+    """
     if scale in ("pixels", "thousandths") and is_fractions(corners):
         raise WrongScale(f"the box {corners} is in 0-1, not in {scale}; see --boxes_in")
     if is_far_outside(frame.in_unit(corners)):
         if scale is None:
-            raise WrongScale(f"the box {corners} is outside 0-1; give --boxes_in pixels, thousandths or none")
+            raise WrongScale(f"the box {corners} is outside 0-1; give --boxes_in {other_scales}")
         size = f"{frame.width:g}×{frame.height:g}"
         raise WrongScale(f"the box {corners} lies far outside {size}; is --boxes_in {scale} right?")
 

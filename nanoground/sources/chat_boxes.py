@@ -18,8 +18,6 @@ from nanoground.sources.frames import Frame, frame_of, stated_size
 from nanoground.sources.notations import BARE_BOX, BRACKETED_BOX, Y_FIRST, as_box, as_json, numbers, refuse_coordinates
 from nanoground.sources.tables import parsed
 
-SCALES = box_scales.SCALES
-
 _BOX_KEY = re.compile(r"""["']bbox(?:_2d)?["']\s*:""")
 _ONLY_A_POINT = re.compile(r"[\w.]*[\[({][\W\dxy]*")  # as in click(x=200, y=300)
 _CODE_FENCE = re.compile(r"```[A-Za-z]*")
@@ -230,7 +228,7 @@ class BoxReader:
                     "it asks as LLaVA-1.5 does, whose boxes are in 0-1 of the photo padded to a square. "
                     "Give --boxes_in padded for those, or --boxes_in unit if they are in 0-1 of the photo itself"
                 )
-        box_scales.check_scale(corners, frame, scale)
+        box_scales.check_scale(corners, frame, scale, "pixels, thousandths or none")
         return box_scales.target_with_area(corners, frame, "chats", self.where, self.tally)
 
     def _frame_of(self, path: str, in_pixels: bool) -> Frame:

@@ -1,16 +1,24 @@
 """Finds the columns of a table that hold each part of a row, by a flag or by a usual name, and reads their cells."""
 
-import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from nanoground.data.examples import Tally
+from nanoground.data.examples import Tally, naming
 from nanoground.data.rows import column_type
+from nanoground.data.targets import to_number
 from nanoground.errors import UserError
 from nanoground.reading import check_unicode, excerpt
 from nanoground.sources import tables
 
-_RESERVED_NAMES = ("messages", "solution", "completions", "prompts")  # Rows or rewards use these names themselves.
+# Rows or rewards use these names themselves.
+_RESERVED_NAMES = ("id", "task", "messages", "solution", "completions", "prompts")
+_ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
+
+
+def plain_name(column: str) -> str:
+    """Returns a column's name in lower case and without separators, so that "Image Path" equals "image_path"."""
+    return re.sub(r"[\s_-]", "", column).lower()
 
 
 class Header:
@@ -25,14 +33,22 @@ class Header:
             raise UserError(f"{self.input}: the file is empty: it holds no rows")
 
     def find(self, usual_names: Sequence[str]) -> str | None:
-        """Returns the column that has the earliest of `usual_names`, in any case, or None if no column has one."""
+        """Returns the column that has the earliest of `usual_names`, or None if no column has one of them."""
         for usual_name in usual_names:
             for name in self.names:
-                if name.strip().lower() == usual_name:
+                if plain_name(name) == plain_name(usual_name):
                     return name
         return None
 
-    def required(self, part: str, given: str | None, usual_names: Sequence[str]) -> str:
+    def find_only(self, usual_names: Sequence[str], flag: str) -> str | None:
+        """Returns the one column that has any of `usual_names`, or None. If several have, it asks for `flag`."""
+        wanted = set(map(plain_name, usual_names))
+        names = [name for name in self.names if plain_name(name) in wanted]
+        if len(names) > 1:
+            raise UserError(f"{self.input} has the columns {' and '.join(names)}; give {flag} the one that is meant")
+        return names[0] if names else None
+
+    def required(self, part: str, given: str | None, usual_names: Sequence[str] = ()) -> str:
         """Returns the column for a `part` such as "question": the one that its flag has `given`, or a usual one."""
         flag = f"--{part}_column"
         name = given or self.find(usual_names)
@@ -55,9 +71,9 @@ class Header:
         usual = self.find(usual_names)
         return [usual] if usual else []
 
-    def missing(self, column: str, flag: str) -> UserError:
+    def missing(self, column: str, flag: str, how_many: str = "one") -> UserError:
         """Returns the error for a column that the table lacks, which lists the columns that `flag` could name."""
-        message = f"{self.input} has no column {column}; give {flag} one of: {', '.join(self.names)}"
+        message = f"{self.input} has no column {column}; give {flag} {how_many} of: {', '.join(self.names)}"
         if self.is_csv:
             message += ". If that line is a title, remove it."
         return UserError(message)
@@ -70,12 +86,23 @@ def cell_text(cell: Any, column: str) -> str:
     """
     if isinstance(cell, list) and cell and all(item == cell[0] for item in cell):
         cell = cell[0]
-    is_nan = isinstance(cell, float) and math.isnan(cell)
-    if not isinstance(cell, str | int | float) or is_nan or tables.is_blank(cell):
+    if not isinstance(cell, str | int | float) or tables.is_blank(cell):
         raise UserError(f"the column {column!r} must hold text or a number, not {excerpt(cell)}")
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     return check_unicode(str(cell).strip())
+
+
+def cell_number(cell: Any, column: str) -> float:
+    """Returns the number in a cell, which may be saved as text. For other cells, a UserError names `column`."""
+    with naming(f"the column {column!r}"):
+        return to_number(cell)
+
+
+def without_answer_tag(text: str) -> str:
+    """Returns what <answer> and </answer> enclose, if that is the whole text. Any other text stays as it is."""
+    match = _ANSWER_TAG.fullmatch(text)
+    return match[1] if match else text
 
 
 class KeptColumns:

@@ -6,7 +6,7 @@ import string
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +16,16 @@ from nanoground.data.splits import SPLIT_NAMES
 from nanoground.data.targets import check_target
 from nanoground.errors import UserError
 from nanoground.reading import excerpt
-from nanoground.sources import tables
-from nanoground.sources.columns import Header, cell_text
+from nanoground.sources import refer, tables
+from nanoground.sources.box_columns import boxes_in_cell, usual_box_columns
+from nanoground.sources.columns import Header, cell_text, without_answer_tag
 
 _QUESTION_NAMES = ("question", "problem", "prompt", "query")
 _ANSWER_NAMES = ("answer", "solution", "label")
 _IMAGE_NAMES = ("images", "image")
 _CHOICES_NAMES = ("choices", "options")
 _RESERVED_NAMES = {"id", "task", "messages", "choices", "solution", "completions"}
-_ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
+_SAMPLED_ANSWERS = 100  # This many of the first records show whether the answers are boxes.
 
 ANSWER_KINDS = ("text", "letter", "index", "index_from_1")  # An answer may point at its option in these ways.
 
@@ -42,7 +43,9 @@ class Columns(NamedTuple):
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
     """Yields an example for each record of the table that --input names. Embedded images are saved in `folder`."""
     source = tables.Source(args, folder, tally, lambda record: tables.images_in(record, columns.images))
-    columns = _find_columns(args, Header(source))
+    header = Header(source)
+    _refuse_a_table_of_boxes(source, header, args)
+    columns = _find_columns(args, header)
     answer_kind = args.answer_is
     if columns.choices and not answer_kind:
         answer_kind = _infer_answer_kind(source, columns, args)
@@ -78,6 +81,43 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
                 where=where,
                 split=SPLIT_NAMES.get(split, ""),
             )
+
+
+def _refuse_a_table_of_boxes(source: tables.Source, header: Header, args: argparse.Namespace) -> None:
+    """Raises a UserError with the command for --source refer, if the table's photos come with boxes for answers.
+
+    As the text of an answer, a box would be taught in the table's own scale, and scored by its exact digits.
+    """
+    has_photos = args.image_column != ["none"] and (args.image_column or header.find(refer.IMAGE_NAMES))
+    if not has_photos:
+        return
+    answer_column = args.answer_column or header.find(_ANSWER_NAMES)
+    question_column = args.question_column or header.find(_QUESTION_NAMES)
+    if not answer_column or not question_column:
+        box_names = usual_box_columns(header)
+        if box_names:
+            raise refer.use_refer_error(args, box_names)
+
+    has_options = args.choices_column or header.find(_CHOICES_NAMES)
+    if answer_column in header.names and not has_options and not args.answer_is:
+        sample = islice(source.records([answer_column]), _SAMPLED_ANSWERS)
+        answers = [placed.record.get(answer_column) for placed in sample]
+        if _are_mostly_boxes(answers):
+            error = refer.use_refer_error(args, [answer_column])
+            raise UserError(f"{error}\nIf these numbers are no boxes, give --answer_is text.")
+
+
+def _are_mostly_boxes(answers: list) -> bool:
+    """Returns whether more of the answers are bare boxes than anything else. A blank or [] counts for neither side."""
+    num_boxes = 0
+    num_others = 0
+    for answer in answers:
+        try:
+            if not tables.is_blank(answer) and boxes_in_cell(answer):
+                num_boxes += 1
+        except UserError:
+            num_others += 1
+    return num_boxes > num_others
 
 
 def _find_columns(args: argparse.Namespace, header: Header) -> Columns:
@@ -136,8 +176,8 @@ def _read_answer(record: dict, column: str, pattern: str | None) -> str:
         if not match:
             raise UserError(f"--answer_pattern does not match {excerpt(answer)}")
         answer = match[match.lastindex or 0]
-    elif match := _ANSWER_TAG.fullmatch(answer):
-        answer = match[1]
+    else:
+        answer = without_answer_tag(answer)
     if not answer.strip():
         raise UserError("the answer is empty")
     return answer.strip()

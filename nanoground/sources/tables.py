@@ -7,6 +7,7 @@ import csv
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import shlex
@@ -199,8 +200,10 @@ def parsed(cell: Any) -> Any:
 
 
 def is_blank(cell: Any) -> bool:
-    """Returns whether a cell is None, or text with nothing but white space."""
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    """Returns whether a cell is None, or only white space, or NaN, which is how pandas holds an empty cell."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def images_in(record: dict, columns: Sequence[str]) -> list:
@@ -236,7 +239,7 @@ class Source:
         self.args = args
         self.folder = folder
         self.images_of = images_of
-        splits = open_splits(args.input, args.config, class_labels=args.source == "qa")
+        splits = open_splits(args.input, args.config, class_labels=args.source != "chats")
         self.has_several_splits = len(splits) > 1
         self.tables = _splits_to_read(splits, args, tally)
         input_folder = args.input if os.path.isdir(args.input) else os.path.dirname(args.input)
