@@ -20,7 +20,7 @@ from nanoground.data.phrasings import format_hint
 from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.sources import chats
-from tests.data_helpers import boxes, counts, go_offline, photo, prepare, question, write
+from tests.data_helpers import boxes, counts, detailed, go_offline, photo, prepare, question, write
 
 TARGET = '[{"label": "cat", "bbox": [0.1, 0.2, 0.5, 0.8]}]'
 PIXELS = [10, 10, 50, 40]
@@ -455,7 +455,11 @@ def test_photos_under_another_folder_get_the_command_that_finds_them(tmp_path, m
 
 @pytest.mark.parametrize("name", ["{0}_jpg.rf.{1:032x}.png", "clip_{0}_frame_{1}.png"])
 def test_embedded_copies_or_frames_stay_in_one_split(tmp_path, name):
-    images = [photo(tmp_path / name.format(i // 4, i), i) for i in range(24)]
+    images = [detailed(tmp_path / name.format(i // 4, i), i // 4 if "frame" in name else i) for i in range(24)]
+    for i, path in enumerate(images):  # A square moves over each scene, so that no two frames are copies.
+        image = Image.open(path).convert("RGB")
+        image.paste("white", (i % 4 * 50, 60, i % 4 * 50 + 40, 100))
+        image.save(path)
     records = [row(images=[{"bytes": path.read_bytes(), "path": f"../{path.name}"}]) for path in images]
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "rows.parquet")
     splits, _ = prepare(tmp_path / "out", "chats", "--input", tmp_path / "rows.parquet", "--shares", 1, 0, 1)
