@@ -31,7 +31,7 @@ from nanoground.data.rows import read_rows
 from nanoground.data.wording import labels_of
 from nanoground.errors import UserError, run_main
 from nanoground.model.loading import ModelSource
-from nanoground.model.settings import Settings
+from nanoground.model.settings import Settings, read_versioned
 from nanoground.parser import Args
 from nanoground.reading import read_json
 from nanoground.training import pipeline
@@ -158,11 +158,12 @@ def beats_blind_model(scores: Scores) -> bool:
 
 def describe_scores(title: str, scores: Scores) -> str:
     """Returns a line with a split's IoU-F1, its 95% interval, and the IoU-F1 of a blind model."""
-    heading = f"{title}, {scores['photos']:,} photos"
+    photos = "1 photo" if scores["photos"] == 1 else f"{scores['photos']:,} photos"
+    heading = f"{title}, {photos}"
     if not scores.get("blind"):
-        return f"{heading}: they hold no box to find"
+        return f"{heading}: there is no box to find"
     interval = scores["intervals"]["iou_f1"]
-    spread = f"95% interval {interval[0]:.3f} to {interval[1]:.3f}" if interval else "one photo gives no interval"
+    spread = f"95% interval {interval[0]:.3f} to {interval[1]:.3f}" if interval else "no interval"
     return f"{heading}: IoU-F1 {scores['iou_f1']:.3f} ({spread}); a blind model has {blind_iou_f1(scores):.3f}"
 
 
@@ -184,7 +185,8 @@ def failure_message(out: Path, model: Path, val_folder: Path) -> str:
         f"on the validation photos, {model} is no better than a model that never looks, so it labelled nothing.\n"
         f"- Look at its answers in {val_folder / 'report.html'}, and check that the labels there are right.\n"
         f'- If the validation score in {out / "sft/curves.png"} still rises, train longer: SFT_FLAGS="--epochs N".\n'
-        '- If the objects are small, use tiles: FLAGS="--tile_size 640".\n'
+        '- If the objects are small, show the model more pixels: FLAGS="--max_image_tokens 1024". '
+        'YOLO, COCO and VOC labels can also use tiles: FLAGS="--tile_size 640".\n'
         "- Label more photos, of varied scenes. One constant box is also hard to beat on only a few validation photos."
     )
 
@@ -206,7 +208,7 @@ def main(argv: list[str] | None = None) -> None:
     # 1. Check every script's flags before anything is written or moved. Building a stage checks them.
     check_folders(out, args.photos, start, args.data_flags)
     data_flags = [*SPLIT_FLAGS, *args.data_flags]
-    source = prepare_data.parse_args([*data_flags, "--output", str(data)]).source
+    prepare_data.parse_args([*data_flags, "--output", str(data)])
     start_model = Path(start) if os.path.isdir(start) else start
     sft_args = training(sft, out, start_model, data / "sft.parquet").args
     sft_stage = training(sft, out, start_model, data / "sft.parquet", prompt_flags_for(sft_args))
@@ -241,8 +243,9 @@ def main(argv: list[str] | None = None) -> None:
         # 4. Label the new photos, at the --min_score that has the best F1 on the validation photos.
         best_f1 = val_scores.get("best_f1")
         label_stage = labelling(out, model, args.photos, best_f1["min_score"] if best_f1 else 0)
-        # A table's texts are each about one photo, so they are no classes to ask of every new one.
-        has_classes = source != "refer" and Settings.of(label_stage.args).classes
+        settings = Settings(**read_versioned(model / "nanoground.json"))
+        # The texts of `--source refer` are each about one photo, so they are no classes to ask of every new one.
+        has_classes = settings.classes and not settings.own_words
         if has_classes or label_stage.args.query:
             label_stage.run()
             ending = f"Its boxes, at --min_score {label_stage.args.min_score:g}, are in {label_stage.folder}"

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from nanoground.data.rows import read_rows
+from nanoground.data.wording import wording_of
 from nanoground.errors import UserError
 from nanoground.parser import check_flags
 from nanoground.training import pipeline
@@ -93,8 +94,14 @@ def stubbed(project, scores, monkeypatch):
         elif script is finetune.predict:
             write(folder / "summary.json", {"complete": True})
         elif not (folder / "final").exists():  # as a trainer, which leaves a finished run alone
+            settings = {
+                "format_version": 1,
+                "classes": ["cone"],
+                "native_prompt": True,
+                "own_words": wording_of(read_rows(args.data)).own_words,
+            }
             for model in ("best", "final"):
-                write(folder / model / "nanoground.json", {"format_version": 1, "classes": ["cone", "cube"]})
+                write(folder / model / "nanoground.json", settings)
                 write(folder / model / "model.safetensors", str(time.time_ns()))
 
     def one_round(out="run", export=EXPORT):
@@ -258,6 +265,18 @@ def test_a_copy_of_an_untuned_model_has_the_native_prompt_and_a_tuned_one_keeps_
     assert stubbed()["sft"].native_prompt is None
     Path("saved/final/nanoground.json").unlink()
     assert stubbed()["sft"].native_prompt
+
+
+def test_a_model_of_a_tables_texts_labels_new_photos_only_for_a_query(stubbed, monkeypatch, capsys):
+    lines = [f"{photo},the left cone,8,8,30,30" for photo in Path("export/images").iterdir()]
+    write(Path("table.csv"), "\n".join(["image,text,x1,y1,x2,y2", *lines]))
+    table = ["--source", "refer", "--input", "table.csv", "--boxes_in", "pixels", "--val_share", "0.3"]
+    table += ["--shares", "70", "0", "30"]
+    assert list(stubbed(export=table)) == [*TRAINING, "test"]
+    assert "PREDICT_FLAGS=" in capsys.readouterr().out.splitlines()[-1]
+    monkeypatch.setenv("PREDICT_FLAGS", "--query 'the right cone'")
+    ran = stubbed(export=table)
+    assert list(ran) == ["labelled"] and ran["labelled"].query == ["the right cone"]
 
 
 def test_rows_without_boxes_are_refused_before_training(stubbed):
