@@ -2,9 +2,11 @@
 
     python predict.py --model runs/grpo/best --images photos --output_dir labelled
     python predict.py --model LiquidAI/LFM2.5-VL-450M --images street.jpg --query "red car" person --output_dir out
+    python predict.py --server_url http://127.0.0.1:8000/v1 --images photos --query cone --output_dir labelled
 
 Writes detections.jsonl as it goes, then coco.json, report.html and summary.json, which counts all that was left out.
-A checkpoint is asked as it was trained, and an untuned model in its native prompt.
+A checkpoint is asked as it was trained, an untuned model in its native prompt, and a server's model
+with a description of the box format. Only photos whose answers are whole are exported as labels.
 """
 
 import json
@@ -27,7 +29,7 @@ from nanoground.writing import fresh_output, replacing, write_json
 
 def build_parser() -> Parser:
     """Returns the parser of this script's flags."""
-    parser = Parser(__doc__, "--model MODEL --images PHOTO_OR_FOLDER ... --output_dir DIR [flags]")
+    parser = Parser(__doc__, "(--model MODEL | --server_url URL) --images PHOTO_OR_FOLDER ... --output_dir DIR [flags]")
     add, more = parser.group("photos in, boxes out")
     add("--images", required=True, nargs="+", action="extend", metavar="PHOTO_OR_FOLDER", help="with their subfolders")
     add("--query", nargs="+", action="extend", default=[], help="what to find (default: the checkpoint's classes)")
@@ -108,6 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with fresh_output(args.output_dir) as folder:
         detector = Detector(args)
         queries = detector.queries(args.query)
+        print(f"first prompt: {detector.prompts(queries)[0]!r}", flush=True)
 
         # 2. Write the answers, a photo at a time. If the run is stopped, what is done is kept and exported.
         detections = folder / "detections.jsonl"
@@ -129,15 +132,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     shown = exports.photos_to_show(detections, args.report_photos)
     headline = f"{done.boxes:,} boxes on {done.photos:,} photos"
     introduction = " ".join([f"{headline}, of which {len(shown):,} are shown.", *notes])
-    summary = {"format_version": 1, "model": args.model, "queries": queries, "min_score": args.min_score}
-    summary |= vars(counts) | {"other_files": other_files, "complete": not done.stopped_by}
+    answered_by = detector.predictor.answered_by
+    summary = {"format_version": 1, "model": answered_by["model"], "answered_by": answered_by}
+    summary |= {"queries": queries, "min_score": args.min_score, **vars(counts)}
+    summary |= {"other_files": other_files, "complete": not done.stopped_by}
     try:
         if isinstance(done.stopped_by, OSError):  # as on a full disk, where nothing more can be written
             raise done.stopped_by
         exports.write_coco(detections, folder / "coco.json", root, classes)
         if args.yolo:
             exports.write_yolo(detections, folder, root, classes)
-        page = exports.build_page(detections, args.model, introduction, queries, shown)
+        page = exports.build_page(detections, detector.predictor.name, introduction, queries, shown)
         with replacing(folder / "report.html") as partial:
             partial.write_text(page, encoding="utf-8")
         write_json(folder / "summary.json", summary)

@@ -17,18 +17,19 @@ class _KeywordParser(Parser):
         raise UserError(message)
 
 
-def load_detector(model: str | Path, **options: Any) -> "Detector":
+def load_detector(model: str | Path | None = None, **options: Any) -> "Detector":
     """Loads a model as a detector. `options` are predict.py's flags for it, as in `max_completion_length=512`.
 
-    The options go through predict.py's parser as a command line, so that each is checked as its flag is.
+    With `server_url`, the model may be left out. The options go through predict.py's parser as a command line,
+    so that each is checked as its flag is.
     """
     from nanoground.evaluation.detector import Detector, add_detector_flags  # slow, and every stage imports this file
 
     parser = _KeywordParser(None)
     add_detector_flags(parser)
-    command_line = [f"--model={model}"]
-    defaults = vars(parser.parse_args(command_line))
-    for name, value in options.items():
+    command_line = []
+    defaults = vars(parser.parse_args([]))
+    for name, value in {"model": model, **options}.items():
         if name not in defaults:
             raise TypeError(f"load_detector() takes no option {name!r}")
         if value is not None and value is not defaults[name]:

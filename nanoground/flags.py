@@ -100,10 +100,6 @@ def add_rollout_flags(parser: Parser, engines: tuple[str, ...] = ("vllm", "trans
         parser.refuse(lambda a: a.vllm_sleep and a.rollout not in ("auto", "vllm"), "--vllm_sleep needs --rollout vllm")
     else:
         parser.set_defaults(vllm_sleep=False)
-        add("--server_url", help="take --model's answers from an OpenAI-compatible server; its key: $SERVER_API_KEY")
-        more("--server_model", default="", help="the model's name there, if the server needs one")
-        parser.refuse(lambda a: a.server_url and (a.rollout != "auto" or not a.model),
-                      "--server_url takes no --rollout, and needs --model for the wording and the image size")
 
 
 def add_training_machinery(parser: Parser) -> None:

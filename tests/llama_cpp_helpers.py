@@ -2,6 +2,8 @@
 
 The converter knows only real tokenizers, and a head of 49,000 rows would be most of the training. So the model learns
 on those of SmolVLM's tokens that its rows can use, which then take their places in the whole vocabulary.
+
+It is taught the prompt that a server gets without --model, so that one model serves the tests with and without that.
 """
 
 import json
@@ -11,6 +13,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -22,13 +25,16 @@ from tokenizers import Tokenizer, models
 
 import prepare_data
 import sft
-from nanoground.data.rows import read_rows
+from nanoground.data.phrasings import format_hint
+from nanoground.data.rows import read_rows, write_rows
 from nanoground.model.families.lfm2 import random_lfm2_vl
 from nanoground.model.families.registry import SHAPES
 from nanoground.model.random_parts import PHRASES
+from tests.train_helpers import turn
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORDS = "user assistant Find red green blue square".replace(" ", "Ġ")
+TRAINED_SIZE = 160, 128
 EMBEDDINGS = "model.language_model.embed_tokens.weight"
 
 
@@ -40,7 +46,8 @@ def shape(whole, width):
         kept = {token: i for i, token in enumerate(one for one in bpe["vocab"] if len(one) == 1 or one in WORDS)}
         part = Tokenizer(models.BPE(kept, [(a, b) for a, b in bpe["merges"] if {a, b, a + b} <= kept.keys()]))
         part.pre_tokenizer, part.decoder, real = real.pre_tokenizer, real.decoder, part
-    real.add_tokens([phrase for phrase in PHRASES if phrase[0] in '["]' or phrase.startswith(", 0")])  # short answers
+    phrases = [phrase for phrase in PHRASES if phrase[0] in '["]']
+    real.add_tokens([*phrases, "0, ", format_hint(0, False, "bbox_2d")])  # short prompts and answers
     roles = processor.tokenizer.special_tokens_map
     real.add_special_tokens([*roles.values(), "<|im_start|>"])
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=real, **roles)
@@ -53,19 +60,26 @@ def shape(whole, width):
     return config, hf.Lfm2VlProcessor(processor.image_processor, tokenizer, chat_template=processor.chat_template)
 
 
-def scenes(folder, count, split, size, seed):
-    """A file of rows, each on a scene of one square that is stretched to `size`."""
+def scenes(folder, count, size, seed):
+    """A file of rows in the pinned wording, each on a scene of one square that is stretched to `size`."""
     flags = f"--source synthetic --tasks single --colours red green blue --shapes square --num_scenes {count}"
-    flags += f" --shares {'100 0 0' if split == 'sft' else '0 0 100'} --no-format_hint --question_first --seed {seed}"
-    prepare_data.main([*flags.split(), "--output", str(folder)])
-    for row in read_rows(folder / f"{split}.parquet"):
+    prepare_data.main([*flags.split(), "--shares", "0", "0", "100", f"--seed={seed}", f"--output={folder}"])
+    for row in read_rows(folder / "test.parquet"):
         Image.open(row.images[0]).resize(size, Image.NEAREST).save(row.images[0], "JPEG", quality=90)
-    return (folder / f"{split}.parquet").rename(folder / f"{folder.name}.parquet")
+    return (folder / "test.parquet").rename(folder / f"{folder.name}.parquet")
 
 
-def train(folder, steps=200, width=128):
-    data = scenes(folder / "scenes", 800, "sft", (160, 128), seed=0)
-    flags = "--box_decimals 2 --batch_size 8 --learning_rate 2e-3 --adam_beta2 0.95 --max_completion_length 32"
+def in_hundredths(row):
+    """The last of a box's three digits is then always 0, and the model need not guess it."""
+    (target,) = json.loads(row.solution)
+    answer = json.dumps([target | {"bbox": [round(edge, 2) for edge in target["bbox"]]}])
+    return replace(row, messages=[*row.prompt, turn("assistant", answer)])
+
+
+def train(folder, steps=400, width=128):
+    data = folder / "train.parquet"
+    write_rows(data, map(in_hundredths, read_rows(scenes(folder / "scenes", 800, TRAINED_SIZE, seed=0))))
+    flags = "--box_format bbox_2d --batch_size 8 --learning_rate 2e-3 --adam_beta2 0.95 --max_completion_length 32"
     flags = [*flags.split(), "--data", str(data), "--dataloader_num_workers", "0"]
     for name, own in ("part", steps), ("whole", 0):
         with patch.dict(SHAPES, {f"{name}-tiny": partial(shape, name == "whole", width)}):

@@ -67,7 +67,7 @@ def as_displayed(image: Image.Image) -> Image.Image:
     """Returns the image upright and in 8-bit RGB, with white behind what is transparent. It may change `image`."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        image = _to_8_bits(image)
+        image = to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -75,7 +75,7 @@ def as_displayed(image: Image.Image) -> Image.Image:
     return image
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def to_8_bits(image: Image.Image) -> Image.Image:
     """Scales a 16-bit or floating-point image to 0-255, by the smallest usual range that holds its values."""
     import numpy as np
 

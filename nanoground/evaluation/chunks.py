@@ -15,7 +15,7 @@ from nanoground.evaluation.parts import Part, PhotoReader, split_rows
 from nanoground.evaluation.tiles import Window
 from nanoground.model.policy import Policy
 from nanoground.model.prompts import PromptEncoder
-from nanoground.model.samples import EncodedImage, Prompt
+from nanoground.model.samples import Prompt
 
 CHUNK_PROMPTS = 128
 CHUNK_PIXELS = 40_000_000  # a pixel is held in up to 10 bytes, and a worker is two chunks ahead
@@ -63,22 +63,16 @@ class ChunkEncoder:
         self.photos = PhotoReader(upside_down)
 
     def __getitem__(self, parts: Sequence[Part]) -> Chunk:
-        encode_image = cache(self._encode_image)  # the chunk's rows on one image share it
+        encode_image = cache(self.photos.encode)  # the chunk's rows on one image share it
         chunk: Chunk = {}
         for part in parts:
             try:
                 row = self.rows[part.row_number]
-                images = [encode_image(path, part.tile) for path in row.images]
+                images = [encode_image(self.encoder, path, part.tile) for path in row.images]
                 chunk[part] = self.encoder.encode(row, images)
             except UserError as error:
                 chunk[part] = UserError(str(error))  # the first error's traceback would hold the photo
         return chunk
-
-    def _encode_image(self, path: str, tile: Window | None) -> EncodedImage:
-        image = self.encoder.encode_image(path, lambda _: self.photos.read(path, tile))
-        if tile:
-            image.path += f"#{tile}"  # the token tree takes images of one path for the same pixels
-        return image
 
 
 def runnable(chunk: Chunk) -> dict[Part, Prompt]:

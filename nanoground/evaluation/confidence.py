@@ -16,6 +16,15 @@ FOUR_NUMBERS = re.compile(rf"\[{_NUMBER}(?:,{_NUMBER}){{3}}\]")  # a box in a te
 LOWEST = 1e-30  # no score is 0
 
 
+def text_scores(text: str, tokens: Sequence[str], logprobs: Sequence[float]) -> list[float]:
+    """Returns a score for each box in `text`, which is what the tokens spell, with its boxes converted to 0-1."""
+    scores = box_scores(tokens, logprobs)
+    num_boxes = len(FOUR_NUMBERS.findall(text))
+    if len(scores) != num_boxes:  # as when an object has its key twice, and the conversion keeps one
+        return [min(scores, default=LOWEST)] * num_boxes
+    return scores
+
+
 def box_scores(tokens: Sequence[str], logprobs: Sequence[float]) -> list[float]:
     """Returns a score in (0, 1] for each box in the text that these tokens spell, in order.
 

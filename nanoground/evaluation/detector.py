@@ -2,13 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from nanoground import flags
-from nanoground.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, frame_count, image_size, refuse_video
+from nanoground.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, frame_count, image_size, refuse_video
 from nanoground.data.rows import Row, batched
 from nanoground.data.wording import SLOT
 from nanoground.errors import UserError, warn
@@ -21,6 +25,8 @@ from nanoground.parser import Args, Parser, check_flags
 from nanoground.sources.photo_index import files_under
 from nanoground.utils import find_class, valid_box
 
+ImageLike = str | Path | Image.Image
+Name = str | int  # of a photo: its path, or a PIL image's place in the call
 Line = dict[str, Any]  # of detections.jsonl
 FAULTS = ("truncated", "invalid_boxes", "unknown_labels", "unreadable")  # a line with one of these keys may lack boxes
 MOST_NAMED = 20  # of the photos that cannot be read, in warnings
@@ -29,7 +35,7 @@ MOST_NAMED = 20  # of the photos that cannot be read, in warnings
 def add_detector_flags(parser: Parser) -> None:
     """Adds the flags that predict.py and `load_detector` share: which model answers, and how its answers are read."""
     add, more = parser.group("the answers")
-    add("--model", required=True, help="a hub name, or a folder such as a run's best/")
+    add("--model", help="a hub name, or a folder such as a run's best/")
     add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, or 256)")
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
     more("--think_tag", help="name of the tag around the reasoning before an answer (default: think)")
@@ -38,6 +44,7 @@ def add_detector_flags(parser: Parser) -> None:
     flags.add_model_flags(parser)
     flags.add_rollout_flags(parser)
     add_server_flags(parser)
+    parser.refuse(lambda a: not a.model and not a.server_url, "give --model, or --server_url")
 
 
 def find_photos(places: Sequence[str | Path]) -> tuple[list[str], int]:
@@ -74,9 +81,9 @@ class Counts:
     truncated: int = 0  # answers that reached the length limit
     looped: int = 0  # answers that were ended early
     unreadable: Counter[str] = field(default_factory=Counter)  # answers, by cause
-    bad_photos: dict[str, str] = field(default_factory=dict)  # each with the cause
-    unread_frames: dict[str, int] = field(default_factory=dict)  # after the first, of an animation or a TIFF
-    incomplete_photos: list[str] = field(default_factory=list)  # they may lack boxes, and so are in no export
+    bad_photos: dict[Name, str] = field(default_factory=dict)  # each with the cause
+    unread_frames: dict[Name, int] = field(default_factory=dict)  # after the first, of an animation or a TIFF
+    incomplete_photos: list[Name] = field(default_factory=list)  # they may lack boxes, and so are in no export
 
 
 class _Result(NamedTuple):
@@ -119,7 +126,7 @@ class Detector:
         """
         given = [given] if isinstance(given, str) else given
         texts = [" ".join(query.split()) for query in given]
-        model = self.predictor.name
+        model = self.predictor.args.model or self.predictor.name
         if not all(texts):
             raise UserError("a --query is empty")
         if not texts and not self.classes:
@@ -131,49 +138,77 @@ class Detector:
             raise UserError(f"{model} was taught one question, {question!r:.200}, so --query must be a class")
         return queries
 
+    def prompts(self, queries: str | Sequence[str] = ()) -> list[str]:
+        """Returns the questions that `predict` puts to the model about each photo, word for word."""
+        rows = _Rows(self.settings, ["photo"], self._questions(self.queries(queries)))
+        return [self.predictor.prompt_of(rows[number]) for number in range(len(rows))]
+
+    def _at_once(self, queries: Sequence[str]) -> bool:
+        """Returns whether one question covers all queries, as for a model that was trained with --ask all."""
+        return self.settings.wording.at_once(queries, self.classes)
+
+    def _questions(self, queries: list[str]) -> list[str]:
+        """Returns what each question about a photo asks for."""
+        return [self.settings.objects] if self._at_once(queries) else queries
+
     def predict(
-        self, images: str | Path | Sequence[str | Path], queries: str | Sequence[str] = (), min_score: float = 0.0
+        self, images: ImageLike | Iterable[ImageLike], queries: str | Sequence[str] = (), min_score: float = 0.0
     ) -> Generator[Line, None, None]:
         """Yields a line of detections.jsonl for each photo and query, as the answers come.
 
-        `images` are photos and folders. A photo that cannot be read gets no line, and is named in `counts`.
+        `images` are paths of photos and folders, or PIL images, whose lines have their place in `images` as "image".
+        A photo that cannot be read gets no line, and is named in `counts`.
         """
-        photos, _ = find_photos([images] if isinstance(images, str | Path) else images)
-        queries = self.queries(queries)
-        # A model that was taught one question for all classes is asked that, and its boxes are sorted by their labels.
-        at_once = self.settings.wording.at_once(queries, self.classes)
+        images = [images] if isinstance(images, ImageLike) else images
+        with TemporaryDirectory() as folder:  # rows name their images by paths, so a PIL image becomes a file
+            places = []
+            place_numbers: dict[str, int] = {}
+            for number, image in enumerate(images):
+                if isinstance(image, Image.Image):
+                    path = os.path.join(folder, f"{number}.bmp")
+                    as_displayed(image.copy()).save(path)
+                    place_numbers[path] = number
+                    image = path
+                places.append(image)
+            paths, _ = find_photos(places)
+            photos = {path: place_numbers.get(path, path) for path in paths}
+            yield from self._predict_files(photos, self.queries(queries), min_score)
+
+    def _predict_files(self, photos: dict[str, Name], queries: list[str], min_score: float) -> Iterator[Line]:
+        """Yields the lines for `photos`, which maps each file's path to its name in the lines and the counts."""
+        at_once = self._at_once(queries)
         if self.settings.ask == "all" and not at_once:
             warn("the model was trained with --ask all, and is now asked for each query alone")
-        if self.classes and self.settings.question is None:
+        if self.settings.question is None and not set(queries).isdisjoint(self.classes):
             warn("the model's training rows had no question in common, so it is asked in our wording")
-        questions = [self.settings.objects] if at_once else queries
+        questions = self._questions(queries)
         self.counts = Counts()
 
-        answers = self.predictor.stream(_Rows(self.settings, photos, questions))
-        for photo, photo_answers in zip(photos, batched(answers, len(questions)), strict=True):
+        answers = self.predictor.stream(_Rows(self.settings, list(photos), questions))
+        for (path, name), photo_answers in zip(photos.items(), batched(answers, len(questions)), strict=True):
             try:
                 completions = _completions(photo_answers)
-                width, height = image_size(photo)  # the photo may have gone since it was answered
-                num_frames = frame_count(photo)
+                width, height = image_size(path)  # the photo may have gone since it was answered
+                num_frames = frame_count(path)
             except UserError as error:
-                self._pass_over(photo, error)
+                self._pass_over(name, error)
                 continue
-            if at_once:
+            if at_once:  # the one answer's boxes are sorted by their labels
                 results = [self._read(completions[0], None, (width, height), min_score)] * len(queries)
             else:
                 pairs = zip(completions, queries)
                 results = [self._read(completion, query, (width, height), min_score) for completion, query in pairs]
             self.counts.photos += 1
             if num_frames > 1:
-                self.counts.unread_frames[photo] = num_frames - 1
+                self.counts.unread_frames[name] = num_frames - 1
             if any(result.faults for result in results):
-                self.counts.incomplete_photos.append(photo)
+                self.counts.incomplete_photos.append(name)
             for query, result in zip(queries, results):
                 boxes = [box for box in result.boxes if box["label"] == query]
                 self.counts.boxes += len(boxes)
-                yield {"image": photo, "width": width, "height": height, "query": query, "boxes": boxes} | result.faults
+                yield {"image": name, "width": width, "height": height, "query": query, "boxes": boxes} | result.faults
 
-    def _pass_over(self, photo: str, error: UserError) -> None:
+    def _pass_over(self, photo: Name, error: UserError) -> None:
         """Notes a photo that cannot be read or run, and warns of the first few."""
         self.counts.bad_photos[photo] = str(error)
         if len(self.counts.bad_photos) <= MOST_NAMED:
@@ -191,11 +226,15 @@ class Detector:
         reading, num_repeats = detections(completion, self.predictor.reader, class_of)
         self.counts.repeated_boxes += num_repeats
         faults = self._count_faults(completion, reading)
+        # Without log-probs a box has no score. One that the model wrote into its answer would be no probability.
+        scores = reading.scores if completion.scores is not None else None
         boxes = []
-        for item, score in zip(reading.items or (), reading.scores or (), strict=True):
+        for item, score in zip(reading.items or (), scores or repeat(None)):
             box = valid_box(item)
             if not box:
                 continue
+            if min_score and score is None:
+                raise UserError("the server gives no log-probs, so its boxes have no scores. Leave out --min_score")
             label = class_of(item)
             if not label:
                 self.counts.unknown_labels += 1

@@ -4,34 +4,31 @@ import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 
 from nanoground.data.chats import text_part
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
-from nanoground.evaluation import predictor
 from nanoground.evaluation.answers import AnswerReader, Completion
+from nanoground.evaluation.chat_client import Reply
 from nanoground.evaluation.chunks import ChunkEncoder, encoded_chunks, plan_chunks, runnable
-from nanoground.evaluation.confidence import FOUR_NUMBERS, LOWEST, box_scores
+from nanoground.evaluation.confidence import text_scores
 from nanoground.evaluation.grading import read_targets
 from nanoground.evaluation.parts import Answer, Part, join_parts
-from nanoground.evaluation.predictor import ROOM_TO_THINK as ROOM_TO_THINK
-from nanoground.evaluation.predictor import inference_settings
+from nanoground.evaluation.predictor import CHECKED_ROWS, CHECKED_TOKENS, Predictor, inference_settings
 from nanoground.model.distributed import World
 from nanoground.model.loading import ModelSource
 from nanoground.model.policy import load_policy
 from nanoground.model.prompts import PromptEncoder
 from nanoground.model.samples import Prompt, Sample, Sampling
+from nanoground.model.settings import Settings
 from nanoground.parser import Args
 from nanoground.rewards.text import Tags
 from nanoground.rollout.engine import Engine, check_engine, logprob_gap
-from nanoground.rollout.openai_engine import OpenAIEngine
 from nanoground.rollout.start import start_engine
 
-# A new engine is compared with the model on this many rows, and on enough tokens to reach a box's digits.
-CHECKED_ROWS = 8
-CHECKED_TOKENS = 64
 MOST_NAMED = 3  # of the rows that cannot be run, in warnings
 
 
@@ -82,10 +79,7 @@ def _to_completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -
     scores = None
     if sample.prompt.images and not math.isnan(sum(sample.logprobs)):
         tokens = encoder.tokenizer.batch_decode([[i] for i in sample.ids], clean_up_tokenization_spaces=False)
-        scores = box_scores(tokens, sample.logprobs)
-        num_boxes = len(FOUR_NUMBERS.findall(text))
-        if len(scores) != num_boxes:  # as when an object has its key twice, and the conversion keeps one
-            scores = [min(scores, default=LOWEST)] * num_boxes
+        scores = text_scores(text, tokens, sample.logprobs)
     return Completion(text, sample.truncated, box_scales, scores, looped=sampling.loops(sample.ids))
 
 
@@ -97,7 +91,7 @@ def _warn_of_failures(rows: Sequence[Row], results: Mapping[int, object]) -> int
     return len(failed)
 
 
-class LocalPredictor(predictor.Predictor):
+class LocalPredictor(Predictor):
     """A model whose weights are loaded here. Its engine starts with the first question."""
 
     def __init__(self, args: Args, longest_target: int = 0):
@@ -121,10 +115,7 @@ class LocalPredictor(predictor.Predictor):
 
     def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Answer]:
         if self.engine is None:
-            if self.args.server_url:
-                self.engine = OpenAIEngine(self.policy)
-            else:
-                self.engine = start_engine(self.policy, self.args, self.max_completion_length)
+            self.engine = start_engine(self.policy, self.args, self.max_completion_length)
             self._check(self.engine, rows)
         limit = self.max_completion_length
         answers = _answer_parts(self.engine, rows, range(len(rows)), limit, self.reader.tags, upside_down)
@@ -136,16 +127,11 @@ class LocalPredictor(predictor.Predictor):
         parts = next(plan_chunks(self.policy, rows, first_rows, self.settings.tile_size), [])
         prompts = runnable(ChunkEncoder(rows, self.policy.encoder)[parts[:CHECKED_ROWS]])
         samples = engine.generate(list(prompts.values()), Sampling(min(CHECKED_TOKENS, self.max_completion_length)))
-        if not self.args.server_url:
-            check_engine(self.policy, samples, self.args.max_logprob_gap)
-        elif (gap := logprob_gap(self.policy, samples)) > self.args.max_logprob_gap:
-            warn(f"the server's log-probs are {gap:.2f} from --model's: its weights are others, or coarsely quantized")
+        check_engine(self.policy, samples, self.args.max_logprob_gap)
 
     @torch.no_grad()
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:
         """Returns for each row the log-prob of each option, with its end of turn. A row's options share its prompt."""
-        if self.args.server_url:
-            raise UserError("a server gives no log-probs of options; give --multiple_choice generate")
         logprobs = [[-math.inf] * len(row_options) for row_options in options]
         for chunk in encoded_chunks(self.policy, rows, range(len(rows))):
             _warn_of_failures(rows, {part.row_number: prompt for part, prompt in chunk.items()})
@@ -169,4 +155,24 @@ class LocalPredictor(predictor.Predictor):
         return self.policy.encoder.encode(row, prompt.images).answer
 
 
-Predictor = LocalPredictor  # until evaluate.py calls `load_predictor`
+def gap_to_replies(args: Args, settings: Settings, replies: Sequence[tuple[Prompt, Reply]]) -> float | None:
+    """Returns the mean gap between a server's log-probs of its replies and those of --model's weights.
+
+    Returns None if the weights cannot be loaded, as when the server fills the GPU: asking it does not need them.
+    """
+    try:
+        policy = load_policy(args, World(), settings)
+        samples = []
+        for prompt, reply in replies:
+            # The API gives no token ids. So each of our tokens gets the log-prob of the one that ends where it does.
+            logprob_by_end: dict[int, float] = {}
+            for end, logprob in zip(accumulate(map(len, reply.tokens)), reply.logprobs):
+                logprob_by_end.setdefault(end, logprob)  # the end of turn may be a further token with no text
+            text = "".join(reply.tokens)
+            encoded = policy.encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+            logprobs = [logprob_by_end.get(end, math.nan) for _, end in encoded.offset_mapping]
+            if logprobs:
+                samples.append(Sample(prompt, encoded.input_ids, logprobs))
+        return logprob_gap(policy, samples) if samples else None
+    except (UserError, torch.OutOfMemoryError):
+        return None

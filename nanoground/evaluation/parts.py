@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, product
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image, ImageOps
 
@@ -13,6 +13,10 @@ from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.tiles import Window, cover, join
+from nanoground.model.samples import EncodedImage
+
+if TYPE_CHECKING:
+    from nanoground.model.prompts import PromptEncoder
 
 Answer = Completion | UserError  # a model's answer, or why the row cannot be run
 
@@ -82,3 +86,10 @@ class PhotoReader:
         if isinstance(photo, str):
             raise UserError(photo)
         return photo.crop(tile) if tile else photo
+
+    def encode(self, encoder: "PromptEncoder", path: str, tile: Window | None) -> EncodedImage:
+        """Returns the tile of a photo, or with no tile the whole photo, as the model takes it."""
+        image = encoder.encode_image(path, lambda _: self.read(path, tile))
+        if tile:
+            image.path += f"#{tile}"  # the token tree takes images of one path for the same pixels
+        return image

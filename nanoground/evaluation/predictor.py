@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from nanoground.rollout.engine import Engine
 
 ROOM_TO_THINK = 2048  # tokens in an answer, for a model that may think first and has no stored length
+# An engine or a server is compared with the weights on this many rows, and on enough tokens to reach a box's digits.
+CHECKED_ROWS = 8
+CHECKED_TOKENS = 64
 
 
 class Predictor:

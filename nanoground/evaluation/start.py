@@ -1,15 +1,33 @@
-"""Chooses who answers evaluate.py and predict.py."""
+"""Chooses who answers evaluate.py and predict.py: a model's weights on this machine, or a server."""
 
+from nanoground import flags
 from nanoground.evaluation.predictor import Predictor
+from nanoground.evaluation.server import ServerPredictor
 from nanoground.parser import Args, Parser
 
 
+# fmt: off
 def add_server_flags(parser: Parser) -> None:
-    """Adds the flags for a server's answers. `flags.add_rollout_flags` still adds them."""
+    """Adds the flags by which a server answers in place of local weights."""
+    add, more = parser.group("a server's answers")
+    add("--server_url", help="an OpenAI-compatible server to ask; its key: $SERVER_API_KEY. Needs no --model")
+    more("--server_model", default="", help="the model's name there, if the server needs one")
+    more("--server_timeout", type=flags.POSITIVE, default=600, help="seconds to wait for an answer")
+    parser.refuse(lambda a: a.server_model and not a.server_url, "--server_model needs --server_url")
+    parser.refuse(lambda a: a.server_url and a.rollout != "auto", "--server_url takes no --rollout")
+    parser.refuse(lambda a: (a.native_prompt or a.image_splitting or a.min_image_tokens) and a.server_url
+                  and not a.model,
+                  "each of --native_prompt, --image_splitting and --min_image_tokens needs --model")
+# fmt: on
 
 
 def load_predictor(args: Args, longest_target: int = 0) -> Predictor:
-    """Loads --model. `longest_target` is the most tokens that a right answer can have, where the answers are known."""
+    """Returns the model at --server_url if there is one, and otherwise loads --model.
+
+    `longest_target` is the most tokens that a right answer can have, where the answers are known.
+    """
+    if args.server_url:
+        return ServerPredictor(args, longest_target)
     from nanoground.evaluation.inference import LocalPredictor  # imports torch
 
     return LocalPredictor(args, longest_target)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from itertools import combinations, product
+from itertools import combinations, product, repeat
 from typing import NamedTuple
 
 from nanoground.data.targets import has_area
@@ -57,7 +57,7 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
         num_repeats += repeats_in_tile
         num_invalid = 1 if reading.unreadable else reading.invalid
         invalid_items += [f"no box in the tile at {tile[0]}, {tile[1]}"] * num_invalid
-        for item, score in zip(reading.items or (), reading.scores or (), strict=True):
+        for item, score in zip(reading.items or (), reading.scores or repeat(None)):
             if box := valid_box(item):
                 piece = Piece(tile, _label_of(item), _in_photo(box, tile), score or 0.0)
                 pieces.setdefault(tile, []).append(piece)
@@ -66,7 +66,9 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
     objects = sorted(_group_by_object(pieces), key=lambda object_pieces: -object_pieces[0].score)
     items = [_as_item(object_pieces, width, height) for object_pieces in objects]
     text = json.dumps([*items, *invalid_items], ensure_ascii=False)
-    scores = [object_pieces[0].score for object_pieces in objects]
+    scored_tiles = {tile for tile, answer in answers.items() if answer.scores is not None}
+    has_scores = scored_tiles and scored_tiles.issuperset(pieces)  # a server may give no log-probs
+    scores = [object_pieces[0].score for object_pieces in objects] if has_scores else None
     truncated = any(answer.truncated for answer in answers.values())
     looped = any(answer.looped for answer in answers.values())
     return Completion(text, truncated, scores=scores, looped=looped, repeats=num_repeats)

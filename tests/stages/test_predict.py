@@ -169,8 +169,12 @@ def test_predict_asks_what_evaluate_asks_and_pycocotools_gives_our_map(export, t
     evaluate.main([f"--model={model}", *RUN, f"--data={trained}/data/test.parquet", "--output_dir=eval"])
     evaluated = sorted(scripted)
     scripted.clear()
+    assert "otherwise than" not in capsys.readouterr().err
     lines = label(model, "--images", export / "test")
-    assert sorted(scripted) == evaluated and "otherwise than" not in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert sorted(scripted) == evaluated and "otherwise than" not in printed.err
+    questions = [text_of(row.prompt[-1]) for row in read_rows(trained / "data/test.parquet")]
+    assert f"first prompt: {next(text for text in questions if 'dog' in text)!r}" in printed.out
     assert [line["query"] for line in lines] == CLASSES * 24
     assert all(0 < box["score"] <= 1 and box["label"] == line["query"] for line in lines for box in line["boxes"])
 
@@ -202,6 +206,27 @@ def test_yolo_labels_min_score_and_the_python_interface(export, trained, scripte
             )
     detector = load_detector(model, rollout="transformers", dataloader_num_workers=0)
     assert list(detector.predict(photos, "cat", min_score=middle)) == lines and detector.counts.photos == 24
+
+
+def test_pil_images_give_the_boxes_of_their_files(answering, tmp_path):
+    """The engine boxes what is dark in the pixels that it is sent."""
+
+    def dark(prompt):
+        image = prompt.images[0].pil.convert("L").point(lambda value: 255 * (value < 128))
+        return json.dumps([{"label": "cat", "bbox": (np.array(image.getbbox()) / (image.size * 2)).tolist()}])
+
+    answering(dark)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    drawing = Image.new("RGBA", (160, 128))
+    drawing.paste("black", (16, 32, 64, 96))
+    drawing.save("phone.png", exif=exif)
+    opened = Image.open("phone.png")
+    detector = load_detector(LFM2, rollout="transformers", dataloader_num_workers=0)
+    made, from_file, from_opened = detector.predict([drawing, "phone.png", opened], "cat")
+    assert (made["image"], made["boxes"][0]["bbox"]) == (0, [16, 32, 64, 96])
+    assert from_opened == from_file | {"image": 2} and from_file["boxes"][0]["bbox"] == [32, 16, 96, 64]
+    assert list(detector.predict(drawing, "cat")) == [made] and opened.size == (160, 128)
 
 
 def test_a_bad_photo_and_a_cut_answer_are_counted_and_a_phone_photo_is_upright(scripted, capsys):
