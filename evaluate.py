@@ -183,7 +183,7 @@ def read_files(args: Args, rewards: Rewards) -> list[DataFile]:
     elif args.model and not args.include_trained:
         trained_photos = TrainedPhotos.load(args.model)
         for file in files:
-            overlap = trained_photos.hold_out(file.rows, file.name, added_rows=file.absent)
+            overlap = trained_photos.hold_out(file.rows, str(file.path), added_rows=file.absent)
             file.leave_out({row.id for row in overlap.trained})
             file.lookalike_ids = [row.id for row in overlap.lookalikes]
     if args.baseline:

@@ -34,6 +34,7 @@ class DataFile:
 
     def __init__(self, path: Path, check_images: bool):
         rows = read_rows(path, check_images)
+        self.path = path
         self.name = path.stem
         self.rows = list(rows)
         self.data_hash = data_hashes(rows)["data_hash"]

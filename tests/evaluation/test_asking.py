@@ -11,13 +11,14 @@ from PIL import Image
 
 import evaluate
 from nanoground.data.phrasings import OWN_WORDS_TASK, all_objects
-from nanoground.data.rows import read_rows
+from nanoground.data.rows import read_rows, write_rows
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.data.wording import question_of
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import Completion
 from nanoground.evaluation.predictor import Predictor
 from nanoground.model.settings import Settings
+from tests.data_helpers import camera_view, photo
 from tests.evaluation.test_detection import convert, detector_metrics
 from tests.evaluation.test_report import page_data
 from tests.stages.test_evaluate import in_scratch, record, scores_in, write  # noqa: F401
@@ -137,8 +138,8 @@ def test_an_answer_has_room_for_the_targets(scores_of):
 def train_on(folder, *photos):
     """On re-saved copies of these."""
     Path(folder).mkdir()
-    for photo in photos:
-        Image.open(f"p{photo}x.png").save(f"copy{photo}.bmp")
+    for number in photos:
+        Image.open(f"p{number}x.png").save(f"copy{number}.bmp")
     rows = read_rows(write("train.jsonl", [record(str(i), "[]", [f"copy{i}.bmp"]) for i in photos]))
     TrainedPhotos.load(folder, rows).save(folder)
 
@@ -157,8 +158,28 @@ def test_photos_that_a_model_trained_on_are_left_out(scores_of, capsys):
     change = scores_of(Model(BY_CLASS), "--baseline", "out", folder="other", out="paired")["baseline"]["difference"]
     assert (change["n"], change["iou_f1"], change["precision"]) == (4, 0, 0)  # on the photos new to both
     train_on("all", 0, 1, 2, 3)
-    with pytest.raises(UserError, match="all rows of test.* --include_trained"):
+    with pytest.raises(UserError, match="all rows of data/test.parquet.* --include_trained"):
         scores_of(Model(BY_CLASS), folder="all", out="none")
+
+
+def test_only_proof_leaves_a_photo_out_and_a_lookalike_is_scored_and_counted(scores_of, capsys):
+    trained_views = [camera_view(Path(f"old/IMG_{seed}.png"), 0, seed) for seed in range(2)]
+    rows = read_rows(write("train.jsonl", [record(path.stem, "[]", [str(path)]) for path in trained_views]))
+    Path("model").mkdir()
+    TrainedPhotos.load("model", rows).save("model")
+
+    camera_view(Path("data/renamed.png"), 0, 0)
+    camera_view(Path("data/later.png"), 0, 5)  # the same camera, with its object elsewhere
+    photo(Path("data/IMG_1.png"))  # another picture, under a trained one's name
+    names = ["renamed", "later", "later", "IMG_1"]
+    records = [record(i, "[]", [f"{name}.png"], question=f"Find thing {i}") for i, name in enumerate(names)]
+    write_rows("data/test.parquet", read_rows(write("data/rows.jsonl", records)))
+    scores = scores_of(Model(BY_CLASS))
+
+    assert (scores["n"], scores["trained"]) == (3, {"rows": 1, "photos": 1})
+    assert scores["lookalikes"] == {"rows": 2, "photos": 1} and again() == scores
+    note = "2 rows are scored although their photos resemble trained ones"
+    assert note in capsys.readouterr().out and any(note in text for text in page_data()["notes"])
 
 
 def test_no_score_is_given_where_copies_of_trained_photos_could_not_be_recognised(scores_of, monkeypatch):
