@@ -10,8 +10,8 @@ from typing import Any
 from nanoground.data.box_formats import BoxFormat
 from nanoground.data.chats import text_of
 from nanoground.data.classes import DETECTION_TASKS, declared_classes, target_labels
+from nanoground.data.model_files import model_file
 from nanoground.data.rows import Row, Rows
-from nanoground.data.trained_photos import model_file
 from nanoground.data.wording import (
     SLOT,
     NativePrompt,
