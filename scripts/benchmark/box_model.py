@@ -69,7 +69,7 @@ def widen(thin: nn.Module, wide: nn.Module) -> None:
         if name in thin_weights:
             weight.copy_(widened(name, thin_weights[name], weight.shape))
         elif any(layer in name for layer in OUTPUT_LAYERS):
-            weight *= 0.1
+            weight.mul_(0.1)
 
 
 def make_box_model(folder: Path, decimals: int) -> Path:
