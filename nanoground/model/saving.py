@@ -66,6 +66,7 @@ def save_model(
     tensors = collect(policy, adapters.weights()) if adapters else collect(policy, stock_weights(policy), dtype)
 
     def write() -> None:
+        """Writes the folder's files, on the main process."""
         save_config(policy, folder, dtype, with_config=not adapters)
         if adapters:
             adapters.write(folder, tensors)
@@ -100,6 +101,8 @@ def _config_to_save(model: Any, dtype: torch.dtype) -> Any:
     """Returns a copy of a model's config that describes its weights as they are saved: in `dtype`, unquantized."""
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    # transformers caches only its own files of a hub model. Offline, this key tells that ours must exist too.
+    config.nanoground = True
     vars(config).pop("quantization_config", None)
     sub_configs = [getattr(config, name) for name in config.sub_configs]  # such as the decoder's and the tower's
     for part in [config, *sub_configs]:
