@@ -6,6 +6,7 @@ Writes model.gguf, mmproj.gguf and a README.md with the llama-server command and
 evaluate.py --server_url then scores what was shipped.
 """
 
+import inspect
 import os
 import shutil
 import subprocess
@@ -13,9 +14,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from PIL.Image import Resampling
+
 from nanoground import load_detector
+from nanoground.data.images import as_displayed, to_8_bits
 from nanoground.errors import UserError, run_main
 from nanoground.evaluation.chat_client import request_messages
+from nanoground.evaluation.inference import LocalPredictor
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
 from nanoground.parser import Parser
@@ -74,6 +79,7 @@ def client_code(policy: Policy) -> str:
     cell = processor.encoder_patch_size * processor.downsample_factor  # the side of the square that makes a token
     min_tokens = processor.min_image_tokens
     max_tokens = processor.max_image_tokens
+    max_length = settings.max_completion_length
 
     # The chat is written out as Python, with the variable `url` where the photo belongs.
     row = settings.example_row("photo")
@@ -84,23 +90,36 @@ def client_code(policy: Policy) -> str:
     crop_check = ""
     if tile := settings.tile_size:
         crop_check = f'\nassert max(photo.size) <= {tile}, "the model was trained on crops of {tile} pixels"'
-    length = settings.max_completion_length
+    # The client gets the very functions with which training reads a photo, so the two cannot drift apart.
     return f"""import base64, io, math, os, sys
 import openai
 from PIL import Image, ImageOps
 
-photo = ImageOps.exif_transpose(Image.open(sys.argv[1])).convert("RGB"){crop_check}
-area, cells = math.prod(photo.size), [max(1, round(side / {cell})) for side in photo.size]  # a cell makes a token
+
+{inspect.getsource(as_displayed)}
+
+{inspect.getsource(to_8_bits)}
+
+photo = as_displayed(Image.open(sys.argv[1])){crop_check}
+
+# Resize the photo to a whole number of cells. Each cell of {cell} x {cell} pixels makes one token.
+area = photo.width * photo.height
+cells = [max(1, round(side / {cell})) for side in photo.size]
 if math.prod(cells) > {max_tokens}:
-    cells = [max(1, math.floor(side / math.sqrt(area / {max_tokens * cell**2}) / {cell})) for side in photo.size]
+    shrink = math.sqrt(area / {max_tokens * cell**2})
+    cells = [max(1, math.floor(side / shrink / {cell})) for side in photo.size]
 elif math.prod(cells) < {min_tokens}:
-    cells = [math.ceil(side * math.sqrt({min_tokens * cell**2} / area) / {cell}) for side in photo.size]
+    grow = math.sqrt({min_tokens * cell**2} / area)
+    cells = [math.ceil(side * grow / {cell}) for side in photo.size]
 assert max(cells) * {cell} <= {LONGEST_SIDE}, "llama.cpp would cut so long a photo into tiles"
-photo.resize([n * {cell} for n in cells], Image.Resampling({processor.resample:d})).save(png := io.BytesIO(), "PNG")
+photo = photo.resize([count * {cell} for count in cells], Image.Resampling.{Resampling(processor.resample).name})
+
+png = io.BytesIO()
+photo.save(png, "PNG")
 url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 messages = {messages_code}
 server = openai.OpenAI(base_url=os.environ.get("SERVER_URL", "http://127.0.0.1:8080/v1"), api_key="none")
-reply = server.chat.completions.create(model="", messages=messages, temperature=0, max_tokens={length})
+reply = server.chat.completions.create(model="", messages=messages, temperature=0, max_tokens={max_length})
 print(reply.choices[0].message.content)"""
 
 
@@ -118,7 +137,8 @@ def readme(policy: Policy) -> str:
     return (
         f"# Serve the model\n\n```bash\n{command}\n```\n\n"
         f"llama.cpp resizes otherwise than training did, so this client resizes the photo first. It {asks}: "
-        f"`python client.py photo.jpg`. In an answer, {SCALES[settings.box_format]}\n\n"
+        f"`python client.py photo.jpg`, after `pip install openai pillow numpy`. "
+        f"In an answer, {SCALES[settings.box_format]}\n\n"
         f"{code_block('python', client_code(policy))}\n"
     )
 
@@ -136,7 +156,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--quantize needs llama-quantize, in {checkout}/build/bin or on the PATH")
 
     with fresh_output(args.output_dir.absolute()) as folder:
-        policy = load_detector(args.model, precision="fp32").predictor.policy  # worded as predict.py would ask it
+        predictor = load_detector(args.model, precision="fp32").predictor  # it words questions as predict.py does
+        assert isinstance(predictor, LocalPredictor)
+        policy = predictor.policy
         if reason := unsupported_reason(policy):
             raise UserError(f"cannot export {args.model}: {reason}")
         merged = folder / "merged"  # the converter's input, which is deleted afterwards

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from safetensors.torch import load_file
 
 import export
@@ -58,6 +58,7 @@ def test_a_checkpoint_keeps_the_keys_that_converters_read(tmp_path):
     config["text_config"] = {k: v for k, v in config["text_config"].items() if k != "rope_parameters"} | keys
     (base / "config.json").write_text(json.dumps(config | {"vision_feature_layer": -1}))
     saved = json.loads((checkpoint(tmp_path, model=base) / "config.json").read_text())
+    assert saved["nanoground"] is True  # by which a cached model is known as ours
     assert saved["vision_feature_layer"] == -1 and config["text_config"].items() <= saved["text_config"].items()
 
 
@@ -98,6 +99,16 @@ def ask(out, path, monkeypatch):
     return server.calls[0][2]["messages"]
 
 
+def assert_same_pixels(message, encoder, path, within):
+    """Compares the photo in a message with the patches that training makes of it, and returns their grid."""
+    sent = Image.open(io.BytesIO(base64.b64decode(message["content"][0]["image_url"]["url"].partition(",")[2])))
+    seen = encoder.encode_image(path).inputs
+    ((rows, columns),) = seen["spatial_shapes"]
+    patches = np.asarray(sent, int).reshape(rows, 16, columns, 16, 3).swapaxes(1, 2).reshape(rows * columns, -1)
+    assert np.abs(patches - seen["pixel_values"]).max() <= within, path
+    return rows, columns
+
+
 @pytest.mark.parametrize("limits", [(16, 20), (64, 256)])
 def test_the_client_sends_the_words_and_pixels_of_training(limits, tmp_path, monkeypatch):
     name, flags = 'it\'s a "```{cat}"\n', ["--min_image_tokens", limits[0], "--max_image_tokens", limits[1]]
@@ -108,12 +119,26 @@ def test_the_client_sends_the_words_and_pixels_of_training(limits, tmp_path, mon
         system, user = ask(out, path, monkeypatch)
         asked = encoder.as_asked(encoder.settings.wording.row("", [path], name), [size])
         assert system == asked[0] and user["content"][1:] == asked[1]["content"][1:]
-        sent = Image.open(io.BytesIO(base64.b64decode(user["content"][0]["image_url"]["url"].partition(",")[2])))
-        seen = encoder.encode_image(path).inputs
-        ((rows, columns),) = seen["spatial_shapes"]
-        patches = np.asarray(sent, int).reshape(rows, 16, columns, 16, 3).swapaxes(1, 2).reshape(rows * columns, -1)
-        assert np.abs(patches - seen["pixel_values"]).max() <= 1
+        rows, columns = assert_same_pixels(user, encoder, path, within=1)
         assert rows * columns / 4 <= int(readme_block(out, "bash").split("--image-max-tokens")[1].split()[0])
+
+
+def test_the_client_sends_trainings_pixels_for_deep_transparent_and_turned_photos(tmp_path, monkeypatch):
+    model = checkpoint(tmp_path)
+    out, encoder = run(model, tmp_path), load_detector(model).predictor.policy.encoder
+    colour = Image.open(photo(tmp_path, "colour", (160, 128)))  # it needs no resizing, which rounds
+    grey = np.asarray(colour.convert("L"), np.uint16)
+    Image.fromarray(grey * 257).save(tmp_path / "16-bit.png")
+    Image.fromarray(grey * 16).save(tmp_path / "12-bit.tif")
+    Image.fromarray(grey.astype(np.float32) / 255).save(tmp_path / "float.tif")
+    Image.merge("RGBA", [*colour.split(), colour.convert("L")]).save(tmp_path / "alpha.png")
+    colour.quantize(4).save(tmp_path / "palette.gif", transparency=0)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    colour.save(tmp_path / "turned.jpg", exif=exif)
+    for name in ("16-bit.png", "12-bit.tif", "float.tif", "alpha.png", "palette.gif", "turned.jpg"):
+        (message,) = ask(out, str(tmp_path / name), monkeypatch)
+        assert_same_pixels(message, encoder, str(tmp_path / name), within=0)
 
 
 def test_the_client_refuses_a_photo_that_the_model_would_see_otherwise(tmp_path, monkeypatch):
