@@ -85,6 +85,7 @@ class MicroBatch:
         return self._upload(rows)
 
     def _upload(self, values: list) -> Tensor:
+        """Returns a list of numbers, or of rows of them, as an fp32 tensor on the device."""
         return upload(np.array(values, dtype=np.float32), self.device)
 
 
@@ -112,6 +113,7 @@ def _split_into_trees(samples: Sequence[Sample], budget: int) -> list[list[int]]
     """Groups samples into micro-batches whose trees have at most `budget` nodes, keeping each prompt's together."""
 
     def images_and_ids(index: int) -> tuple[list, list[int]]:
+        """Returns the images and the tokens of a sample's prompt, which are equal within a group."""
         prompt = samples[index].prompt
         return [image.key for image in prompt.images], prompt.ids
 
@@ -339,11 +341,13 @@ def sampled_as_text(model: Any, is_sampled: Callable[[], Tensor | bool]) -> Iter
     is_hidden = torch.empty(0)
 
     def hide(_model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Replaces each sampled image token in the model's input by token 0."""
         nonlocal is_hidden
         is_hidden = (kwargs["input_ids"] == image_id) & is_sampled()  # [B, L]
         return args, kwargs | {"input_ids": kwargs["input_ids"].masked_fill(is_hidden, 0)}
 
     def show(_table: nn.Module, args: tuple) -> tuple | None:
+        """Puts the hidden image tokens back into the embedding table's input."""
         ids = args[0]
         if ids.shape != is_hidden.shape:  # the model looks up other tokens than the pass's
             return None

@@ -180,6 +180,7 @@ def _retarget(config: Any, current_names: dict[str, str]) -> None:
     """
 
     def spelt_out(values_by_pattern: dict[str, Any]) -> dict[str, Any]:
+        """Returns the value of each layer that one of the patterns matches, by the layer's current name."""
         values_by_layer = {}
         for stored_name, current_name in current_names.items():
             pattern = get_pattern_key(values_by_pattern.keys(), stored_name)

@@ -54,4 +54,5 @@ def _score(policy: Policy, rows: list[Row], load: Load) -> Tensor:
 
 
 def _load_inverted(path: str) -> Image.Image:
+    """Reads a photo, and returns its negative."""
     return ImageOps.invert(load_image(path))

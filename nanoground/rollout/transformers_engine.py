@@ -166,6 +166,7 @@ class TransformersEngine(Engine):
         sequences = sampler.sequences
 
         def force_the_samplers_picks(_ids: Tensor, logits: Tensor) -> Tensor:
+            """Lets the sampler pick each sequence's next token, and returns logits that allow no other."""
             running = [sequence for sequence in sequences if not sequence.done]
             running_logits = logits[[sequence.number for sequence in running]]  # [running, vocabulary]
             picks = sampler.pick(running_logits, [(sequence, 0) for sequence in running])

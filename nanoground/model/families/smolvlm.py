@@ -86,6 +86,7 @@ class Idefics3(Family):
         return tiles * self.processor.image_seq_len
 
     def patches_per_token(self) -> int:
+        """Returns how many of the vision tower's patches make one image token."""
         return self.config.scale_factor**2
 
     def unpad(self, inputs: Arrays) -> Arrays:
