@@ -27,6 +27,7 @@ SETTINGS = ("first_expression", "expressions", "format_hint", "question_first") 
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    """Parses the flags, and refuses those of another benchmark."""
     parser = Parser(__doc__, "--source KIND --output DIR [flags]")
     add = parser.add_argument
     # fmt: off
@@ -47,46 +48,60 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--coco_url", default=refcoco.COCO_URL, help="refcoco: a mirror of train2014.zip")
     # fmt: on
     args = parser.parse_args(argv)
-    for flag in ("first_expression", "expressions"):
-        if args.source != "refcoco" and vars(args)[flag] != parser.get_default(flag):
-            raise UserError(f"--{flag} does not apply to --source {args.source}")
+    if args.source != "refcoco" and args.first_expression:
+        raise UserError(f"--first_expression does not apply to --source {args.source}")
+    if args.source != "refcoco" and args.expressions == "raw":
+        raise UserError(f"--expressions does not apply to --source {args.source}")
     return args
 
 
 def check_photos(examples: list[Example]) -> None:
-    """A benchmark with a photo missing is another benchmark, so this stops where prepare_data.py could skip."""
-    places = {path: example.where for example in reversed(examples) for path in example.images}
-    for path in tqdm(reversed(places), desc="checking photos", total=len(places), disable=None, leave=False):
+    """Reads every photo, and raises at the first that is missing or corrupt.
+
+    There is no flag to skip such a photo, since a benchmark with a photo missing is another benchmark.
+    """
+    first_use: dict[str, str] = {}  # by path
+    for example in examples:
+        for path in example.images:
+            first_use.setdefault(path, example.where)
+    for path, where in tqdm(first_use.items(), desc="checking photos", disable=None, leave=False):
         try:
             check_image(path)
         except UserError as error:
             hint = "--images names the photos' folder; --skip_image_check needs none."
-            raise UserError(f"{places[path]}: {error}\n{hint}") from None
+            raise UserError(f"{where}: {error}\n{hint}") from None
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Writes a file of rows for each split of the benchmark, and summary.json."""
     args = parse_args(argv)
     tally = Tally()
-    files: dict[str, dict] = {}
-    folders: set[str] = set()
+    files: dict[str, dict] = {}  # each file's entry in summary.json, by name
+    photo_folders: set[str] = set()
     with fresh_output(args.output, args.download_dir, args.images) as output:
-        for name, place, found in READERS[args.source](args, tally):
+        for name, place, unread_examples in READERS[args.source](args, tally):
             if name in files:
                 raise UserError(f"{files[name]['input']} and {place} would both become {name}.jsonl; rename one")
-            if not (examples := list(found)):
+            examples = list(unread_examples)
+            if not examples:
                 raise UserError("\n".join([f"{place}: no usable rows", *tally.lines()]))
             if not args.skip_image_check:
                 check_photos(examples)
-            rows = (to_row(example, 0, args.format_hint, args.question_first) for example in examples)
+
+            rows = (
+                to_row(example, format_hint=args.format_hint, question_first=args.question_first)
+                for example in examples
+            )
             write_rows(output / f"{name}.jsonl", rows)
-            folders.update(os.path.dirname(path) for example in examples for path in example.images)
-            files[name] = {"input": place, "rows": len(examples), "tasks": Counter(e.task for e in examples)}
+            photo_folders.update(os.path.dirname(path) for example in examples for path in example.images)
+            tasks = Counter(example.task for example in examples)
+            files[name] = {"input": place, "rows": len(examples), "tasks": tasks}
 
         summary = {
             "format_version": 1,
             "source": args.source,
             "settings": {flag: vars(args)[flag] for flag in SETTINGS},
-            "photo_folder": os.path.realpath(os.path.commonpath(list(folders))),
+            "photo_folder": os.path.realpath(os.path.commonpath(list(photo_folders))),
             "files": files,
             **tally.report(),
         }

@@ -16,99 +16,215 @@ from nanoground.sources.detection import Annotation, Photo, is_true
 from nanoground.sources.frames import around_rotated, refuse_rotation, stated_size
 from nanoground.sources.photo_index import PhotoIndex, files_under
 
+Entries = Iterator[tuple[str, dict]]  # of one list in the file, each with its place for messages
+
 
 def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], list[str]]:
-    """The photos, and the classes in the order of their ids. A folder may hold a file for each split."""
+    """Reads a COCO file, or a folder with one for each split. Returns the photos, and the classes in their ids' order."""
     photos: list[Photo] = []
     categories: list[tuple[str, str]] = []
     for split, file in _label_files(source, tally).items():
-        around = source if source.is_dir() and not split else file.parent
-        own_photos, own_categories = _read_file(file, around, images, split, tally)
-        photos += own_photos
-        categories += own_categories.items()
-    categories.sort(key=lambda one: (0, int(one[0]), "") if one[0].removeprefix("-").isdecimal() else (1, 0, one[0]))
+        search_folder = source if source.is_dir() and not split else file.parent
+        file_photos, file_categories = _read_file(file, search_folder, images, split, tally)
+        photos += file_photos
+        categories += file_categories.items()
+    categories.sort(key=lambda category: _id_order(category[0]))
     return photos, list(dict.fromkeys(name for _, name in categories))
 
 
+def _id_order(category_id: str) -> tuple[int, int, str]:
+    """Returns a key that sorts whole numbers by their value, and other ids after them, as text."""
+    if category_id.removeprefix("-").isdecimal():
+        return 0, int(category_id), ""
+    return 1, 0, category_id
+
+
+def _label_files(source: Path, tally: Tally) -> dict[str, Path]:
+    """Returns the COCO file of each split that a folder holds. A single file stands under the split ""."""
+    if not source.is_dir():
+        return {"": source}
+    source = Path(os.path.abspath(source))
+    files = files_under(source, [".json", ".json.gz"])
+    # Beside COCO's own instances_*.json lie its captions and keypoints.
+    files = [file for file in files if file.name.startswith("instances")] or files
+    if len(files) == 1:
+        return {"": files[0]}
+
+    file_of_split: dict[str, Path] = {}
+    for file in files:
+        split = split_named(file.relative_to(source))
+        if not split:
+            tally.skip("coco", "JSON file whose path names no split", str(file))
+        elif split in file_of_split:
+            raise UserError(f"both {file_of_split[split]} and {file} could be the labels of {split}; move one away")
+        else:
+            file_of_split[split] = file
+    if len(file_of_split) < 2:
+        raise UserError(
+            f"{source}: give --input one COCO JSON file, or a folder with a file for each split, whose path says "
+            f"train, valid or test (found: {excerpt([str(file.relative_to(source)) for file in files], 200)})"
+        )
+    return {split: file_of_split[split] for split in OWN_SPLITS if split in file_of_split}
+
+
 def _read_file(
-    file: Path, around: Path, images: Path | None, split: str, tally: Tally
+    file: Path, search_folder: Path, images: Path | None, split: str, tally: Tally
 ) -> tuple[list[Photo], dict[str, str]]:
+    """Reads one COCO file. Returns its photos with their boxes, and the name of each class by its id.
+
+    The photos are looked for in the folder `images`, or without one around `search_folder`.
+    """
     data = read_json(file, object_hook=_without_masks)
-    home = Path(os.path.abspath(file)).parent
     if not isinstance(data, dict):
         raise UserError(f"{file}: not COCO JSON, which is an object with images, annotations and categories")
     if split in HELD_OUT:  # a benchmark keeps the labels of its test photos to itself
         data.setdefault("annotations", [])
-    entries = {key: _entries(data, key, file) for key in ("categories", "images", "annotations")}
-    index = PhotoIndex.around(around, images)
-    own_index = index.for_split(split) if split else index
+    category_entries = _entries(data, "categories", file)
+    image_entries = _entries(data, "images", file)
+    annotation_entries = _entries(data, "annotations", file)
 
-    names: dict[str, str] = {}
-    for where, category in entries["categories"]:
+    finder = _PhotoFinder(file, search_folder, images, split)
+    class_names = _read_categories(category_entries)
+    photos = _read_images(image_entries, finder, class_names, split, tally)
+    used_category_ids, spoilt_paths = _add_annotations(annotation_entries, photos, class_names, tally)
+
+    for category_id in _project_categories(data["categories"], class_names) - used_category_ids:
+        del class_names[category_id]
+    return [photo for photo in photos.values() if photo and photo.path not in spoilt_paths], class_names
+
+
+def _read_categories(entries: Entries) -> dict[str, str]:
+    """Returns the name of each category by its id."""
+    class_names: dict[str, str] = {}
+    for where, category in entries:
         with naming(where):
-            if not (name := str(_field(category, "name")).strip()):
+            name = str(_field(category, "name")).strip()
+            if not name:
                 raise UserError("its name is empty")
-            if names.setdefault(to_id(_field(category, "id")), name) != name:
+            category_id = to_id(_field(category, "id"))
+            if class_names.get(category_id, name) != name:
                 raise UserError(f"another category has the id {category['id']} too")
+            class_names[category_id] = name
+    return class_names
 
-    declared = set(names.values())
-    photos: dict[str, Photo | None] = {}  # None for one that is left out
-    for where, image in entries["images"]:
+
+def _project_categories(categories: list[dict], class_names: dict[str, str]) -> set[str]:
+    """Returns the ids of the categories that stand above the classes, as Roboflow lists a project's name."""
+    parent_names = set()
+    top_ids = set()
+    for category in categories:
+        if category.get("supercategory") != category["name"]:
+            parent_names.add(str(category.get("supercategory")))
+        if category.get("supercategory") == "none":
+            top_ids.add(to_id(category["id"]))
+    return {category_id for category_id in top_ids if class_names[category_id] in parent_names}
+
+
+class _PhotoFinder:
+    """Finds the photos that one COCO file names."""
+
+    def __init__(self, file: Path, search_folder: Path, images: Path | None, split: str) -> None:
+        self.labels_folder = Path(os.path.abspath(file)).parent
+        self.images = images
+        self.index = PhotoIndex.around(search_folder, images)
+        self.split_index = self.index.for_split(split) if split else self.index
+
+    def find(self, file_name: str) -> str:
+        """Returns the path of the photo with this "file_name". Raises if it is missing."""
+        path = os.path.abspath(self.labels_folder / file_name)
+        if self.images or not os.path.isfile(path):
+            names_its_split = split_named(Path(file_name).parent)
+            index = self.index if names_its_split else self.split_index
+            path = index.find([file_name], self.labels_folder)
+        if self._is_from_another_folder(path, file_name):
+            raise UserError(f"its image seems to be missing; {path} is not {file_name}")
+        return path
+
+    def _is_from_another_folder(self, path: str, file_name: str) -> bool:
+        """Tells whether the photo at `path` is only a namesake of the one that "file_name" means.
+
+        For example, masks/1.png is not a moved images/1.png if the folder images/ still stands beside masks/.
+        """
+        shared_parts = common_tail(path, file_name)
+        if not is_stale(file_name, path) or not 0 < shared_parts < len(Path(path).parents):
+            return False
+        named_folder = file_name.replace("\\", "/").split("/")[-shared_parts - 1]
+        parent = Path(path).parents[shared_parts]
+        return parent.is_relative_to(self.index.folder) and os.path.isdir(parent / named_folder)
+
+
+def _read_images(
+    entries: Entries, finder: _PhotoFinder, class_names: dict[str, str], split: str, tally: Tally
+) -> dict[str, Photo | None]:
+    """Returns each image's photo by its id, still without boxes. It is None for an image that --skip_bad left out."""
+    all_classes = set(class_names.values())
+    photos: dict[str, Photo | None] = {}
+    for where, image in entries:
         with tally.rejecting("coco", "unreadable image entry or missing photo", where):
-            key = to_id(_field(image, "id"))
-            repeated, photos[key] = key in photos, None
-            if repeated:
-                raise UserError(f"another image has the id {key} too")
+            image_id = to_id(_field(image, "id"))
+            is_repeated = image_id in photos
+            photos[image_id] = None  # it stays None if anything below fails
+            if is_repeated:
+                raise UserError(f"another image has the id {image_id} too")
             url = str(image.get("coco_url") or "")
-            name = str(image.get("file_name") or url or _field(image, "file_name"))
-            path = os.path.abspath(home / name)
-            if images or not os.path.isfile(path):
-                path = (index if split_named(Path(name).parent) else own_index).find([name], home)
-            if _is_from_another_folder(path, name, index.folder):
-                raise UserError(f"its image seems to be missing; {path} is not {name}")
+            file_name = str(image.get("file_name") or url or _field(image, "file_name"))
+            path = finder.find(file_name)
             size = stated_size(image.get("width"), image.get("height"))
-            absent = image.get("neg_category_ids")  # LVIS labels only some classes in a photo, and lists those it lacks
-            sought = {names.get(str(number), "") for number in absent} if isinstance(absent, list) else declared
-            number = coco_id(url) if "coco" in url.lower() else None  # some tools fill coco_url with a local path
-            photos[key] = Photo(key, path, size, where, [], sought, number, name, split=split, labelled=False)
 
-    spoilt, used = set(), set()
-    for where, annotation in entries["annotations"]:
+            # LVIS labels only some classes in a photo, and lists those that it looked for in vain.
+            absent_ids = image.get("neg_category_ids")
+            sought = all_classes
+            if isinstance(absent_ids, list):
+                sought = {class_names.get(str(category_id), "") for category_id in absent_ids}
+            photos[image_id] = Photo(
+                image_id,
+                path,
+                size,
+                where,
+                sought=sought,
+                coco_id=coco_id(url) if url.startswith("http") else None,  # some tools write a local path there
+                name=file_name,
+                split=split,
+                labelled=False,
+            )
+    return photos
+
+
+def _add_annotations(
+    entries: Entries, photos: dict[str, Photo | None], class_names: dict[str, str], tally: Tally
+) -> tuple[set[str], set[str]]:
+    """Adds each annotation to its photo. Returns the category ids in use, and the paths of the photos to leave out.
+
+    A photo with an unreadable annotation must go: an answer that lacks a box would teach the model to miss it.
+    """
+    used_category_ids = set()
+    spoilt_paths = set()  # by path, since one photo may be listed under several ids
+    for where, annotation in entries:
         photo = None
         try:
-            if (key := to_id(_field(annotation, "image_id"))) not in photos:
-                raise UserError(f"no image has the id {key}")
-            photo = photos[key]
-            if (category_id := to_id(_field(annotation, "category_id"))) not in names:
+            image_id = to_id(_field(annotation, "image_id"))
+            if image_id not in photos:
+                raise UserError(f"no image has the id {image_id}")
+            photo = photos[image_id]
+            category_id = to_id(_field(annotation, "category_id"))
+            if category_id not in class_names:
                 raise UserError(f"no category has the id {category_id}")
-            used.add(category_id)
-            crowd = is_true(annotation.get("iscrowd"))  # it may come with a mask alone
-            corners = [] if crowd and not annotation.get("bbox") else _corners(annotation, where, tally)
+            used_category_ids.add(category_id)
+            is_crowd = is_true(annotation.get("iscrowd"))
+            has_only_a_mask = is_crowd and not annotation.get("bbox")
+            corners = [] if has_only_a_mask else _corners(annotation, where, tally)
             if photo:
-                photo.objects.append(Annotation(names[category_id], corners, crowd))
+                photo.objects.append(Annotation(class_names[category_id], corners, is_crowd))
                 photo.labelled = True
         except UserError as error:
-            # Its photo goes with it: an answer that lacks one of the boxes would teach the model to miss it.
             tally.reject("coco", "unreadable annotation, with its photo", f"{where}: {error}")
-            spoilt.add(photo and photo.path)  # under every id that it has
-
-    # Roboflow lists the project's name as a category, above the classes.
-    parents = {str(one.get("supercategory")) for one in data["categories"] if one.get("supercategory") != one["name"]}
-    tops = {to_id(one["id"]) for one in data["categories"] if one.get("supercategory") == "none"}
-    classes = {key: name for key, name in names.items() if key in used or key not in tops or name not in parents}
-    return [photo for photo in photos.values() if photo and photo.path not in spoilt], classes
-
-
-def _is_from_another_folder(path: str, name: str, root: Path) -> bool:
-    """masks/1.png is not a moved images/1.png, if images/ still stands beside masks/ under `root`."""
-    parts, shared = name.replace("\\", "/").split("/"), common_tail(path, name)
-    if not is_stale(name, path) or not 0 < shared < len(Path(path).parents):
-        return False
-    fork = Path(path).parents[shared]
-    return fork.is_relative_to(root) and os.path.isdir(fork / parts[-shared - 1])
+            if photo:
+                spoilt_paths.add(photo.path)
+    return used_category_ids, spoilt_paths
 
 
 def _corners(annotation: dict, where: str, tally: Tally) -> list[float]:
+    """Returns an annotation's box as x1, y1, x2, y2. A box that CVAT rotated becomes the upright box around it."""
     x, y, width, height = four_numbers(_field(annotation, "bbox"))
     refuse_rotation('"rotation"', annotation.get("rotation"))
     attributes = annotation.get("attributes")
@@ -116,41 +232,21 @@ def _corners(annotation: dict, where: str, tally: Tally) -> list[float]:
     return around_rotated([x, y, x + width, y + height], rotation, "coco", where, tally)
 
 
-def _label_files(source: Path, tally: Tally) -> dict[str, Path]:
-    """By split, or under "" the only one. Beside COCO's own instances_*.json lie captions and keypoints."""
-    if not source.is_dir():
-        return {"": source}
-    source = Path(os.path.abspath(source))
-    files = files_under(source, [".json", ".json.gz"])
-    files = [file for file in files if file.name.startswith("instances")] or files
-    if len(files) == 1:
-        return {"": files[0]}
-    found: dict[str, Path] = {}
-    for file in files:
-        if not (split := split_named(file.relative_to(source))):
-            tally.skip("coco", "JSON file whose path names no split", str(file))
-        elif found.setdefault(split, file) != file:
-            raise UserError(f"both {found[split]} and {file} could be the labels of {split}; move one away")
-    if len(found) < 2:
-        raise UserError(
-            f"{source}: give --input one COCO JSON file, or a folder with a file for each split, whose path says "
-            f"train, valid or test (found: {excerpt([str(file.relative_to(source)) for file in files], 200)})"
-        )
-    return {split: found[split] for split in OWN_SPLITS if split in found}
-
-
 def _without_masks(entry: dict) -> dict:
-    entry.pop("segmentation", None)  # nine tenths of the file, and never needed
+    """Drops the segmentation from a JSON object. Masks are nine tenths of a COCO file, and we never need them."""
+    entry.pop("segmentation", None)
     return entry
 
 
-def _entries(data: dict, key: str, file: Path) -> Iterator[tuple[str, dict]]:
+def _entries(data: dict, key: str, file: Path) -> Entries:
+    """Returns the entries of the list under `key`, each with its place for messages. Raises if there is no such list."""
     if not isinstance(data.get(key), list):
         raise UserError(f'{file}: not COCO JSON: it has no list "{key}", only {excerpt(list(data))}')
     return ((f"{file}, {key} row {number}", entry) for number, entry in enumerate(data[key], 1))
 
 
 def _field(entry: object, key: str) -> object:
+    """Returns an entry's value under `key`. Raises if it has none."""
     if not isinstance(entry, dict) or entry.get(key) is None:
         raise UserError(f'"{key}" is missing from {excerpt(entry)}')
     return entry[key]

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,58 +22,84 @@ _COLUMNS = {"benchmark": "migbench"}
 
 
 def read(args: argparse.Namespace, tally: Tally) -> Iterator[tuple[str, str, Iterator[Example]]]:
-    """Each file to write: its name, where it comes from, and its examples."""
+    """Yields, for each file of rows to write, its name, the input that it comes from, and its examples."""
+    fetch_photos = not (args.skip_image_check or args.images)
     for source in args.input or [HUB_NAME]:
-        file = _labels_file(source, args.download_dir, fetch_photos=not (args.skip_image_check or args.images))
+        file = _labels_file(source, args.download_dir, fetch_photos)
         name = data_name(file) if os.path.isfile(source) else "migbench"
         yield name, str(file), _examples(name, file, args.images, tally)
 
 
 def _labels_file(source: str, download_dir: Path, fetch_photos: bool) -> Path:
-    """The benchmark's JSON file. A hub name is downloaded first, and its archives are unpacked."""
-    folder = Path(source)
+    """Returns the benchmark's JSON file, given that file, a folder that holds it, or a hub name to download."""
     if is_hub_name(source):
-        hub = HubRepo(source, folder := download_dir / source.replace("/", "--"))
-        for file in [hub.fetch(name) for name in hub.files() if fetch_photos or ".json" in name]:
-            if file.suffix == ".zip":
-                unpack(file, file.with_suffix(""))
-    elif not folder.is_dir():
-        return folder
-    files = files_under(folder, [".json", ".jsonl", ".json.gz"])
-    files = [file for file in files if file.name.startswith("MIG_data")] or files
-    if len(files) != 1:
-        raise UserError(f"{folder}: found {len(files)} JSON files; give --input the benchmark's MIG_data.json")
-    return files[0]
+        folder = download_dir / source.replace("/", "--")
+        _download(source, folder, fetch_photos)
+    elif os.path.isdir(source):
+        folder = Path(source)
+    else:
+        return Path(source)
+    json_files = files_under(folder, [".json", ".jsonl", ".json.gz"])
+    candidates = [file for file in json_files if file.name.startswith("MIG_data")] or json_files
+    if len(candidates) != 1:
+        raise UserError(f"{folder}: found {len(candidates)} JSON files; give --input the benchmark's MIG_data.json")
+    return candidates[0]
+
+
+def _download(hub_name: str, folder: Path, fetch_photos: bool) -> None:
+    """Fetches a hub data set into `folder`, and unpacks its archives. Without `fetch_photos`, only its JSON files."""
+    hub = HubRepo(hub_name, folder)
+    files = [hub.fetch(name) for name in hub.files() if fetch_photos or ".json" in name]
+    for file in files:
+        if file.suffix == ".zip":
+            unpack(file, file.with_suffix(""))
 
 
 def _image_names(record: dict) -> list[str]:
     images = record.get("images")
-    return [str(image) for image in (images if isinstance(images, list) else [images])]
+    return [str(image) for image in images] if isinstance(images, list) else [str(images)]
 
 
 def _examples(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
-    """The targets carry no image_id, because the official score does not ask which image a box is in."""
+    """Yields an example for each record of the benchmark's JSON file. `images` is the photos' folder, if not the file's.
 
-    def all_names() -> Iterator[str]:
-        return (image for _, record in read_records(file) for image in _image_names(record))
+    The targets carry no image_id, because the official score does not ask which image a box is in.
+    """
 
-    finder = ImageFinder([os.path.abspath(images or file.parent)], all_names, partial(tally.fix, name, MOVED))
+    def all_image_names() -> Iterator[str]:
+        for _, record in read_records(file):
+            yield from _image_names(record)
+
+    photo_folder = os.path.abspath(images or file.parent)
+    finder = ImageFinder([photo_folder], all_image_names, partial(tally.fix, name, MOVED))
     for index, (number, record) in enumerate(read_records(file)):
-        with naming(where := f"{file}, row {number}"):
-            if missing := [key for key in ("task", "images", "question", "answer") if not record.get(key)]:
-                raise UserError(f'"{missing[0]}" is missing or empty in {excerpt(record)}')
-            if max(answer := four_numbers(record["answer"])) >= 2:
-                raise UserError(f"the answer {answer} is in pixels or 0-1000, but MIG-Bench holds 0-1")
-            corners = [min(value, 1 + OVERSHOOT) for value in answer]  # a benchmark's own slip must not stop it
+        where = f"{file}, row {number}"
+        with naming(where):
+            answer = _checked_answer(record)
+            corners = [min(value, 1 + OVERSHOOT) for value in answer]  # a slip in the benchmark must not stop the run
             bbox = Frame(1, 1).target(corners, name, f"{where}: {answer}", tally)
-        paths, text = list(map(finder.find, _image_names(record))), str(record["question"])
+        paths = [finder.find(image_name) for image_name in _image_names(record)]
+        tagged_question = str(record["question"])
         try:
-            question = turns.plain_text(text, len(paths))
+            question = turns.plain_text(tagged_question, len(paths))
         except turns.Unreadable as reason:
-            tally.skip(name, f"question: {reason}", f"{where}: {text}")
+            tally.skip(name, f"question: {reason}", f"{where}: {tagged_question}")
             continue
         if not has_area(bbox):
             tally.skip(name, "box of zero area", f"{where}: {answer}")
             continue
-        task, boxes = str(record["task"]).strip(), [Box((turns.labels_in(text) or ["object"])[0], bbox)]
-        yield Example(f"{name}/{index}", task, paths, boxes, question=question, columns=_COLUMNS, where=where)
+        labels = turns.labels_in(tagged_question)
+        box = Box(labels[0] if labels else "object", bbox)
+        task = str(record["task"]).strip()
+        yield Example(f"{name}/{index}", task, paths, [box], question=question, columns=_COLUMNS, where=where)
+
+
+def _checked_answer(record: dict) -> Sequence[float]:
+    """Returns the four numbers of a record's box. Raises if the record lacks a field, or the box is not in 0-1."""
+    for key in ("task", "images", "question", "answer"):
+        if not record.get(key):
+            raise UserError(f'"{key}" is missing or empty in {excerpt(record)}')
+    answer = four_numbers(record["answer"])
+    if max(answer) >= 2:
+        raise UserError(f"the answer {answer} is in pixels or 0-1000, but MIG-Bench holds 0-1")
+    return answer
