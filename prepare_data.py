@@ -20,7 +20,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from nanoground.data.augment import COPIES, with_copies
@@ -40,27 +42,52 @@ from nanoground.writing import fresh_output, write_json
 
 GROUNDING_TASKS = ["refer", "multi", "absent", "multi_image"]
 
+
+class Source(NamedTuple):
+    """A kind of data set."""
+
+    read: Callable[[argparse.Namespace, Path, Tally], Iterable[Example]]  # it may save photos in the path
+    flags: set[str]  # of the flags that only some sources read, the ones that this source does
+
+
 _QUESTIONS = {"labels", "negatives", "augment"}
 _DETECTION = _QUESTIONS | {"input", "box_frame", "keep_case", "keep_splits", "ask", "unlabelled_as_background"}
 _TABLE = {"input", "images", "keep_splits", "limit", "config", "split", "image_column", "keep_columns"}
-# Each source's reader, and the flags that not all sources read. Another source's is refused, never silently ignored.
-SOURCES: dict[str, tuple[Callable[[argparse.Namespace, Path, Tally], Iterable[Example]], set[str]]] = {
-    "mgrounding": (mgrounding.read, {"input", "images", "subsets", "limit", "download_dir"}),
-    "coco": (partial(DetectionSet, coco.read), _DETECTION | {"images"}),
-    "voc": (partial(DetectionSet, voc.read), _DETECTION | {"images"}),
-    "yolo": (partial(DetectionSet, yolo.read), _DETECTION),
-    "refer": (refer.read, _TABLE | {"boxes_in", "box_frame", "box_columns", "box_order", "question_column", "augment"}),
-    "chats": (chats.read, _TABLE | {"boxes_in", "box_frame"}),
-    "synthetic": (synthetic.read, _QUESTIONS | {"num_scenes", "tasks", "image_size", "colours", "shapes"}),
-    "qa": (qa.read, _TABLE | {"question_column", "answer_column", "choices_column", "answer_pattern", "answer_is"}),
+_BOXES = {"boxes_in", "box_frame"}
+_ANSWERS = {"answer_column", "choices_column", "answer_pattern", "answer_is"}
+SOURCES = {
+    "mgrounding": Source(mgrounding.read, {"input", "images", "subsets", "limit", "download_dir"}),
+    "coco": Source(partial(DetectionSet, coco.read), _DETECTION | {"images"}),
+    "voc": Source(partial(DetectionSet, voc.read), _DETECTION | {"images"}),
+    "yolo": Source(partial(DetectionSet, yolo.read), _DETECTION),
+    "refer": Source(refer.read, _TABLE | _BOXES | {"box_columns", "box_order", "question_column", "augment"}),
+    "chats": Source(chats.read, _TABLE | _BOXES),
+    "synthetic": Source(synthetic.read, _QUESTIONS | {"num_scenes", "tasks", "image_size", "colours", "shapes"}),
+    "qa": Source(qa.read, _TABLE | _ANSWERS | {"question_column"}),
+}
+# A flag that a source does not read is refused rather than ignored, unless it is off or has its value below.
+# These are not the defaults: those stand in `parse_args`, and one that you edit there counts as if you had typed it.
+NEUTRAL_VALUES = {
+    "keep_splits": True,
+    "augment": "none",
+    "ask": "class",
+    "num_scenes": 2000,
+    "tasks": GROUNDING_TASKS,
+    "colours": list(synthetic.COLOURS),
+    "shapes": list(synthetic.SHAPES),
+    "image_size": 128,
+    "subsets": mgrounding.SUBSETS,
 }
 
 
 def foreign_flags(source: str) -> set[str]:
-    return {flag for _, flags in SOURCES.values() for flag in flags} - SOURCES[source][1]
+    """Returns the flags that other sources read, and this one does not."""
+    source_flags = {flag for other in SOURCES.values() for flag in other.flags}
+    return source_flags - SOURCES[source].flags
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    """Parses the flags, and refuses those that do not fit the source."""
     parser = Parser(__doc__, "--source KIND [--input PATH] --output DIR [flags]")
     # fmt: off
     add, more = parser.group("input and output")
@@ -78,7 +105,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--limit", type=COUNT, help="mgrounding, refer, qa, chats: stop after this many rows")
     add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes")
     add("--skip_bad", action="store_true", help="leave out and count unreadable labels and photos, and go on")
-    more("--skip_image_check", action="store_true", help="do not decode the photos; copies are then known by name only")
+    more("--skip_image_check", action="store_true", help="do not read the photos, and so do not recognise their copies")
 
     add, more = parser.group("questions")
     add("--labels", nargs="+", default=[], help="ask only for these classes (default: all)")
@@ -131,62 +158,110 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
     args = parser.parse_args(argv)
     for flag in sorted(foreign_flags(args.source)):
-        if vars(args)[flag] and vars(args)[flag] != parser.get_default(flag):  # to ask for none of it is no mistake
+        value = vars(args)[flag]
+        if value and value != NEUTRAL_VALUES.get(flag):
             raise UserError(f"--{flag} does not apply to --source {args.source}")
     if args.source not in ("synthetic", "mgrounding") and not args.input:
         raise UserError(f"--source {args.source} needs --input")
-    if not sum(args.shares):
+    if sum(args.shares) == 0:
         raise UserError("--shares takes three numbers from 0 up, and not all 0")
-    if not args.skip_image_check:  # before a long download, rather than after it
+    # These two would fail anyway, but only after a long download or a million rows.
+    for file in args.exclude:
+        if not Path(file).is_file():
+            raise UserError(f"{file}: no such file")
+    if not args.skip_image_check:
         require("imagehash", "recognising the copies of a photo", "ImageHash")
     return args
 
 
-def dealt_shares(args: argparse.Namespace, own: Collection[str]) -> dict[str, float]:
-    """Of what is ours to deal: everything, or train if the data set has its `own` splits."""
+def shares_to_deal(args: argparse.Namespace, own_splits: Collection[str]) -> dict[str, float]:
+    """Returns each split's share, from 0 to 1, of the examples that we deal.
+
+    We deal all examples, or only the training ones if the data set has splits of its own.
+    """
     sft, grpo, test = args.shares
-    if own and not sft + grpo:
+    if own_splits and sft + grpo == 0:
         raise UserError(
             "the data set has its own splits, and --shares divides train between SFT and GRPO, so one of them needs a "
             "share. --no-keep_splits pools the splits"
         )
-    test, val = 0 if own else test / sum(args.shares), 0 if "val" in own else args.val_share
-    if val and val + test >= 1:
-        raise UserError(f"--val_share is a share from 0 to under {1 - test:.4g}, which training has; not {val}")
-    training = (1 - val - test) / (sft + grpo or 1)
-    return {"sft": sft * training, "grpo": grpo * training, **({"val": val} if val else {}), "test": test}
+    test_share = 0 if own_splits else test / sum(args.shares)
+    val_share = 0 if "val" in own_splits else args.val_share
+    if val_share and val_share + test_share >= 1:
+        raise UserError(
+            f"--val_share is a share from 0 to under {1 - test_share:.4g}, which training has; not {val_share}"
+        )
+
+    # SFT and GRPO divide the rest in the ratio of their two numbers.
+    scale = (1 - val_share - test_share) / (sft + grpo) if sft + grpo else 0
+    shares = {"sft": sft * scale, "grpo": grpo * scale}
+    if val_share:
+        shares["val"] = val_share
+    shares["test"] = test_share
+    return shares
 
 
-def write_split(file: Path, examples: Iterable[Example], args: argparse.Namespace, splitter: Splitter) -> dict:
-    """Word and write one split. Training rows vary their wording; val and test rows all take the pinned one."""
-    split = file.stem
+def write_splits(
+    folder: Path,
+    members: dict[str, np.ndarray],
+    source: Iterable[Example],
+    splitter: Splitter,
+    args: argparse.Namespace,
+) -> dict[str, dict]:
+    """Writes a parquet file for each split of `members`, and returns each split's entry for summary.json."""
+    entries = {}
+    for split, example_numbers in members.items():
+        file = folder / f"{split}.parquet"
+        entry: dict = {"share": round(len(example_numbers) / max(splitter.kept.sum(), 1), 4)}
+        examples: Iterable[Example] = splitter.spool.load(example_numbers)
+        if isinstance(source, DetectionSet):  # its examples are whole photos, which now become questions
+            examples, counts = source.questions(examples, file, splitter)
+            entry |= counts
+        own_names = [name for name, used_as in splitter.own.items() if used_as == split]
+        if own_names:
+            entry["own"] = own_names[0]
+            entry["neighbours_in_training"] = splitter.neighbours_in_training(members, split)
+        if split in HELD_OUT:
+            entry["lookalikes_in_training"] = splitter.lookalikes_in_training(members, split)
+        else:
+            examples = with_copies(examples, args.augment, args.output / "flipped" / split, splitter.tally)
+        tasks = write_examples(file, examples, splitter.spool, args)
+        entries[split] = {"rows": tasks.total(), "tasks": dict(sorted(tasks.items()))} | entry
+    return entries
+
+
+def write_examples(file: Path, examples: Iterable[Example], spool: Spool, args: argparse.Namespace) -> Counter[str]:
+    """Words one split's examples as rows, and writes them. Returns the number of rows of each task.
+
+    Training rows vary their wording, and get their photos' fingerprints beside them. Held-out rows share one wording.
+    """
+    is_for_training = file.stem not in HELD_OUT
     tasks: Counter[str] = Counter()
     photos: set[int] = set()
-    numbers = splitter.spool.photo_numbers
-    if split not in HELD_OUT:
-        examples = with_copies(examples, args.augment, args.output / "flipped" / split, splitter.tally)
 
     def rows() -> Iterator[Row]:
-        for example in tqdm(examples, desc=f"writing {split}", unit=" rows", disable=None, leave=False):
+        for example in tqdm(examples, desc=f"writing {file.stem}", unit=" rows", disable=None, leave=False):
             tasks[example.task] += 1
-            photos.update(numbers[path] for path in example.images if path in numbers)
-            wording = 0 if split in HELD_OUT else stable_hash(args.seed, example.id)
+            # The copies of --augment are not in the spool. Evaluation recognises them by their originals.
+            photos.update(spool.photo_numbers[path] for path in example.images if path in spool.photo_numbers)
+            wording = stable_hash(args.seed, example.id) if is_for_training else 0
             yield to_row(example, wording, args.format_hint, args.question_first, args.answer_tag)
 
     write_rows(file, rows())
-    if photos and split not in HELD_OUT and not args.skip_image_check:
-        store_beside(file, splitter.spool.photos[sorted(photos)])  # a mirrored copy is known by its original
-    return {"rows": tasks.total(), "tasks": dict(sorted(tasks.items()))}
+    if is_for_training and photos and not args.skip_image_check:
+        store_beside(file, spool.photos[sorted(photos)])
+    return tasks
 
 
 def notes_on(splits: dict[str, dict], excluded: Exclusion, args: argparse.Namespace, tally: Tally) -> Iterator[str]:
+    """Yields a sentence for each weakness of the written splits that the user should know of."""
     for split, entry in splits.items():
-        if count := entry.get("neighbours_in_training"):
+        if entry.get("neighbours_in_training"):
             yield (
-                f"{count:,} of the {split} photos have a neighbouring frame of their video in training, "
-                "which flatters their scores. --no-keep_splits holds out whole videos"
+                f"{entry['neighbours_in_training']:,} of the {split} photos have a neighbouring frame of their video "
+                "in training, which flatters their scores. --no-keep_splits holds out whole videos"
             )
-        if "own" in entry and entry.get("lookalikes_in_training"):
+        elif "own" in entry and entry.get("lookalikes_in_training"):
             yield (
                 f"{entry['lookalikes_in_training']:,} of the {split} photos look like a training photo. Nothing proves "
                 "that they are the same picture, so both stay"
@@ -196,62 +271,54 @@ def notes_on(splits: dict[str, dict], excluded: Exclusion, args: argparse.Namesp
             f"{len(excluded.lookalikes):,} photos resemble a photo of --exclude in look or in name. Nothing proves "
             "that they are the same picture, so they stay; summary.json lists them"
         )
-    lacking = [name for name in ("sft", "grpo") if splits[name]["rows"] and splits[name].get("negatives") == 0]
+    lacking = [split for split in ("sft", "grpo") if splits[split]["rows"] and splits[split].get("negatives") == 0]
     if lacking and args.negatives != 0:
         yield f"{' and '.join(lacking)} got no negatives: no labelled photo there lacks a class, so [] is never taught"
     if args.source == "mgrounding":
-        yield from mgrounding.heavy_losses(sum((Counter(one["tasks"]) for one in splits.values()), Counter()), tally)
+        rows_by_subset: Counter[str] = Counter()
+        for entry in splits.values():
+            rows_by_subset.update(entry["tasks"])
+        yield from mgrounding.heavy_losses(rows_by_subset, tally)
 
 
 def settings(args: argparse.Namespace) -> dict:
-    """The flags that shaped the rows, for summary.json."""
-    unused = foreign_flags(args.source) | {"source", "output"}
-    return {flag: str(v) if isinstance(v, Path) else v for flag, v in vars(args).items() if flag not in unused}
+    """Returns the flags that shaped the rows, for summary.json."""
+    left_out = foreign_flags(args.source) | {"source", "output"}
+    values = {flag: value for flag, value in vars(args).items() if flag not in left_out}
+    return {flag: str(value) if isinstance(value, Path) else value for flag, value in values.items()}
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Converts the data set, and writes its splits and summary.json into --output."""
     args = parse_args(argv)
-    tally = Tally(skip_bad=args.skip_bad or args.source == "mgrounding")  # its millions of photos are not the user's
+    # A user cannot mend MGrounding's millions of photos, so its bad ones are always skipped and counted.
+    tally = Tally(skip_bad=args.skip_bad or args.source == "mgrounding")
     with (
         fresh_output(args.output, args.download_dir, args.images) as output,
         tempfile.TemporaryFile(dir=output) as spool_file,
     ):
-        for file in map(Path, args.exclude):  # a wrong name should not wait for a million rows
-            if not file.is_file():
-                raise UserError(f"{file}: no such file")
+        # Read the source, and take a fingerprint of each photo.
+        source = SOURCES[args.source].read(args, output.resolve() / "images", tally)
+        examples = tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False)
+        spool = Spool(examples, spool_file, not args.skip_image_check, tally)
 
-        # Read the source, find the copies and videos among its photos, and deal whole groups to the splits.
-        source = SOURCES[args.source][0](args, output.resolve() / "images", tally)
-        reading = tqdm(islice(source, args.limit), desc="reading", unit=" rows", disable=None, leave=False)
-        spool = Spool(reading, spool_file, not args.skip_image_check, tally)
+        # Leave out the copies of held-out photos, and deal groups of photos that belong together to the splits.
         splitter = Splitter(spool, tally)
         excluded = splitter.exclude(args.exclude)
         if args.keep_splits:
             splitter.follow_own_splits(args.val_as_test)
-        members = splitter.assign(dealt_shares(args, splitter.own.values()), args.seed)
+        members = splitter.assign(shares_to_deal(args, splitter.own.values()), args.seed)
 
-        splits = {}
-        for split, indices in members.items():
-            file, entry = output / f"{split}.parquet", {"share": round(len(indices) / max(splitter.kept.sum(), 1), 4)}
-            examples: Iterable[Example] = spool.load(indices)
-            if isinstance(source, DetectionSet):
-                examples, counts = source.questions(examples, file, splitter)
-                entry |= counts
-            if own := next((name for name, used in splitter.own.items() if used == split), None):
-                entry |= {"own": own, "neighbours_in_training": splitter.neighbours_in_training(members, split)}
-            if split in HELD_OUT:
-                entry["lookalikes_in_training"] = splitter.lookalikes_in_training(members, split)
-            splits[split] = write_split(file, examples, args, splitter) | entry
+        # Write the rows and the summary.
+        splits = write_splits(output, members, source, splitter, args)
         if not any(entry["rows"] for entry in splits.values()):
             raise UserError("\n".join([f"{args.input or args.source}: no usable rows", *tally.lines()]))
-
         notes = [*splitter.notes, *notes_on(splits, excluded, args, tally)]
         summary = {
             "format_version": 1,
             "source": args.source,
             "settings": settings(args),
             "photo_folder": spool.photo_folder(outside=output),
-            **({"classes": source.classes} if isinstance(source, DetectionSet) else {}),
             "own_splits": splitter.own,
             "splits": splits,
             "notes": notes,
@@ -259,10 +326,12 @@ def main(argv: list[str] | None = None) -> None:
             "lookalikes_of_excluded": excluded.lookalikes,
             **tally.report(),
         }
+        if isinstance(source, DetectionSet):
+            summary["classes"] = source.classes
         write_json(output / "summary.json", summary)
     for note in notes:
         warn(note)
-    print(f"{output}: " + ", ".join(f"{counts['rows']:,} {split} rows" for split, counts in splits.items()))
+    print(f"{output}: " + ", ".join(f"{entry['rows']:,} {split} rows" for split, entry in splits.items()))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ Entries = Iterator[tuple[str, dict]]  # of one list in the file, each with its p
 
 
 def read(source: Path, images: Path | None, tally: Tally) -> tuple[list[Photo], list[str]]:
-    """Reads a COCO file, or a folder with one for each split. Returns the photos, and the classes in their ids' order."""
+    """Reads a COCO file, or a folder with one for each split. Returns the photos, and the classes sorted by id."""
     photos: list[Photo] = []
     categories: list[tuple[str, str]] = []
     for split, file in _label_files(source, tally).items():
@@ -239,7 +239,7 @@ def _without_masks(entry: dict) -> dict:
 
 
 def _entries(data: dict, key: str, file: Path) -> Entries:
-    """Returns the entries of the list under `key`, each with its place for messages. Raises if there is no such list."""
+    """Returns the entries of the list under `key`, each with its place for messages. Raises if there is none."""
     if not isinstance(data.get(key), list):
         raise UserError(f'{file}: not COCO JSON: it has no list "{key}", only {excerpt(list(data))}')
     return ((f"{file}, {key} row {number}", entry) for number, entry in enumerate(data[key], 1))

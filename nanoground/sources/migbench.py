@@ -61,7 +61,7 @@ def _image_names(record: dict) -> list[str]:
 
 
 def _examples(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
-    """Yields an example for each record of the benchmark's JSON file. `images` is the photos' folder, if not the file's.
+    """Yields an example for each record of the benchmark's JSON file. Its photos lie in `images`, or beside it.
 
     The targets carry no image_id, because the official score does not ask which image a box is in.
     """

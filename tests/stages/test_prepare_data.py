@@ -9,10 +9,12 @@ import pytest
 from PIL import Image, ImageOps
 
 import prepare_data
+import prepare_evals
 from nanoground.data.images import load_image
 from nanoground.data.phrasings import format_hint
 from nanoground.data.rows import data_hashes, read_rows
 from nanoground.errors import UserError
+from nanoground.parser import Parser
 from nanoground.sources.detection import UNLABELLED
 from tests.data_helpers import boxes, by_id, counts, photo, prepare, question, voc_xml, write
 
@@ -318,3 +320,27 @@ def test_asking_for_none_of_what_a_source_lacks_is_no_mistake():
     assert prepare_data.parse_args([*flags, "0"]).negatives == 0
     with pytest.raises(UserError, match="--negatives does not apply to --source chats"):
         prepare_data.parse_args([*flags, "0.5"])
+
+
+@pytest.mark.parametrize(
+    ("script", "flag", "value", "reads_it", "does_not"),
+    [
+        (prepare_data, "augment", "flip", "voc", "chats"),
+        (prepare_data, "num_scenes", 50, "synthetic", "voc"),
+        (prepare_evals, "expressions", "raw", "refcoco", "migbench"),
+    ],
+)
+def test_an_edited_default_counts_as_typed(monkeypatch, script, flag, value, reads_it, does_not):
+    class Edited(Parser):
+        def parse_args(self, argv):
+            self.set_defaults(**{flag: value})
+            return super().parse_args(argv)
+
+    def parse(source):
+        return script.parse_args(["--source", source, "--output", "out", *["--input", "in"] * (source != "synthetic")])
+
+    parse(does_not)
+    monkeypatch.setattr(script, "Parser", Edited)
+    assert vars(parse(reads_it))[flag] == value
+    with pytest.raises(UserError, match=f"--{flag} does not apply to --source {does_not}"):
+        parse(does_not)
