@@ -136,7 +136,9 @@ def test_under_slurm_each_stage_depends_on_the_one_before(calls_of):
     assert parsed(calls[2])[1].eval_mode == "sync"  # on the GPUs that train
 
 
-def test_without_a_box_flag_the_recipe_writes_three_decimals(calls_of):
+def test_without_a_box_flag_the_recipe_writes_three_decimals(calls_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where the files lie that prepare_data.py's parser looks for
+
     def decimals(*words):
         return next(args.box_decimals for name, args in map(parsed, calls_of("recipe.sh", *words)) if name == "sft")
 
