@@ -29,7 +29,7 @@ TRL_GIVEN = (*TRL_OWN, "solution", "id", "task", "images", "image")
 # The trainer's own keys in metrics.jsonl, up to any slash, and the columns of its logged completions.
 OWN_METRICS = {"step", "loss", "reward", "kl", "entropy", "clip_fraction", "tokens", "frac_reward_zero_std", "eval"}
 OWN_METRICS |= {"grad_norm", "learning_rate", "completions", "rollout", "time", "memory", "dropped", "dropped_rows"}
-OWN_METRICS |= {"replaced_groups", "transforms"}
+OWN_METRICS |= {"replaced_groups", "transforms", "eval_hash"}
 OWN_COLUMNS = {"id", "solution", "completion", "reward"}
 
 

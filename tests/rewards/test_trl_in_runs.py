@@ -120,6 +120,7 @@ def test_a_metric_is_the_mean_over_the_processes_that_logged_it():
     meters = [Meter(), Meter()]
     for meter, logged in zip(meters, [{"both": [1.0]}, {"both": [2.0, 6.0], "one": [5.0]}]):
         meter.add_rollouts([], SimpleNamespace(logged=SimpleNamespace(metrics=logged)), {}, shown=0)
-    theirs = iter([[meters[1].sums]])  # the first thing that is gathered
-    line = meters[0].result(SimpleNamespace(gather=lambda mine: mine + next(theirs, []), device=torch.device("cpu")))
+    sent, cpu = [], torch.device("cpu")  # what the second process gives to each gather
+    meters[1].result(SimpleNamespace(gather=lambda mine: sent.append(mine) or mine, device=cpu))
+    line = meters[0].result(SimpleNamespace(gather=lambda mine: mine + sent.pop(0), device=cpu))
     assert (line["both"], line["one"]) == (3, 5)
