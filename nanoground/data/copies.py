@@ -226,12 +226,16 @@ def _alike_pairs(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 def _nearest(points: np.ndarray, among: np.ndarray, radius: int, wrap_at: int | None = None) -> np.ndarray:
-    """Pairs each point with its nearest few in `among`, of those that differ by at most `radius` in every value."""
+    """Pairs each point with a few near ones in `among`. The distance is the largest difference in any one value.
+
+    Among the photos of one camera, an exact search would compare nearly every pair. So we accept neighbours that are
+    up to twice as far as the true nearest (`eps`), and look twice as far, so as to miss none within `radius`.
+    """
     pairs = [np.zeros((2, 0), int)]
-    tree = KDTree(among, boxsize=wrap_at)
+    tree = KDTree(among, boxsize=wrap_at, balanced_tree=False)
     for start in range(0, len(points), 4096):
         batch = points[start : start + 4096]
-        distances, neighbours = tree.query(batch, k=MAX_ALIKE + 1, p=np.inf, distance_upper_bound=radius + 0.5)
+        distances, neighbours = tree.query(batch, k=MAX_ALIKE + 1, eps=1, p=np.inf, distance_upper_bound=2 * radius + 1)
         positions, ranks = np.nonzero(np.isfinite(distances))
         pairs.append(np.stack([start + positions, neighbours[positions, ranks]]))
     return np.hstack(pairs)
