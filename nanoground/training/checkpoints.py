@@ -45,7 +45,7 @@ def save(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> None:
 
 def restore(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict[str, Any]:
     """Loads a checkpoint's weights into the policy, and Adam's state into the optimizer. Returns its state.json."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path in folder.glob("*.safetensors"):
         tensors |= load_file(path)
     stored_name = (policy.adapters or policy.family).stored_name

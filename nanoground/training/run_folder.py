@@ -142,7 +142,7 @@ class RunFolder(ExitStack):
     def _write_record(self, model_hash: str, max_completion_length: int) -> Record:
         flags = vars(self.args) | self.plan.flags | {"max_completion_length": max_completion_length}
         script = {"path": str(self.script), "sha256": sha256(self.script)}
-        record = dict(self.stored or {"id": secrets.token_hex(6), "changes": []})
+        record: Record = dict(self.stored or {"id": secrets.token_hex(6), "changes": []})
         for change in self._changes(flags, script):
             warn(f"resuming with a change: {change}")
             record["changes"].append({"step": self.start, "change": change})

@@ -111,13 +111,14 @@ def test_save_minutes_counts_from_the_last_save(tmp_path, data, monkeypatch, scr
 
 
 def test_training_needs_no_library_of_one_source_or_flag(tmp_path, data):
-    absent = "vllm datasets wandb trl ijson defusedxml peft matplotlib json_repair openai imagehash"
+    absent = "vllm datasets wandb trl ijson defusedxml peft matplotlib json_repair openai"
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys("{absent}".split()))
 import grpo, prepare_data, sft
 from nanoground.errors import UserError
 prepare_data.main(["--source=synthetic", "--num_scenes=9", "--output={tmp_path}/data"])
+sys.modules["imagehash"] = None  # the rows come with their photos' fingerprints
 grpo.main({arguments("grpo", tmp_path / "data/grpo.parquet", tmp_path / "grpo", "--max_steps=1", "--rollout=auto")})
 for flag in ("--wandb_project=a", "--lora_rank=2"):
     try:
