@@ -5,8 +5,8 @@
     python predict.py --server_url http://127.0.0.1:8000/v1 --images photos --query cone --output_dir labelled
 
 Writes detections.jsonl as it goes, then coco.json, report.html and summary.json, which counts all that was left out.
-A checkpoint is asked as it was trained, an untuned model in its native prompt, and a server's model
-with a description of the box format. Only photos whose answers are whole are exported as labels.
+A checkpoint is asked as it was trained, an untuned model in its native prompt, and a server's model with a description
+of the box format. Only photos whose answers are whole are exported as labels.
 """
 
 import json
@@ -76,10 +76,7 @@ def describe_losses(counts: Counts, other_files: int, lenient: bool, limit: int)
         (len(counts.bad_photos), "photos could not be read or run, and are left out; summary.json names them"),
         (other_files, "files beside the photos are no images by their names, and were not opened"),
         (len(counts.unread_frames), "files have several frames or pages, of which only the first is labelled"),
-        (
-            len(counts.incomplete_photos),
-            "photos may lack boxes, and are not exported as labels; summary.json names them",
-        ),
+        (len(counts.incomplete_photos), "photos may lack boxes, and are not exported; summary.json names them"),
         (counts.truncated, f"answers were cut at --max_completion_length {limit}"),
         (counts.looped, "answers were ended where they looped"),
         (counts.repeated_boxes, "boxes repeat another, and are left out"),

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +36,7 @@ def add_detector_flags(parser: Parser) -> None:
     """Adds the flags that predict.py and `load_detector` share: which model answers, and how its answers are read."""
     add, more = parser.group("the answers")
     add("--model", help="a hub name, or a folder such as a run's best/")
-    add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, or 256)")
+    add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, if any)")
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
     more("--think_tag", help="name of the tag around the reasoning before an answer (default: think)")
     more("--answer_tag", help="name of the tag around an answer, if it has one (default: answer)")
@@ -106,7 +106,9 @@ class _Rows(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         photo_number, question_number = divmod(index, len(self.questions))
-        return self.settings.question_row(str(index), [self.photos[photo_number]], self.questions[question_number])
+        question = self.questions[question_number]
+        row = self.settings.question_row(str(index), [self.photos[photo_number]], question)
+        return replace(row, where=f"the query {question!r:.80}")
 
 
 class Detector:

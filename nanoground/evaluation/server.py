@@ -27,7 +27,7 @@ from nanoground.rewards.text import THINK_END, THINK_START
 
 IN_FLIGHT = 4  # requests at a time; llama-server has four slots
 
-Exchange = tuple[Request, Reply] | UserError  # a request with its reply, or why no request could be made
+Outcome = tuple[Request, Reply] | UserError  # a request with its reply, or why no request could be made
 
 
 class ServerPredictor(Predictor):
@@ -68,13 +68,13 @@ class ServerPredictor(Predictor):
         """Yields each part of the rows with its answer, and shows a progress bar."""
         parts = split_rows(rows, range(len(rows)), self.settings.tile_size)
         with tqdm(desc="answers", total=len(rows), leave=False, delay=2) as bar:
-            for part, exchange in self._ask(rows, parts, self.max_completion_length, upside_down):
-                yield part, exchange if isinstance(exchange, UserError) else self._to_completion(*exchange)
+            for part, outcome in self._ask(rows, parts, self.max_completion_length, upside_down):
+                yield part, outcome if isinstance(outcome, UserError) else self._to_completion(*outcome)
                 bar.update(part.is_last)
 
     def _ask(
         self, rows: Sequence[Row], parts: Iterator[Part], max_tokens: int, upside_down: bool = False
-    ) -> Iterator[tuple[Part, Exchange]]:
+    ) -> Iterator[tuple[Part, Outcome]]:
         """Sends a request for each part, a few at a time, and yields the replies in the parts' order."""
         photos = PhotoReader(upside_down)
         pending: deque[tuple[Part, tuple[Request, AsyncResult] | UserError]] = deque()
@@ -96,7 +96,7 @@ class ServerPredictor(Predictor):
 
     def _wait_for(self, request: Request, future_reply: AsyncResult) -> tuple[Request, Reply]:
         """Returns a request with its reply. A server's failure stops the run, since it is no wrong answer."""
-        where = " ".join([request.row.where, *request.row.images])
+        where = ", ".join([request.row.where, *request.row.images])
         timeout = self.args.server_timeout
         try:
             reply: Reply = future_reply.get(timeout)
@@ -136,9 +136,9 @@ class ServerPredictor(Predictor):
 
         parts = islice(split_rows(rows, range(len(rows)), self.settings.tile_size), CHECKED_ROWS)
         scored_replies = []
-        for _, exchange in self._ask(rows, parts, min(CHECKED_TOKENS, self.max_completion_length)):
-            if not isinstance(exchange, UserError):
-                request, reply = exchange
+        for _, outcome in self._ask(rows, parts, min(CHECKED_TOKENS, self.max_completion_length)):
+            if not isinstance(outcome, UserError):
+                request, reply = outcome
                 if request.prompt and reply.tokens:
                     scored_replies.append((request.prompt, reply))
         gap = gap_to_replies(self.args, self.settings, scored_replies) if scored_replies else None

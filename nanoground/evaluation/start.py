@@ -6,7 +6,6 @@ from nanoground.evaluation.server import ServerPredictor
 from nanoground.parser import Args, Parser
 
 
-# fmt: off
 def add_server_flags(parser: Parser) -> None:
     """Adds the flags by which a server answers in place of local weights."""
     add, more = parser.group("a server's answers")
@@ -15,10 +14,13 @@ def add_server_flags(parser: Parser) -> None:
     more("--server_timeout", type=flags.POSITIVE, default=600, help="seconds to wait for an answer")
     parser.refuse(lambda a: a.server_model and not a.server_url, "--server_model needs --server_url")
     parser.refuse(lambda a: a.server_url and a.rollout != "auto", "--server_url takes no --rollout")
-    parser.refuse(lambda a: (a.native_prompt or a.image_splitting or a.min_image_tokens) and a.server_url
-                  and not a.model,
-                  "each of --native_prompt, --image_splitting and --min_image_tokens needs --model")
-# fmt: on
+    needs_model = "each of --native_prompt, --image_splitting and --min_image_tokens needs --model"
+    parser.refuse(lambda a: a.server_url and not a.model and _has_model_specific_flag(a), needs_model)
+
+
+def _has_model_specific_flag(args: Args) -> bool:
+    """Returns whether a flag is given that only a known model's own prompt or image processor can follow."""
+    return bool(args.native_prompt or args.image_splitting or args.min_image_tokens)
 
 
 def load_predictor(args: Args, longest_target: int = 0) -> Predictor:

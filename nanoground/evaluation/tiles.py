@@ -52,9 +52,11 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
     pieces: dict[Window, list[Piece]] = {}
     invalid_items: list[str] = []
     num_repeats = 0
+    truncated = False
     for tile, answer in answers.items():
         reading, repeats_in_tile = detections(answer, reader, _label_of)
         num_repeats += repeats_in_tile
+        truncated = truncated or answer.truncated or reading.repaired == "cut_off"
         num_invalid = 1 if reading.unreadable else reading.invalid
         invalid_items += [f"no box in the tile at {tile[0]}, {tile[1]}"] * num_invalid
         for item, score in zip(reading.items or (), reading.scores or repeat(None)):
@@ -69,7 +71,6 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
     scored_tiles = {tile for tile, answer in answers.items() if answer.scores is not None}
     has_scores = scored_tiles and scored_tiles.issuperset(pieces)  # a server may give no log-probs
     scores = [object_pieces[0].score for object_pieces in objects] if has_scores else None
-    truncated = any(answer.truncated for answer in answers.values())
     looped = any(answer.looped for answer in answers.values())
     return Completion(text, truncated, scores=scores, looped=looped, repeats=num_repeats)
 

@@ -226,6 +226,9 @@ def test_boxes_without_scores_are_joined_across_tiles_and_refuse_a_min_score(ser
     (line,) = label(server, "--tile_size", 400, out="tiles")
     assert line["boxes"] == [{"label": "red circle", "bbox": [0, 0, 640, 480], "score": None}]
     assert len(server.calls) == 4
+    flags = "--source coco --input tiles/coco.json --images . --shares 100 0 0 --output data"
+    prepare_data.main(flags.split())
+    assert json.loads(read_rows("data/sft.parquet")[0].solution) == [{"label": "red circle", "bbox": [0, 0, 1, 1]}]
     with pytest.raises(UserError, match="no scores. Leave out --min_score"):
         label(server, "--min_score", 0.2)
 

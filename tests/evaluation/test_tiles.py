@@ -74,6 +74,8 @@ def test_what_is_wrong_in_a_tile_shows_in_the_photos_answer():
     assert READER.read(join(empty | {tiles[1]: Completion("Hm", scores=[])}, READER)).unreadable
     joined = join(empty | {tiles[0]: Completion(f"[{box}, {box}, {{", True, None, [0.2, 0.4], looped=True)}, READER)
     assert (joined.truncated, joined.looped, joined.repeats, READER.read(joined).scores) == (True, True, 1, [0.4])
+    unclosed = Completion(f'[{box}, {{"bbox": [0.5', scores=[0.2])
+    assert join(empty | {tiles[0]: unclosed}, AnswerReader(Tags(), lenient=True)).truncated
 
 
 @pytest.mark.realdata
