@@ -22,7 +22,7 @@ from nanoground.rollout.start import start_engine
 from nanoground.training import checkpoints
 from nanoground.training.curves import deciding_key
 from nanoground.training.eval_jobs import WEIGHTS, Runner, Worker, choose_runner
-from nanoground.training.eval_queue import NOT_METRICS, EvalQueue  # noqa: F401
+from nanoground.training.eval_queue import EvalQueue
 from nanoground.training.metrics import EVAL_HASH, METRICS, Line, read_metrics
 from nanoground.training.run_data import RunData
 from nanoground.training.run_folder import RunFolder
