@@ -165,11 +165,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         raise UserError(f"--source {args.source} needs --input")
     if sum(args.shares) == 0:
         raise UserError("--shares takes three numbers from 0 up, and not all 0")
-    # These two would fail anyway, but only after a long download or a million rows.
-    for file in args.exclude:
-        if not Path(file).is_file():
-            raise UserError(f"{file}: no such file")
-    if not args.skip_image_check:
+    if not args.skip_image_check:  # now, rather than after a long download
         require("imagehash", "recognising the copies of a photo", "ImageHash")
     return args
 
@@ -291,6 +287,9 @@ def settings(args: argparse.Namespace) -> dict:
 def main(argv: list[str] | None = None) -> None:
     """Converts the data set, and writes its splits and summary.json into --output."""
     args = parse_args(argv)
+    for file in args.exclude:  # now, rather than after a million rows
+        if not Path(file).is_file():
+            raise UserError(f"{file}: no such file")
     # A user cannot mend MGrounding's millions of photos, so its bad ones are always skipped and counted.
     tally = Tally(skip_bad=args.skip_bad or args.source == "mgrounding")
     with (
