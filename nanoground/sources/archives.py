@@ -38,7 +38,8 @@ def seven_zip(archive: str | Path) -> str:
 def unpack(archive: Path, folder: Path) -> Path:
     """Unpacks a zip archive as `folder`, unless that exists, and returns `folder`.
 
-    If the archive holds a folder of the same name, at any depth, then that inner folder becomes `folder`.
+    If the archive holds a folder of the same name, then that inner folder becomes `folder`. The archive's other files
+    then go into the subfolder rest-of-archive/, except for hidden ones, which are dropped.
     """
     if folder.is_dir():
         return folder
@@ -70,7 +71,7 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _check_complete(archive: Path, listed_sizes: list[int], files: list[Path]) -> None:
-    """Raises UserError unless, for each file size that the archive lists, `files` has a file of that size."""
+    """Raises UserError if the archive lists no file, or if `files` lacks a file for any of the listed sizes."""
     missing = Counter(listed_sizes) - Counter(path.lstat().st_size for path in files)
     if missing or not listed_sizes:
         num_listed = len(listed_sizes)

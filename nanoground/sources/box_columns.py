@@ -68,9 +68,9 @@ def _as_corners(box: list[float], order: str) -> list[float]:
 
 
 def refuse_grouped_thousands(source: tables.Source, columns: list[str]) -> None:
-    """Raises UserError if the only points in these columns of pixels stand as in 1.024, which may mean 1024.
+    """Raises UserError if every number with a dot in these columns looks like 1.024, which may mean 1024.
 
-    Spreadsheets in many countries write it so. Any other number with a point, such as 12.5, shows that it is decimal.
+    Spreadsheets in many countries group thousands so. One number such as 12.5 shows that the dot is a decimal point.
     """
     first_doubt = None
     for line in source.records(columns):
@@ -116,7 +116,10 @@ def find_box_columns(header: Header, given: Sequence[str], order: str | None) ->
 
 
 def usual_box_columns(header: Header) -> list[str]:
-    """Returns the columns that are named like a box: four corners, one whole box, or a point and a size; or []."""
+    """Returns the columns that are named like a box, or [] if there are none.
+
+    It looks first for four corners, then for one column with the whole box, and then for a point and a size.
+    """
     if corner_names := corner_columns(header.names):
         return corner_names
     if box_name := header.find_only(_BOX_NAMES, "--box_columns"):

@@ -10,7 +10,7 @@ SCALES = ("unit", "pixels", "thousandths", "padded", "none")
 
 
 def in_scale(frame: Frame, scale: str | None) -> Frame:
-    """Returns the frame of boxes in `scale`, on a photo whose frame in pixels is `frame`. No scale means 0-1."""
+    """Returns a photo's pixel `frame` in `scale`: as it is for pixels, 1000×1000 for thousandths, and otherwise 1×1."""
     if scale == "pixels":
         return frame
     side = 1000 if scale == "thousandths" else 1
@@ -18,7 +18,7 @@ def in_scale(frame: Frame, scale: str | None) -> Frame:
 
 
 def without_padding(corners: list[float], width: float, height: float) -> list[float]:
-    """Converts a box from 0-1 of the square that has the photo in its middle to 0-1 of the photo itself."""
+    """Converts a box from 0-1 of the photo padded to a square, equally on both sides, to 0-1 of the photo itself."""
     square_side = max(width, height)
     photo_sides = (width, height, width, height)
     return [0.5 + (value - 0.5) * square_side / side for value, side in zip(corners, photo_sides)]
@@ -39,7 +39,10 @@ def check_scale(corners: list[float], frame: Frame, scale: str | None, other_sca
 
 
 def target_with_area(corners: list[float], frame: Frame, task: str, where: str, tally: Tally) -> tuple[float, ...]:
-    """Returns a box of `frame` as a row holds it. Raises UserError if its corners are swapped, or it has no area."""
+    """Converts a box in `frame` to 0-1 of the upright photo, rounded and clipped.
+
+    Raises UserError if the box has swapped corners, has no area, or lies far outside the photo.
+    """
     if has_area(corners):
         bbox = frame.target(corners, task, where, tally)
         if has_area(bbox):  # Clipping and rounding can take a box's area away.

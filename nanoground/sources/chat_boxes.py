@@ -86,12 +86,12 @@ class BoxReader:
             self.asked_for = {self.caption}
 
     def _untagged(self, text: str, in_answer: bool = False) -> str:
-        """Returns an assistant's text with its tags and other notations rewritten as words and JSON."""
+        """Returns an assistant's text with tagged phrases as plain words, and boxes as JSON in their old scale."""
         text, _ = rewrite_tags(text, self.placeholders, in_answer)
         return as_json(text, in_answer)
 
     def _convert_prose(self, text: str) -> str:
-        """Returns the text with each box converted where it stands, be it a JSON object or bare numbers.
+        """Returns the text with each box, be it a JSON object or bare numbers, replaced by a JSON object in 0-1.
 
         Four numbers with no area are no box: they may only show a format, as [0, 0, 0, 0] does.
         """
@@ -107,9 +107,9 @@ class BoxReader:
         return "".join(pieces)
 
     def _convert_bare_boxes(self, text: str) -> str:
-        """Returns the text with each bare box, such as [1, 2, 3, 4], as a JSON object.
+        """Returns the text with each bare box, such as [1, 2, 3, 4], as a JSON object in 0-1.
 
-        Other coordinates are refused.
+        Other coordinates, such as a point, raise UserError.
         """
         refuse_coordinates(text, unmarked_too=False)
         # Where no scale is given, two points such as (1, 2), (3, 4) may belong to a geometry problem.
@@ -124,7 +124,10 @@ class BoxReader:
         return pattern.sub(lambda match: converted.get(match[0], match[0]), text)
 
     def _convert_answer(self, text: str, earlier_messages: list[dict]) -> str:
-        """Returns an answer with its boxes as our JSON array. Reasoning and an answer tag stay around the array."""
+        """Returns an answer with its boxes as our JSON array in 0-1. Reasoning and an answer tag stay around the array.
+
+        An answer in prose stays prose. For an answer of boxes, our format hint may be added to `earlier_messages`.
+        """
         before, body, after = _split_answer(text)
         before = self._convert_prose(self._untagged(before))
         body = self._untagged(body, in_answer=True)
@@ -139,7 +142,11 @@ class BoxReader:
         return before.lstrip() + json.dumps(boxes, ensure_ascii=False) + after
 
     def _labelled(self, boxes: list[dict]) -> list[dict]:
-        """Returns the boxes with "label" as their first key. A box without one takes what the question asks for."""
+        """Returns the boxes with "label" as their first key.
+
+        A box without a label takes the object that the question asks for, or else "object". Raises UserError if
+        several labels could be meant.
+        """
         if not all("label" in box for box in boxes):
             labels = {str(box["label"]) for box in boxes if "label" in box}
             if len(self.asked_for) > 1 or not labels <= self.asked_for:
@@ -150,9 +157,9 @@ class BoxReader:
         return [{"label": default_label} | box for box in boxes]
 
     def _overrule_format(self, earlier_messages: list[dict]) -> None:
-        """Appends our format hint to the last question, if the prompt describes a box format in its own words.
+        """Appends our format hint to the last question, if the prompt describes its own box format and lacks our hint.
 
-        Those words cannot be cut out with certainty, so our description gets the last word.
+        The prompt's description cannot be cut out safely, so ours comes after it.
         """
         prompt = " ".join(text_of(message) for message in earlier_messages if message["role"] != "assistant")
         if _DESCRIBES_A_FORMAT.search(prompt) and not has_hint(prompt):
@@ -209,9 +216,9 @@ class BoxReader:
         return box | {"bbox": list(bbox)}
 
     def _in_unit(self, corners: list[float], scale: str | None, possible_images: list[str]) -> tuple[float, ...]:
-        """Converts corners from `scale` to 0-1.
+        """Converts corners from `scale` to 0-1 of the upright photo, rounded and clipped.
 
-        If the box could be in several images, all must give the same result.
+        Raises UserError if the box does not fit the scale, or if the `possible_images` would give different results.
         """
         frames = {box_scales.in_scale(self.frame_of(image, scale == "pixels"), scale) for image in possible_images}
         if len(frames) > 1:
@@ -232,9 +239,9 @@ class BoxReader:
         return box_scales.target_with_area(corners, frame, "chats", self.where, self.tally)
 
     def _frame_of(self, path: str, in_pixels: bool) -> Frame:
-        """Returns a photo's frame in pixels.
+        """Returns the pixel coordinate system of the boxes on the photo at `path`.
 
-        The size that the row states counts only for boxes that are `in_pixels`.
+        The width and height that the row states are used only if the boxes are `in_pixels`.
         """
         size = self.stated_size if in_pixels else (0, 0)
         return frame_of(path, size, self.box_frame, "chats", self.where, self.tally)

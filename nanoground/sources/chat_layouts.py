@@ -51,7 +51,10 @@ def image_parts(messages: list[dict]) -> list[dict]:
 
 
 def place_images(messages: list[dict], images: list[str]) -> None:
-    """Puts the images of a record's column into its chat: at the placeholders, or else before the first question."""
+    """Puts the images of a record's column into its chat, in place, at its <image> tags or its empty image parts.
+
+    A chat with no tag and no image part gets the images before its first question.
+    """
     questions = [message for message in messages if message["role"] == "user"]
     if not questions:
         raise UserError("the chat has no user's message")
@@ -76,7 +79,7 @@ def place_images(messages: list[dict], images: list[str]) -> None:
 def _fill_placeholders(placeholders: list[dict], images: list[str]) -> None:
     """Gives each placeholder its image, by its "index" or else in order.
 
-    Raises UserError unless all images are used.
+    Raises UserError unless every placeholder gets an image and every image is used.
     """
     indices = [placeholder.pop("index", position) for position, placeholder in enumerate(placeholders)]
     if set(indices) != set(range(len(images))):
@@ -93,7 +96,7 @@ def _image_part(image: Any) -> dict:
 
 
 def _without_tags(part: dict) -> list[dict]:
-    """Returns a part without its <image> tags, in a list, which is empty if nothing else was in its text."""
+    """Removes a text part's <image> tags, and returns [part], or [] if no text is left. An image part is kept."""
     if part["type"] != "text":
         return [part]
     text = " ".join(piece for piece in _IMAGE_TAG.split(part["text"]) if piece)
@@ -137,7 +140,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def _as_chat(cell: Any, role: str) -> list[dict]:
-    """Returns the chat that a cell holds, or else a chat of one message in which `role` says the cell."""
+    """Returns the chat that a cell holds. Any other cell becomes the content of a single message from `role`."""
     value = parsed(cell)
     return value if _is_chat(value) else [{"role": role, "content": cell}]
 
@@ -184,7 +187,10 @@ def _take_history(record: dict) -> list[dict]:
 
 
 def _read_message(raw_message: dict, on_lost_key: OnLostKey) -> dict:
-    """Returns a message in any trainer's spelling as one with a "role", and a list of parts as its "content"."""
+    """Returns a message in any trainer's spelling as one with a "role", and a list of parts as its "content".
+
+    An assistant's message also keeps its loss weight and its reasoning. Other keys are reported to `on_lost_key`.
+    """
     unread = {key: value for key, value in raw_message.items() if value not in (None, "")}
     _refuse_unsupported(unread)
     role = role_named(_take(unread, "role", "from"))
@@ -226,9 +232,9 @@ def _are_parts(items: list) -> bool:
 
 
 def _read_part(item: Any, role: str, on_lost_key: OnLostKey) -> list[dict]:
-    """Returns our parts for one item of a message's content.
+    """Returns our text parts and image parts for one item of a message's content.
 
-    There may be several, since an item can hold both kinds.
+    There may be several: an item can hold both an image and text, and a user's text can hold <img>path</img>.
     """
     if isinstance(item, dict):
         unread = {key: value for key, value in item.items() if value is not None}

@@ -94,10 +94,11 @@ def _stated_scale(bbox_type: Any) -> str | None:
 
 
 def rewrite_tags(text: str, placeholders: Placeholders, in_answer: bool) -> tuple[str, set[str]]:
-    """Returns the text with each ref as plain words and each box as JSON, and the refs that it could be asking for.
+    """Returns the text with each ref as plain words and each box as JSON, and the refs that the text may ask to find.
 
     The boxes keep their numbers. In an answer, a ref becomes the "label" of the boxes that follow it, until other
-    words come between. A ref counts as asked for if it has no box, and is no landmark as in "next to the sofa".
+    words come between. A ref is asked for unless a box follows it, or it only locates another object, as "the sofa"
+    does in "next to the sofa".
     """
     pieces = []
     asked_for = set()

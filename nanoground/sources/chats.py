@@ -20,7 +20,10 @@ from nanoground.sources.columns import KeptColumns
 
 
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
-    """Yields an example for each record of the table that --input names. Embedded images are saved in `folder`."""
+    """Yields an example for each record of the table that --input names. Embedded images are saved in `folder`.
+
+    Records that a KTO data set marks as undesirable are skipped.
+    """
     converter = _Converter(args, folder, tally)
     unseen_columns = {*args.image_column, *args.keep_columns} - {"none"}
     for index, (split, _, where, record) in enumerate(converter.source.records()):
@@ -49,7 +52,7 @@ class _Converter:
         self.used_ids: set[str] = set()
 
     def example(self, record: dict, index: int, where: str, split: str) -> Example:
-        """Converts the record with this `index` in the source. The record is used up on the way."""
+        """Converts the record with this `index` in the source. It removes the keys that it reads from `record`."""
 
         def count_lost_key(key: str) -> None:
             self.tally.skip("chats", f"key {excerpt(key)} of a message or its part", where)
@@ -80,7 +83,10 @@ class _Converter:
         )
 
     def _take_images(self, record: dict, messages: list[dict], where: str) -> None:
-        """Moves the images from the record's columns into the messages, and makes each image part a file's path."""
+        """Moves the images from the record's columns into the messages, and makes each image part a file's path.
+
+        An image in any other column raises UserError. With --image_column, that column is dropped instead.
+        """
         image_columns = self._image_columns(record)
         column_images = tables.images_in(record, image_columns)
         filled_parts = _filled_image_parts(messages)

@@ -40,7 +40,10 @@ def _id_order(category_id: str) -> tuple[int, int, str]:
 
 
 def _label_files(source: Path, tally: Tally) -> dict[str, Path]:
-    """Returns the COCO file of each split that a folder holds. A single file stands under the split ""."""
+    """Returns the COCO file of each split that a folder holds. A single file is returned under the split "".
+
+    If the folder has files named instances*, its other JSON files are ignored.
+    """
     if not source.is_dir():
         return {"": source}
     source = Path(os.path.abspath(source))
@@ -72,7 +75,8 @@ def _read_file(
 ) -> tuple[list[Photo], dict[str, str]]:
     """Reads one COCO file. Returns its photos with their boxes, and the name of each class by its id.
 
-    The photos are looked for in the folder `images`, or without one around `search_folder`.
+    The photos are looked for in the folder `images`, or without one around `search_folder`. A photo with an unreadable
+    annotation is left out, and so is an unused category that only names a Roboflow project.
     """
     data = read_json(file, object_hook=_without_masks)
     if not isinstance(data, dict):
@@ -86,11 +90,11 @@ def _read_file(
     finder = _PhotoFinder(file, search_folder, images, split)
     class_names = _read_categories(category_entries)
     photos = _read_images(image_entries, finder, class_names, split, tally)
-    used_category_ids, spoilt_paths = _add_annotations(annotation_entries, photos, class_names, tally)
+    used_category_ids, rejected_paths = _add_annotations(annotation_entries, photos, class_names, tally)
 
     for category_id in _project_categories(data["categories"], class_names) - used_category_ids:
         del class_names[category_id]
-    return [photo for photo in photos.values() if photo and photo.path not in spoilt_paths], class_names
+    return [photo for photo in photos.values() if photo and photo.path not in rejected_paths], class_names
 
 
 def _read_categories(entries: Entries) -> dict[str, str]:
@@ -109,7 +113,7 @@ def _read_categories(entries: Entries) -> dict[str, str]:
 
 
 def _project_categories(categories: list[dict], class_names: dict[str, str]) -> set[str]:
-    """Returns the ids of the categories that stand above the classes, as Roboflow lists a project's name."""
+    """Returns the ids of the top-level categories that are another's supercategory, as a Roboflow project's name is."""
     parent_names = set()
     top_ids = set()
     for category in categories:
@@ -141,9 +145,9 @@ class _PhotoFinder:
         return path
 
     def _is_from_another_folder(self, path: str, file_name: str) -> bool:
-        """Tells whether the photo at `path` is only a namesake of the one that "file_name" means.
+        """Returns whether the photo at `path` is another file than "file_name" means, and only has the same name.
 
-        For example, masks/1.png is not a moved images/1.png if the folder images/ still stands beside masks/.
+        For example, masks/1.png cannot stand in for a missing images/1.png if the folder images/ lies beside masks/.
         """
         shared_parts = common_tail(path, file_name)
         if not is_stale(file_name, path) or not 0 < shared_parts < len(Path(path).parents):
@@ -198,7 +202,7 @@ def _add_annotations(
     A photo with an unreadable annotation must go: an answer that lacks a box would teach the model to miss it.
     """
     used_category_ids = set()
-    spoilt_paths = set()  # by path, since one photo may be listed under several ids
+    rejected_paths = set()  # by path, since one photo may be listed under several ids
     for where, annotation in entries:
         photo = None
         try:
@@ -219,8 +223,8 @@ def _add_annotations(
         except UserError as error:
             tally.reject("coco", "unreadable annotation, with its photo", f"{where}: {error}")
             if photo:
-                spoilt_paths.add(photo.path)
-    return used_category_ids, spoilt_paths
+                rejected_paths.add(photo.path)
+    return used_category_ids, rejected_paths
 
 
 def _corners(annotation: dict, where: str, tally: Tally) -> list[float]:

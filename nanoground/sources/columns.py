@@ -41,7 +41,7 @@ class Header:
         return None
 
     def find_only(self, usual_names: Sequence[str], flag: str) -> str | None:
-        """Returns the one column that has any of `usual_names`, or None. If several have, it asks for `flag`."""
+        """Returns the one column that has any of `usual_names`, or None. If several do, a UserError asks for `flag`."""
         wanted = set(map(plain_name, usual_names))
         names = [name for name in self.names if plain_name(name) in wanted]
         if len(names) > 1:
@@ -49,7 +49,10 @@ class Header:
         return names[0] if names else None
 
     def required(self, part: str, given: str | None, usual_names: Sequence[str] = ()) -> str:
-        """Returns the column for a `part` such as "question": the one that its flag has `given`, or a usual one."""
+        """Returns the column for a `part` such as "question": the name `given` by its flag, or else a usual name.
+
+        Raises UserError if the table has no such column.
+        """
         flag = f"--{part}_column"
         name = given or self.find(usual_names)
         if name is None:
@@ -59,7 +62,10 @@ class Header:
         return name
 
     def optional(self, flag: str, given: Sequence[str], usual_names: Sequence[str] = ()) -> list[str]:
-        """Returns the columns that `flag` has `given`, or else the one usual column, if any. "none" gives no column."""
+        """Returns the columns `given` by `flag`, or else the first usual column, if any. The name "none" gives [].
+
+        Raises UserError if the table lacks a given column.
+        """
         names = [name for name in given if name]
         if names == ["none"]:
             return []
@@ -116,9 +122,9 @@ class KeptColumns:
         self.types: dict[str, Any] = {}  # the Arrow type that each column has so far
 
     def cells(self, record: dict, where: str) -> dict:
-        """Returns the cells to keep of a record.
+        """Returns the cells to keep of a record. Cells that are None are left out.
 
-        A reserved name gets a prefix, and a cell of a clashing type is dropped.
+        A reserved name gets the prefix "source_". A cell is dropped if its type clashes with earlier rows'.
         """
         cells = {}
         for name, cell in record.items():

@@ -53,7 +53,7 @@ class Photo:
     labelled: bool = True  # whether anybody has said what is in it, even if that is nothing
 
     # DetectionSet fills in these two, in 0-1. `boxes` holds the rows' targets, by class. A class that is present only
-    # as a crowd or a broken box has an empty list there. `exact` holds all objects, neither rounded nor clipped.
+    # as a crowd or a box with no area has an empty list. `exact` holds all objects, neither rounded nor clipped.
     boxes: dict[str, list[Box]] = field(default_factory=dict, init=False)
     exact: list[Annotation] = field(default_factory=list, init=False)
 
@@ -81,7 +81,7 @@ class _Queries(NamedTuple):
 class DetectionSet:
     """A detection data set, read whole, that makes its rows in two steps.
 
-    Iterating over it gives one example for each photo, by which the photos are dealt to the splits. `questions` then
+    Iterating over it gives one example for each photo, by which the photos are assigned to splits. `questions` then
     makes the rows of one split.
     """
 
@@ -112,7 +112,10 @@ class DetectionSet:
         return (photo.example(self.task, photo.id, "", photo.all_boxes()) for photo in self.photos.values())
 
     def _add_boxes(self, photo: Photo, entry: Photo) -> None:
-        """Converts the objects of `entry` to 0-1, and adds them to `photo`, the first entry for the same file."""
+        """Converts the objects of `entry` to 0-1, and adds them to `photo`, the first entry for the same file.
+
+        Only the wanted classes are added. Crowds and boxes with no area go into `photo.exact`, but not `photo.boxes`.
+        """
         box_frame = self.args.box_frame if entry.objects else "upright"  # Without boxes, a wrong size does no harm.
         frame = frame_of(entry.path, entry.stated_size, box_frame, self.task, entry.where, self.tally)
         if not entry.in_pixels:
@@ -145,7 +148,7 @@ class DetectionSet:
     def questions(self, examples: Iterable[Example], file: Path, splitter: Splitter) -> tuple[list[Example], dict]:
         """Returns the questions about one split's photos, and that split's counts for summary.json.
 
-        `examples` stand for the photos that were dealt to the split, and `file` is where its rows will go. This also
+        `examples` stand for the photos that were assigned to the split, and `file` is where its rows will go. This also
         writes the split's exact labels beside that file.
         """
         split = file.stem
@@ -186,7 +189,7 @@ class DetectionSet:
     def _photos_by_id(self, examples: Iterable[Example], split: str, splitter: Splitter) -> dict[str, Photo]:
         """Returns the photos that `examples` stand for, under ids that are unique within the split.
 
-        An unlabelled photo is left out, unless it is in the set's own held-out split, whose protocol scores it.
+        An unlabelled photo is kept only if `split` is the set's own held-out split, which is scored on every photo.
         """
         # Two of the set's own splits may name one photo with the same boxes.
         distinct_examples = {(example.images[0], *example.answer): example for example in examples}
@@ -201,7 +204,10 @@ class DetectionSet:
         return photos
 
     def _queries(self, photo: Photo, present: set[str]) -> _Queries:
-        """Returns what can be asked about a photo, given the classes that are `present` in it or in a copy of it."""
+        """Returns what can be asked about a photo, given the classes that are `present` in it or in a copy of it.
+
+        There is a query for each class. With --ask all there is at most one, which lists the classes.
+        """
         boxes_by_class = {label: boxes for label, boxes in photo.boxes.items() if boxes}
         absent = [label for label in self._sought_classes(photo) if label not in present]
         if not self.asks_for_all:
@@ -222,7 +228,10 @@ class DetectionSet:
         return list(dict.fromkeys(self.class_of[name] for name in names))
 
     def _draw_negatives(self, queries: dict[str, _Queries]) -> dict[str, list[str]]:
-        """Draws the queries about absent classes that get a row, --negatives for each positive query, by photo id."""
+        """Draws at random the queries about absent classes that get a row, and returns them by photo id.
+
+        Their number is --negatives times the number of positive queries in all the photos, if there are that many.
+        """
         share = NEGATIVES if self.args.negatives is None else self.args.negatives
         num_positives = sum(len(photo_queries.positives) for photo_queries in queries.values())
         num_candidates = sum(len(photo_queries.negatives) for photo_queries in queries.values())
@@ -282,7 +291,10 @@ def is_true(flag: object) -> bool:
 
 
 def _group_by_file(entries: Sequence[Photo], task: str, tally: Tally) -> Iterator[list[Photo]]:
-    """Yields a list of entries for each photo file and split: those that rightly name that file in that split."""
+    """Yields the entries that share a photo file and a split, as one list for each such pair.
+
+    An entry is rejected if another entry's path fits the file better.
+    """
     entries_of_file: dict[str, list[Photo]] = {}
     for entry in entries:
         entries_of_file.setdefault(os.path.realpath(entry.path), []).append(entry)
@@ -304,9 +316,10 @@ class _Claim(NamedTuple):
 
 
 def _rightful_owners(claimants: list[Photo], task: str, tally: Tally) -> list[Photo]:
-    """Returns the entries that fit best, of several that led to one file, and rejects the others.
+    """Returns the entries whose paths fit best, of those that led to one file, and rejects the others.
 
-    If cam2/1.jpg is missing, the search finds cam1/1.jpg for it, which must not get the other camera's boxes.
+    If cam2/1.jpg is missing, the search finds cam1/1.jpg for it, which must not get the other camera's boxes. If
+    different stale paths fit equally well, all are rejected.
     """
     claims = [_claim(entry) for entry in claimants]
     best = max(claims)
@@ -325,12 +338,18 @@ def _rightful_owners(claimants: list[Photo], task: str, tally: Tally) -> list[Ph
 
 
 def _claim(entry: Photo) -> _Claim:
-    """Rates an entry's claim to its file, by how near its label file lies, or else by the path that it gives."""
+    """Rates how well an entry fits the photo file that was found for it.
+
+    An entry with its own label file is rated by how alike the two files' folders are. Any other entry is rated by the
+    path that it gives.
+    """
     if entry.label_file:
         photo_folder = os.path.dirname(entry.path)
         label_folder = os.path.dirname(entry.label_file)
         shared_head = os.path.commonprefix([path_parts(photo_folder), path_parts(label_folder)])
-        return _Claim(True, common_tail(photo_folder, label_folder), len(shared_head))
+        return _Claim(
+            is_current=True, shared_tail=common_tail(photo_folder, label_folder), shared_head=len(shared_head)
+        )
     if is_stale(entry.name, entry.path):
-        return _Claim(False, common_tail(entry.path, entry.name))
-    return _Claim(True)
+        return _Claim(is_current=False, shared_tail=common_tail(entry.path, entry.name))
+    return _Claim(is_current=True)

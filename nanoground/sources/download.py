@@ -141,7 +141,7 @@ def _fetch_rest(url: str, partial: Path, etag_file: Path, headers: dict[str, str
 def _checked_size(response: "Response", expected_size: int | None) -> int | None:
     """Returns the whole file's size in bytes, if it is known.
 
-    Raises _BadReply if the reply looks like an error page.
+    Raises _BadReply if the reply states another size than `expected_size`. If no size is expected, it raises for HTML.
     """
     if expected_size is None and response.headers.get("Content-Type", "").startswith("text/html"):
         raise _BadReply("the server sent a web page, not the file")

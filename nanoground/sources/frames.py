@@ -22,7 +22,7 @@ _ROUNDING = 1e-4  # A box that passes an edge by less than this share of the pho
 
 
 class Frame(NamedTuple):
-    """The coordinate system of a label file's boxes: its size, and how it is turned against the upright photo."""
+    """The coordinate system of a label file's boxes: its size, and the EXIF orientation that makes it upright."""
 
     width: float
     height: float
@@ -68,9 +68,13 @@ def stated_size(width: object, height: object) -> tuple[float, float]:
 def frame_of(
     path: str, stated: tuple[float, float], box_frame: str | None, task: str, where: str, tally: Tally
 ) -> Frame:
-    """Returns the frame of the boxes on the photo at `path`, whose labels state the size `stated`, or (0, 0).
+    """Returns the coordinate system, in pixels, of the boxes on the photo at `path`.
 
-    `box_frame` is the user's --box_frame. Without it, a stated size of another shape than the photo's is refused.
+    `stated` is the photo's size according to the labels, or (0, 0) if they give none. By default the boxes are in the
+    stated size, or without one in the upright photo. A stated size with another aspect ratio raises UserError.
+
+    `box_frame` is the user's --box_frame. "upright" ignores the stated size. "stated" accepts another aspect ratio, and
+    reads the boxes before EXIF rotation if the stated size is missing or has the unrotated photo's orientation.
     """
     width, height, orientation = image_header(path)
     if stated == (width, height) or box_frame == "upright":
@@ -86,20 +90,20 @@ def frame_of(
         return Frame(width, height)
 
     sizes = f"the labels state {stated[0]:g}×{stated[1]:g}, and the upright photo is {width}×{height}"
-    if not _same_shape(stated, (width, height)):
+    if not _same_aspect_ratio(stated, (width, height)):
         if not box_frame:
             choices = "--box_frame stated reads the boxes in the stated size, and --box_frame upright in the photo's"
             raise UserError(f"{sizes}, which is another shape. {choices}")
         is_turned = (stated[0] - stated[1]) * (width - height) < 0  # One size is landscape, and the other portrait.
         if is_turned and orientation in _SWAPS_AXES:  # Some labelling tools ignore EXIF.
             return Frame(*stated, orientation)
-        if is_turned and _same_shape(stated, (height, width)):
+        if is_turned and _same_aspect_ratio(stated, (height, width)):
             raise UserError(f"{sizes}, with no EXIF to say which way it was turned, so --box_frame stated cannot apply")
     tally.fix(task, "boxes scaled from the stated size to the photo's; see --box_frame", f"{sizes}: {where}")
     return Frame(*stated)
 
 
-def _same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool:
+def _same_aspect_ratio(first: tuple[float, float], second: tuple[float, float]) -> bool:
     """Returns whether two sizes have one aspect ratio, given that either may have been rounded to whole pixels."""
     quotient_of_ratios = first[0] / first[1] * second[1] / second[0]
     tolerance = max(0.005, 1 / min(*first, *second))
@@ -107,7 +111,7 @@ def _same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool
 
 
 def around_rotated(corners: list[float], rotation: object, task: str, where: str, tally: Tally) -> list[float]:
-    """Returns the upright box around a box that CVAT has turned about its centre by `rotation` degrees."""
+    """Returns the axis-aligned box around a box that CVAT has rotated about its centre by `rotation` degrees."""
     if rotation in (None, "") or to_number(rotation) % 180 == 0:
         return corners
     tally.fix(task, "rotated box replaced by the upright box around it", where)

@@ -68,7 +68,10 @@ class Store:
         return self.folders[subset]
 
     def volumes(self, subset: str) -> list[str]:
-        """Returns the names of the hub's archives that a subset still needs. Raises if they need a missing 7-Zip."""
+        """Returns the names of the hub's archive files that a subset still needs.
+
+        Raises UserError if there are several, and 7-Zip is not installed.
+        """
         if not self.hub or not self.fetch_photos or self._existing_folder(subset):
             return []
         files = sorted(file for file in self.hub.files() if re.fullmatch(rf"(.*/)?{subset}\.z(ip|\d+)", file))
@@ -84,9 +87,9 @@ class Store:
         return None
 
     def _fetch_and_unpack(self, subset: str) -> Path:
-        """Unpacks a subset's archive, and returns its folder.
+        """Downloads a subset's archive if it is on the hub, unpacks it, and returns the subset's folder.
 
-        Without `fetch_photos`, it only says where that would be.
+        Without `fetch_photos`, or without an archive, it only returns the path where that folder would be.
         """
         candidates = [self.hub.fetch(file) for file in self.volumes(subset)] if self.hub else []
         candidates += [root / f"{subset}.zip" for root in self.roots]
@@ -129,7 +132,7 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
 def heavy_losses(kept: Mapping[str, int], tally: Tally) -> Iterator[str]:
     """Yields a warning for each subset that lost over MAX_LOSS of its turns. `kept` counts each subset's rows.
 
-    The turns that --exclude took are no loss.
+    A turn is lost if it was skipped for any reason but --exclude.
     """
     for subset, reasons in tally.counts["skipped"].items():
         skipped = {reason: entry["count"] for reason, entry in reasons.items()}
@@ -145,7 +148,10 @@ def heavy_losses(kept: Mapping[str, int], tally: Tally) -> Iterator[str]:
 
 
 def _examples(store: Store, subsets: Sequence[str], tally: Tally, is_first_pass: bool) -> Iterator[Example]:
-    """Reads the manifest once, and yields the examples of `subsets`. Only a first pass counts records of no subset."""
+    """Reads the manifest once, and yields the examples of `subsets`.
+
+    Records that belong to no known subset are tallied only if `is_first_pass`, so that each is counted once.
+    """
     for number, record in read_records(store.manifest):
         where = f"{store.manifest}, row {number}"
         photos = _photo_paths(record.get("images"))
@@ -179,7 +185,8 @@ def _conversation(
 ) -> Iterator[Example]:
     """Yields an example, still without images, for each turn of one conversation that is answered with boxes.
 
-    `number` is the conversation's place in the manifest. A question that leans on earlier turns gets those as history.
+    `number` is the conversation's place in the manifest. A question that refers to earlier turns gets those as history.
+    A plain "find this: LABEL" in Group_Grounding keeps only its label, and is later asked in our own words.
     """
     try:
         pairs = _questions_and_answers(messages, num_images)

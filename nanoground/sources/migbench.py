@@ -47,7 +47,7 @@ def _labels_file(source: str, download_dir: Path, fetch_photos: bool) -> Path:
 
 
 def _download(hub_name: str, folder: Path, fetch_photos: bool) -> None:
-    """Fetches a hub data set into `folder`, and unpacks its archives. Without `fetch_photos`, only its JSON files."""
+    """Fetches a hub data set into `folder`, and unpacks its archives. Without `fetch_photos`, it fetches only JSON."""
     hub = HubRepo(hub_name, folder)
     files = [hub.fetch(name) for name in hub.files() if fetch_photos or ".json" in name]
     for file in files:
@@ -61,9 +61,10 @@ def _image_names(record: dict) -> list[str]:
 
 
 def _examples(name: str, file: Path, images: Path | None, tally: Tally) -> Iterator[Example]:
-    """Yields an example for each record of the benchmark's JSON file. Its photos lie in `images`, or beside it.
+    """Yields an example for each record of the benchmark's JSON file. The photos lie in `images`, or beside the file.
 
-    The targets carry no image_id, because the official score does not ask which image a box is in.
+    A record is skipped if its question is unreadable or its box has no area. The targets carry no image_id, because the
+    official score does not ask which image a box is in.
     """
 
     def all_image_names() -> Iterator[str]:
@@ -95,7 +96,7 @@ def _examples(name: str, file: Path, images: Path | None, tally: Tally) -> Itera
 
 
 def _checked_answer(record: dict) -> Sequence[float]:
-    """Returns the four numbers of a record's box. Raises if the record lacks a field, or the box is not in 0-1."""
+    """Returns the four numbers of a record's box. Raises if the record lacks a field, or a number is 2 or more."""
     for key in ("task", "images", "question", "answer"):
         if not record.get(key):
             raise UserError(f'"{key}" is missing or empty in {excerpt(record)}')

@@ -61,7 +61,8 @@ def listed_boxes(value: Any) -> list:
 def as_box(item: Any) -> dict | None:
     """Returns a box as a dict with our keys, "bbox" and "label", or None if `item` is no box.
 
-    A box is four numbers, or a dict that holds them under a usual key. Y_FIRST keeps its name, and other keys stay.
+    A box is four numbers, or a dict that holds them under a usual key. The key Y_FIRST is not renamed, since its
+    numbers have another order. Other keys stay, unless their value is None or "".
     """
     if not isinstance(item, dict):
         item = {"bbox": item}
@@ -88,7 +89,8 @@ def _is_four_numbers(value: Any) -> bool:
 def as_json(text: str, in_answer: bool) -> str:
     """Rewrites as JSON the boxes that a text spells as Python dicts or as PaliGemma's <loc> tokens.
 
-    In an answer, PaliGemma's label joins its box, and a text of just four numbers becomes a JSON list.
+    PaliGemma's numbers are scaled to 0-1000, under the key Y_FIRST. In an answer, the words after them become the box's
+    "label", and a text of just four numbers becomes a JSON list.
     """
 
     def from_python(match: re.Match) -> str:

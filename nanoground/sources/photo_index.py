@@ -35,7 +35,7 @@ def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
 
 
 class _Preference(NamedTuple):
-    """A rule for choosing among files of one name: the file wins whose `describe(path)` starts most like `wanted`."""
+    """A rule for choosing among files of one name: the longest common prefix of `describe(path)` and `wanted` wins."""
 
     describe: Callable[[Path], tuple]
     wanted: tuple
@@ -85,7 +85,7 @@ class PhotoIndex:
     def for_split(self, split: str) -> "PhotoIndex":
         """Returns an index without the other splits' folders, since each split may number its photos from 1.
 
-        If `split` has no folder of photos of its own, that is this whole index.
+        If `split` has no folder of photos of its own, it returns this whole index.
         """
         files = [path for paths in self.by_name.values() for path in paths]
         folders = {path.parent for path in files}
@@ -105,8 +105,8 @@ class PhotoIndex:
     def search(self, name: str, near: Path) -> str | None:
         """Returns the path of the file called `name`, or of the photo with that stem, or None if there is neither.
 
-        Among several files of that name, it takes the best fit for a label file in the folder `near`, and raises
-        UserError on a tie.
+        Case is ignored, and the folders in `name` need not exist. Among several files of that name, it takes the best
+        fit for a label file in the folder `near`, and raises UserError on a tie.
         """
         file_name = _file_name(name)
         candidates = self.by_name.get(file_name) or self.by_stem.get(file_name)

@@ -41,7 +41,11 @@ class Columns(NamedTuple):
 
 
 def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Example]:
-    """Yields an example for each record of the table that --input names. Embedded images are saved in `folder`."""
+    """Yields an example for each record of the table that --input names. Embedded images are saved in `folder`.
+
+    The question loses its <image> tags. A multiple-choice question gets its options listed after it, and its answer
+    becomes the text of the right option. A table whose answers are boxes raises UserError.
+    """
     source = tables.Source(args, folder, tally, lambda record: tables.images_in(record, columns.images))
     header = Header(source)
     _refuse_a_table_of_boxes(source, header, args)
@@ -55,7 +59,7 @@ def read(args: argparse.Namespace, folder: Path, tally: Tally) -> Iterator[Examp
     for split, position, where, record in source.records():
         with tally.rejecting("qa", "unreadable row", where):
             images = tables.images_in(record, columns.images)
-            source.unshown(record, used_columns, images)
+            source.unshown(record, used_columns, images)  # This raises if an image in another column would be lost.
             paths = [source.path(image) for image in images]
             question = cell_text(record.get(columns.question), columns.question)
             if not ignores_images:
@@ -154,7 +158,7 @@ def _check_image_tags(question: str, num_images: int) -> None:
 def _without_image_tags(question: str, num_images: int) -> str:
     """Returns the question without its <image> placeholders, since a row's images go before its text.
 
-    Where there are several images, a placeholder inside the text becomes words, such as "(image 2)".
+    If there are several images, a placeholder that follows some text becomes words, such as "(image 2)".
     """
     positions = count(1)
 
@@ -169,7 +173,11 @@ def _without_image_tags(question: str, num_images: int) -> str:
 
 
 def _read_answer(record: dict, column: str, pattern: str | None) -> str:
-    """Returns a record's answer: what --answer_pattern matches, or what <answer> tags enclose, or the whole cell."""
+    """Returns a record's answer, stripped. Raises UserError if it is empty, or if `pattern` does not match.
+
+    With a `pattern`, the answer is its last matched group, or the whole match if it has none. Without one, the answer
+    is the whole cell, less any <answer> tags around it.
+    """
     answer = cell_text(record.get(column), column)
     if pattern:
         match = re.search(pattern, answer)
@@ -245,9 +253,10 @@ def _position_of_text(answer: str, choices: list[str]) -> int:
 
 
 def _infer_answer_kind(source: tables.Source, columns: Columns, args: argparse.Namespace) -> str:
-    """Returns the one of ANSWER_KINDS that fits the most records, and refuses a tie between kinds that disagree.
+    """Returns the one of ANSWER_KINDS that fits the most records.
 
     The whole table is judged, since an answer "2" alone could be an option's text, or its index from 0 or from 1.
+    Raises UserError if two kinds fit equally well and choose different options.
     """
     positions: dict[str, list[int | None]] = {kind: [] for kind in ANSWER_KINDS}
     for placed in source.records([columns.answer, *columns.choices]):

@@ -126,7 +126,10 @@ def _splits(source: str) -> Iterator[Split]:
 
 
 def _splits_of_data_set(source: str) -> Iterator[Split]:
-    """Yields the evaluation splits of a hub data set or of a copy of one, under names such as refcoco+_testA."""
+    """Yields the splits of a hub data set or of a local copy, under names such as refcoco+_testA.
+
+    The split "train" is left out, unless it is the only one.
+    """
     # Left to itself, `datasets` can miss a folder's testA and testB, which are not among its usual names.
     parquet_files = files_under(Path(source), [".parquet"])
     tables_by_split = tables.splits_by_file_name(parquet_files) if parquet_files else tables.open_splits(source)
@@ -144,7 +147,10 @@ def _splits_of_data_set(source: str) -> Iterator[Split]:
 
 
 def _examples(split: Split, photos: CocoPhotos, args: argparse.Namespace, tally: Tally) -> Iterator[Example]:
-    """Yields an example for each expression of a split, in the source's order. Embedded photos go into --output."""
+    """Yields an example for each expression of a split, in the source's order. Embedded photos go into --output.
+
+    It skips empty expressions, boxes with no area, and with --first_expression an object's later expressions.
+    """
     name = split.name
     seen_objects: set[tuple] = set()
     expression_count = 0  # it includes the skipped ones, so that a row's id does not depend on the flags

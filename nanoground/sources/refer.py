@@ -120,7 +120,10 @@ class _LineReader:
         return tables.images_in(record, [self.columns.image])
 
     def add(self, line: tables.PlacedRecord) -> None:
-        """Adds a line to the row of its photo and text. If it raises UserError, that row is marked as bad."""
+        """Adds a line's boxes to the row of its photo and text. A kept cell on which the row's lines differ is dropped.
+
+        A bad line raises UserError. If its photo and text could be read, their row is also marked as bad.
+        """
         images = self._images_in(line.record)
         if len(images) != 1:
             raise UserError(f"the column {self.columns.image!r} must hold one photo, and holds {len(images)}")
@@ -158,7 +161,7 @@ class _LineReader:
         return split
 
     def _text(self, line: tables.PlacedRecord) -> str:
-        """Returns a line's text with single spaces, as predict.py makes of a --query."""
+        """Returns a line's text without a leading <image>, and with single spaces, as predict.py treats a --query."""
         cell = line.record.get(self.columns.text)
         if isinstance(cell, str) and cell.startswith("<image>"):
             self.tally.fix("refer", "<image> before the text was removed", line.where)
@@ -166,7 +169,10 @@ class _LineReader:
         return " ".join(cell_text(cell, self.columns.text).split())
 
     def _own_cells(self, line: tables.PlacedRecord, images: list) -> dict:
-        """Returns the filled cells of --keep_columns, or else of all columns that are not read and hold no image."""
+        """Returns a line's non-blank cells in the columns that --keep_columns names.
+
+        Without that flag, it takes every column that has no other use and holds no image.
+        """
         used_columns = [self.columns.image, self.columns.text, *self.columns.box.names, *self.columns.size]
         if self.columns.split:
             used_columns.append(self.columns.split)
@@ -197,7 +203,10 @@ class _LineReader:
             ) from None
 
     def _stated_size(self, record: dict) -> tuple[float, float]:
-        """Returns the photo's width and height as a line states them, or (0, 0) if it does not, or has no pixels."""
+        """Returns the photo's width and height as a line states them.
+
+        It returns (0, 0) if the line states none, or if the boxes are not in pixels.
+        """
         cells = [record.get(name) for name in self.columns.size]
         if self.args.boxes_in != "pixels" or all(map(tables.is_blank, cells)):
             return 0, 0
@@ -205,7 +214,11 @@ class _LineReader:
         return width, height
 
     def _frame(self, photo: str, size: tuple[float, float], where: str) -> Frame:
-        """Returns the frame of the boxes on a photo, for which the table states `size`, or (0, 0)."""
+        """Returns the coordinate system of a photo's boxes, in the scale of --boxes_in.
+
+        `size` is the photo's size according to the table, or (0, 0). With --skip_image_check, the photo is opened only
+        if that size is missing for boxes in pixels, or if --box_frame is given.
+        """
         scale = self.args.boxes_in
         table_suffices = scale != "pixels" or min(size) > 0
         if self.args.skip_image_check and table_suffices and not self.args.box_frame:
@@ -237,7 +250,10 @@ def _find_columns(source: tables.Source, args: argparse.Namespace) -> Columns:
 
 
 def _split_column(source: tables.Source, header: Header) -> str | None:
-    """Returns the column `split`, if there is only one table, and some line says train, val or test in that column."""
+    """Returns the name of the column `split`, if any line says train, val or test in it, and otherwise None.
+
+    It is also None if the source has several splits of its own.
+    """
     column = header.find(["split"])
     if column is None or source.has_several_splits:
         return None
@@ -251,7 +267,7 @@ def _split_in(cell: object) -> str:
 
 
 def use_refer_error(args: argparse.Namespace, box_names: list[str]) -> UserError:
-    """Returns the error for a table of boxes that another source was given. It shows the command that converts it."""
+    """Returns the error for a table of boxes that was given another --source. It shows the --source refer command."""
     flags = ["--source", "refer", "--input", args.input]
     for flag in ("images", "config", "split", "question_column"):
         if vars(args)[flag]:

@@ -185,7 +185,7 @@ def _check_cells(cells: list[str], header: _Header, first_line: int, last_line: 
 
 
 def parsed(cell: Any) -> Any:
-    """Returns the list or dict that a cell of text spells, in JSON or as pandas saves it. Other cells stay."""
+    """Returns the list or dict that a text cell holds as JSON or as a Python literal. Other cells are unchanged."""
     if not isinstance(cell, str):
         return cell
     text = cell.strip()
@@ -279,7 +279,7 @@ class Source:
     def unshown(self, record: dict, used_columns: Collection[str], shown_images: list) -> list[str]:
         """Returns the columns, apart from `used_columns`, that hold an image which the model would not be shown.
 
-        Such a column raises UserError instead, unless the user has chosen the images with --image_column.
+        If there is such a column and --image_column was not given, it raises UserError instead.
         """
         columns = [
             column
@@ -292,9 +292,9 @@ class Source:
         return columns
 
     def _adds_an_image(self, record: dict, column: str, shown_images: list) -> bool:
-        """Returns whether a column holds an image beyond `shown_images`.
+        """Returns whether a column that seems to hold images has one that is not among `shown_images`.
 
-        Beside images that are shown, a column may well repeat their names, or say where they came from.
+        If any image is shown, a path to no existing file does not count: it may only name a shown image, or its origin.
         """
         if not shown_images:
             return True
@@ -356,7 +356,7 @@ def _is_path(image: Any) -> bool:
 def save_image(data: bytes, folder: Path, stem: str | None = None) -> str:
     """Writes an embedded image's bytes to a file in `folder`, once however often it occurs, and returns the path.
 
-    The file is named `stem`, or without one by the image's hash. Another image with the same stem gets both.
+    The file is named `stem`, or without one by the image's hash. If another image has that name, it is `stem`_hash.
     """
     try:
         with Image.open(io.BytesIO(data)) as image:

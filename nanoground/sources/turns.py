@@ -3,7 +3,7 @@
     It's in the third image. <|object_ref_start|>a statue<|object_ref_end|><|box_start|>(316,58),(764,999)<|box_end|>
 
 A "ref" is the tagged phrase that names an object, and a "mention" names an image, as "the third image" and "Image-3"
-do. Nothing is guessed: a box whose image is in doubt has no `image_id`, and a broken turn raises `Unreadable`.
+do. Nothing is guessed: a box whose image is in doubt has no `image_id`, and a malformed turn raises `Unreadable`.
 """
 
 import json
@@ -54,7 +54,10 @@ class Unreadable(Exception):
 
 
 def plain_text(text: str, num_images: int) -> str:
-    """Returns a turn's text without its tags, and with its boxes as JSON in 0-1. Raises Unreadable if it is broken."""
+    """Returns a turn's text without its tags, and with its boxes as JSON in 0-1.
+
+    The sentence "Format: <box>" is removed too. Raises Unreadable for a malformed tag or box, or if no text is left.
+    """
     text = _IMAGE_TAG.sub("", text)
     if "<|box_start|>" in text:
         text = _FORMAT_SENTENCE.sub("", text)  # Our own format hint takes its place.
@@ -86,7 +89,7 @@ def _boxes_as_json(text: str, num_images: int) -> str:
 
 
 def stands_alone(question: str, subset: str) -> bool:
-    """Returns whether a later question of a conversation names its own target, and needs none of the earlier turns."""
+    """Returns whether a later question needs no earlier turn: it has a ref, and no word such as "it" or "same"."""
     if not REF.search(question):
         return False
     if subset == "Group_Grounding":  # Its refs are whole captions, whose "it" or "her" points at nothing earlier.
@@ -95,14 +98,20 @@ def stands_alone(question: str, subset: str) -> bool:
 
 
 def is_asked_for(ref: re.Match) -> bool:
-    """Returns whether a ref that was matched in a question can be the wanted object, and not a landmark or an owner."""
+    """Returns whether a matched ref can be the object that its question asks to find.
+
+    It cannot if it only locates that object, as in "next to <ref>", or owns it, as in "<ref>'s hat".
+    """
     before = ref.string[max(0, ref.start() - 40) : ref.start()]
     after = ref.string[ref.end() :]
     return not _BEFORE_A_LANDMARK.search(before) and not after.startswith(("'s", "’s"))
 
 
 def labels_in(text: str) -> list[str]:
-    """Returns the words of each ref in a text, with single spaces and no closing full stop. Empty refs are left out."""
+    """Returns each phrase between <|object_ref_start|> and <|object_ref_end|> in a text.
+
+    A phrase gets single spaces, and loses its closing full stop. Empty phrases are left out.
+    """
     labels = [" ".join(words.split()).rstrip(".") for words in REF.findall(text)]
     return [label for label in labels if label]
 
@@ -152,7 +161,10 @@ def _corners(box: re.Match) -> tuple[float, ...]:
 
 
 def _without_refs(text: str) -> str:
-    """Returns the text without its refs, in which "the second frame" may hang on a wall. One with "Image-" stays."""
+    """Returns the text with a space in place of each ref. A ref that contains "Image-" keeps its words.
+
+    Inside a ref, "the second frame" may be a picture frame on a wall, and must not be taken for the second image.
+    """
     if "<|" not in text:
         return text
     return REF.sub(lambda ref: ref[1] if "Image-" in ref[1] else " ", text)
@@ -179,9 +191,10 @@ def _mentioned_images(text: str, num_images: int) -> list[int]:
 
 
 def _image_ids(question: str, gaps: list[str], subset: str, num_images: int) -> list[int | None]:
-    """Returns the image of each box in an answer, or None where it is in doubt.
+    """Returns the image of each box in an answer, counted from 0, or None where it is in doubt.
 
-    `gaps` are the texts around the boxes.
+    `gaps` are the answer's texts before, between and after its boxes. In some subsets the task fixes the image.
+    Otherwise the words around a box decide, and for a single box the question too.
     """
     num_boxes = len(gaps) - 1
     if subset == "Region_Locating":  # All boxes are in the source image. "The second region" names a crop of it.

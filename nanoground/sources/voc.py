@@ -109,7 +109,7 @@ def _split_lists(root: Path) -> dict[Path, Path]:
 def _listed_files(split_list: Path, files: list[Path], tally: Tally) -> list[Path]:
     """Returns those of the XML `files` that the lines of a split's list name.
 
-    A line that fits no single file is counted.
+    A line that fits no file, or several, is skipped and counted in `tally`.
     """
     files_by_tail: dict[tuple[str, ...], list[Path]] = {}
     for file in files:
@@ -135,9 +135,11 @@ def _tails(path: str) -> list[tuple[str, ...]]:
 
 
 def _find_photo(file: Path, tree: Element, index: PhotoIndex, tally: Tally) -> str:
-    """Returns the path of an annotation's photo: the one that <filename> or <path> names, or the XML file's namesake.
+    """Returns the path of the photo that an XML file annotates.
 
-    The namesake comes in because both tags go stale when a set's files are renamed.
+    A photo with the XML file's own stem comes first, unless it may be a mask, because <filename> and <path> go stale
+    when files are renamed. Otherwise it is the photo that those tags name. Raises UserError if the tags name a second
+    photo, which has no XML file of its own.
     """
     tag_texts = [tree.findtext(tag, "").strip() for tag in ("filename", "path")]
     names = [text for text in tag_texts if path_parts(text)]
@@ -168,7 +170,10 @@ def _is_named_after(file: Path, photo: Path) -> bool:
 
 
 def _may_be_a_mask(image: Path, stated_name: str, file: Path, index: PhotoIndex) -> bool:
-    """Returns whether `image` is of another type than the XML `file` states, and lies where VOC keeps no photos."""
+    """Returns whether `image` has another suffix than `stated_name`, and lies outside the usual folders of photos.
+
+    Those are the folder of the XML `file`, the index's top folder, JPEGImages/ and images/.
+    """
     stated_file_name = path_parts(stated_name)[-1]
     if not stated_file_name.endswith(IMAGE_SUFFIXES) or image.suffix.lower() == Path(stated_file_name).suffix:
         return False

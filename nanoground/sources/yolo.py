@@ -66,7 +66,7 @@ def _find_photos(config: Config, tally: Tally) -> dict[str, list[str]]:
 def _label_folder(folder: Path) -> Path:
     """Returns the folder of labels for a folder of photos: its path with the last `images` turned into `labels`.
 
-    Where there is no such folder, the labels lie beside their photos.
+    If no `labels` folder exists there, it returns `folder` itself, since the labels then lie beside their photos.
     """
     for ancestor in (folder, *folder.parents):
         if ancestor.name.lower() == "images":
@@ -156,7 +156,7 @@ class _LabelReader:
             photo.objects.append(Annotation(class_names[int(class_number)], corners))
 
     def _ends_in_a_track_id(self, values: list[float]) -> bool:
-        """Returns whether the numbers after a line's class are a shape and then a whole number, as in CVAT's tracks."""
+        """Returns whether a line's `values` are a box or a polygon plus one whole number, which is CVAT's track id."""
         if not values or not values[-1].is_integer():
             return False
         shape_length = len(values) - 1
@@ -203,7 +203,8 @@ def _has_visibility_flags(keypoints: Sequence[float]) -> bool:
 def _refuse_poses(polygons: dict[str, list[float]]) -> None:
     """Raises UserError if the lines that were read as polygons seem to be boxes with keypoints.
 
-    Read as polygons, they would give wrong boxes in silence. Such lines all have one length, unlike most polygons.
+    They do if all have one length, unlike most polygons, and over a third look like a pose. Read as polygons, they
+    would silently give wrong boxes.
     """
     lengths = {len(values) for values in polygons.values()}
     poses = [where for where, values in polygons.items() if _looks_like_a_pose(values)]

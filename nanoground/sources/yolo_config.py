@@ -35,7 +35,7 @@ class Config:
         """Returns the file that names the classes for the folder `labels`, and reads it into `names`.
 
         That is the nearest list in or above that folder, or in the folder of its `photos`. Failing those, it is the
-        list on the nearest branch. Two equally near lists that differ are refused.
+        list whose path shares the most folders with `labels`. Two equally near lists that differ raise UserError.
         """
 
         def nearness(file: Path) -> tuple[bool, int, int]:
@@ -222,8 +222,9 @@ def _absolute(folder: Path, entry: str) -> Path:
 
 
 def _find_root(path_entry: Any, file: Path) -> Path:
-    """Returns the data set's folder: the YAML file's `path`, or a folder of that name beside the file, or the file's.
+    """Returns the data set's folder, given the entry `path` of the YAML `file`.
 
+    It tries `path` itself, then a folder with the same name beside the file, and then takes the file's own folder.
     `path` is often that of another machine, or relative to Ultralytics' own folder of data sets.
     """
     if not isinstance(path_entry, str):
@@ -236,7 +237,10 @@ def _find_root(path_entry: Any, file: Path) -> Path:
 
 
 def _find_place(entry: str, root: Path, where: str, tally: Tally) -> Path | None:
-    """Returns the folder or list under `root` that a split's entry means, or None if there is none."""
+    """Returns the folder or list of photos that a split's entry means, or None if there is none.
+
+    A relative entry starts at `root`. If that path does not exist, its leading folders are dropped one by one.
+    """
     parts = [part for part in entry.strip().replace("\\", "/").split("/") if part not in ("", ".")]
     spellings = [entry]
     if len(parts) > 1 and parts[0] == "..":  # Roboflow writes ../train/images, and means train/images.
