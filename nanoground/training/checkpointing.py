@@ -32,7 +32,10 @@ class Checkpoints:
         guard: NonFiniteGuard,
         validation: Validation,
     ):
-        """The policy must still hold the starting model. `validation` says which step is the best, and so stays."""
+        """Copies the starting weights to the CPU if step 0 will be scored, so the policy must still hold them.
+
+        `validation` tells which checkpoint has the best score, and must therefore be kept.
+        """
         self.path = folder.path
         self.args = folder.args
         self.plan = folder.plan
@@ -52,7 +55,7 @@ class Checkpoints:
                 self.start_weights.append((parameter, local_shard(parameter.detach()).to("cpu", copy=True)))
 
     def restore(self, step: int, engine: Engine | None = None) -> None:
-        """Brings the policy, the optimizer and the engine forward to a checkpoint, before training goes on."""
+        """Loads checkpoint-STEP into the policy, the optimizer, the guard and the engine, unless it is loaded."""
         if step == self.restored_step:
             return
         state = checkpoints.restore(self.path / f"checkpoint-{step}", self.policy, self.optimizer)
@@ -78,7 +81,11 @@ class Checkpoints:
         self._prune(step)
 
     def _prune(self, step: int) -> None:
-        """Keeps the newest checkpoints, the best one, and those whose scores are pending."""
+        """Deletes old checkpoints, except the best one and those whose scores are pending.
+
+        The newest --save_total_limit stay too. In a run that does not save regularly, only the newest one does.
+        The copy of the starting weights is freed once another step has beaten their score.
+        """
         saves_regularly = self.args.save_steps or self.plan.save_minutes
         limit = self.args.save_total_limit if saves_regularly else 1
         best = self._ranked_steps()[:1]
@@ -95,9 +102,10 @@ class Checkpoints:
         return sorted(candidates, key=lambda step: (scores[step], step), reverse=True)
 
     def write_models(self) -> int | None:
-        """Writes final/, and best/ if any step has a score. Returns the best step, whose weights the policy then holds.
+        """Writes final/, and best/ if any step has a score. Returns the best step, or None if there is none.
 
-        final/ gets its name last, because a run that has it counts as finished.
+        The policy then holds the best step's weights. Old checkpoints are pruned first. final/ is renamed into place
+        last, because a run that has final/ counts as finished.
         """
         last_step = self.plan.total_steps
         self._prune(last_step)
@@ -138,7 +146,7 @@ class Checkpoints:
 
     @contextmanager
     def _publishing(self, name: str, state: dict[str, Any]) -> Iterator[Path]:
-        """Yields a folder to fill with a model. It then gets the record of the trained photos, and its name."""
+        """Yields a hidden folder to fill with a model. Then adds the trained photos' record, and publishes it."""
         with checkpoints.publishing(self.path / name, self.world, state) as folder:
             yield folder
             self.world.on_main(lambda: self._save_photo_record(folder))

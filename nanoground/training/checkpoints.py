@@ -64,7 +64,7 @@ def restore(folder: Path, policy: TrainablePolicy, optimizer: Optimizer) -> dict
 
 @contextmanager
 def publishing(folder: Path, world: World, state: dict[str, Any]) -> Iterator[Path]:
-    """Yields a hidden folder to fill. If the block succeeds, that gets `state` as its state.json, and the name."""
+    """Yields a hidden folder to fill. If the block succeeds, it is published as `folder`. If not, it is deleted."""
     partial = folder.with_name(f"{PARTIAL}-new-{folder.name}")
     try:
         yield partial
@@ -75,7 +75,10 @@ def publishing(folder: Path, world: World, state: dict[str, Any]) -> Iterator[Pa
 
 
 def publish(partial: Path, folder: Path, state: dict[str, Any]) -> None:
-    """Adds state.json with the files' checksums to a hidden folder, flushes it to the disk, and then renames it."""
+    """Renames the hidden folder `partial` to `folder`, replacing any folder of that name.
+
+    First it adds state.json, which holds `state` and the files' sizes and checksums, and flushes all to the disk.
+    """
     files = [path for path in partial.rglob("*") if path.is_file()]
     sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in files if path.name != CARD}
     write_versioned(partial / STATE, state | {"files": sizes, "sha256": _checksums(partial, sizes)})

@@ -48,7 +48,10 @@ def read_curves(metrics_jsonl: Path) -> dict[str, Curve]:
 
 
 def choose_panels(keys: list[str]) -> dict[str, list[str]]:
-    """Sorts a run's metrics into panels, and returns each panel's title with the keys that it shows."""
+    """Returns each panel's title with the keys that it shows.
+
+    A key that PANELS does not list gets a panel of its own, unless it is in NOT_PLOTTED.
+    """
     panels = {}
     placed = set()
     for title, patterns in PANELS.items():
@@ -68,9 +71,10 @@ def _matches_part_by_part(key: str, pattern: str) -> bool:
 
 
 def deciding_key(flags: dict[str, Any], logged: Container[str]) -> str:
-    """Returns the key of the held-out score that chooses a run's best step, given its flags and the keys that it logs.
+    """Returns the key of the held-out score that chooses a run's best step. `logged` holds the keys that the run logs.
 
-    --metric_for_best_model may be the whole key, or may leave out `eval/`, or also the first file's name.
+    --metric_for_best_model names it as eval/FILE/METRIC, as FILE/METRIC, or as METRIC of the first --eval_data file.
+    Without that flag it is the first file's iou_f1 or, where only the reward is logged, its reward.
     """
     first_file = Path(flags["eval_data"][0]).stem if flags["eval_data"] else ""
     if name := flags["metric_for_best_model"]:
@@ -113,7 +117,11 @@ def draw(panels: dict[str, dict[str, list[Curve]]], png: Path, one_legend: bool 
 
 
 def _draw_panel(axes: Any, title: str, lines: dict[str, list[Curve]], with_legend: bool) -> dict[str, Any]:
-    """Draws one panel, and returns its matplotlib lines by label."""
+    """Draws one panel, and returns its matplotlib lines by label.
+
+    Curves are smoothed, except held-out scores and the learning rate. A loss or a gradient norm that spans more than a
+    factor of 100 gets a log scale.
+    """
     from matplotlib.ticker import MaxNLocator
 
     held_out = title.startswith(("held-out", "eval/"))

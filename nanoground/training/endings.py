@@ -13,8 +13,8 @@ from nanoground.training.log import TrainLog
 class StopSignal(ExitStack):
     """Catches SIGTERM, SIGUSR1 and Ctrl-C until it is closed, so that the loop can save before the process ends.
 
-    Before the first step there is nothing to save, so Ctrl-C then acts at once. So does a second Ctrl-C. After a
-    first one, closing raises KeyboardInterrupt, which makes the exit status 130.
+    Ctrl-C acts at once before the first call of `requested`, when there is nothing to save. So does a second Ctrl-C.
+    If a Ctrl-C was caught, closing raises KeyboardInterrupt, which makes the exit status 130.
     """
 
     def __init__(self, world: World):
@@ -58,7 +58,10 @@ def stop_run(step: int, checkpoints: Checkpoints, log: TrainLog) -> None:
 
 
 def finish_run(checkpoints: Checkpoints, log: TrainLog, stop_signal: StopSignal) -> None:
-    """Waits for the scores that are still pending, writes final/ and best/, and says where they are."""
+    """Waits for the scores that are still pending, writes final/ and best/, and says where they are.
+
+    If a stop signal comes during the wait, this saves a checkpoint instead.
+    """
     validation = checkpoints.validation
     while validation.pending():
         time.sleep(0.2)

@@ -26,7 +26,7 @@ from nanoground.utils import STAGES
 WEIGHTS = "weights"
 SCORES = "scores"
 
-# The variables that begin like this are the trainer's own.
+# Environment variables with these prefixes are not passed on, except those in CLUSTERS_OWN.
 # With them, evaluate.py would try to join the trainer's process group, and sbatch would copy its allocation.
 TRAINERS_OWN = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_"),
@@ -34,8 +34,8 @@ TRAINERS_OWN = (
     *("SLURM_", "SLURMD_", "SRUN_", "SBATCH_"),
 )
 CLUSTERS_OWN = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS")
-# What a job asks for where the trainer has GPUs. sbatch refuses two ways of asking for one thing, so each of these
-# gives way to any option of the user's that begins like one of its rivals.
+# The sbatch options of a job where the trainer has GPUs. sbatch refuses two ways of asking for one thing, so an
+# option is left out if the user gives one that begins with any of the prefixes beside it.
 GPU_JOB_DEFAULTS = {"--gpus=1": ("--gres", "--gpus", "-G"), "--cpus-per-task=8": ("--cpus",), "--mem=64G": ("--mem",)}
 
 
@@ -50,7 +50,7 @@ def environment() -> dict[str, str]:
 
 
 def evaluate_flags(args: Args, max_completion_length: int) -> list[str]:
-    """Returns the flags with which evaluate.py asks and scores as the run itself would."""
+    """Returns the flags with which evaluate.py asks and scores as the run would. A vLLM --rollout becomes `auto`."""
     words = [f"--data={os.path.abspath(path)}" for path in args.eval_data]
     words.append(f"--max_completion_length={max_completion_length}")
     words += ["--no-reword", "--multiple_choice=generate", "--no-ask_absent"]
@@ -67,7 +67,10 @@ def evaluate_flags(args: Args, max_completion_length: int) -> list[str]:
 
 
 def choose_runner(args: Args, max_completion_length: int, gpu_count: int) -> "Runner":
-    """Returns SLURM jobs for a sidecar on a cluster, and a local worker for any other background evaluation."""
+    """Returns what runs background evaluations: SLURM jobs, or else a worker process on this node.
+
+    SLURM is chosen for --eval_mode sidecar on a cluster, unless --eval_devices is given.
+    """
     command = [sys.executable, str(STAGES / "evaluate.py"), *evaluate_flags(args, max_completion_length)]
     wants_sbatch = args.eval_sbatch_args is not None
     if wants_sbatch and not shutil.which("sbatch"):
@@ -82,7 +85,8 @@ def choose_runner(args: Args, max_completion_length: int, gpu_count: int) -> "Ru
 def worker_devices(args: Args, gpus: int) -> str:
     """Returns CUDA_VISIBLE_DEVICES for a local worker: --eval_devices, or else the first GPU that does not train.
 
-    The trainer sees `gpus` GPUs, and its processes use the first ones.
+    The trainer sees `gpus` GPUs, and its processes use the first ones. If all of them train, the worker shares the
+    first, which --eval_mode reserved refuses. An empty result means the CPU.
     """
     visible = [str(number) for number in range(gpus)]
     if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -101,10 +105,10 @@ def worker_devices(args: Args, gpus: int) -> str:
 
 
 class Runner:
-    """Runs one evaluation at a time, through a process that lives at least as long as it does."""
+    """Runs one evaluation at a time, through a child process that lives at least until that evaluation ends."""
 
     process: subprocess.Popen | None = None
-    place: str  # where that is, for a message
+    place: str  # where evaluations run, in words for a message
 
     def start(self, folder: Path, log: Path) -> None:
         """Begins to evaluate the weights that are staged in `folder`, with its output going to `log`."""
@@ -114,7 +118,7 @@ class Runner:
         return self.process is not None and self.process.poll() is None
 
     def release(self) -> None:
-        """Lets go of an evaluation whose scores have come."""
+        """Ends the process after an evaluation has delivered its scores, unless the process serves later ones too."""
         self.close()
 
     def abort(self, folder: Path) -> None:
@@ -138,7 +142,7 @@ class Runner:
 
 
 class Worker(Runner):
-    """Runs `evaluate.py --worker` on this node. A lasting one serves every evaluation, and restarts if it dies."""
+    """Runs `evaluate.py --worker` on this node. With `lasting`, one process serves all evaluations, unless it dies."""
 
     def __init__(self, command: list[str], devices: str, lasting: bool):
         self.command = command
@@ -175,8 +179,8 @@ class SlurmJob(Runner):
         given = shlex.split(sbatch_args)
         defaults = ["--nodes=1", "--ntasks=1", f"--time={int(timeout // 60) + 1}"]
         if on_gpu:
-            for default, rivals in GPU_JOB_DEFAULTS.items():
-                if not any(word.startswith(rivals) for word in given):
+            for default, prefixes in GPU_JOB_DEFAULTS.items():
+                if not any(word.startswith(prefixes) for word in given):
                     defaults.append(default)
         self.command = command
         self.sbatch_args = defaults + given
@@ -222,7 +226,8 @@ def cancel_job(folder: Path) -> None:
 def worker_requests() -> Iterator[tuple[str, Path]]:
     """Yields the weights and the output folder of each evaluation that the trainer sends on stdin.
 
-    Output goes to that evaluation's log. An error ends the process, which the trainer sees.
+    It redirects stdout and stderr to that evaluation's log, and has this process killed once the trainer is gone.
+    An error in an evaluation ends the process, which is how the trainer learns of it.
     """
     for number, line in enumerate(sys.stdin):
         trainer, folder, log = json.loads(line)

@@ -34,14 +34,18 @@ NOT_METRICS = ("photos", "missing", "format_version", *DETECTION_METRICS)
 class EvalQueue:
     """Starts background evaluations one after the other, and gathers their scores. Only the main process uses it.
 
-    It moves on whenever it is asked for scores, and never waits. With no runner, it only clears up what an earlier
-    attempt at the run has left.
+    The queue has no thread: it advances when it is called, and never waits. With no runner, it only deals with what
+    an earlier attempt at the run has left.
     """
 
     def __init__(
         self, args: Args, runner: Runner | None, eval_hash: str = "", file_hashes: dict[str, str] | None = None
     ):
-        """`eval_hash` names the rows and flags of this attempt's scores. `file_hashes` has each file's data hash."""
+        """Makes an empty queue.
+
+        `eval_hash` identifies the rows and flags that this attempt scores with. `file_hashes` holds the data hash of
+        each --eval_data file, by name.
+        """
         self.args = args
         self.runner = runner
         self.eval_hash = eval_hash
@@ -55,7 +59,10 @@ class EvalQueue:
         self.results: dict[int, Line] = {}  # by step, until they are collected
 
     def resume(self, start: int) -> None:
-        """Takes over an earlier attempt's evaluations. Steps after `start` will be trained anew, so theirs are void."""
+        """Takes over an earlier attempt's evaluations, and cancels their SLURM jobs.
+
+        Steps after `start` will be trained anew, so their evaluations are deleted. With a `start` of 0, all are.
+        """
         for report in self.root.glob("step-*/"):
             step = report.name.removeprefix("step-")
             if step.isdecimal() and (start == 0 or int(step) > start):
@@ -68,7 +75,10 @@ class EvalQueue:
                 _discard(folder)
 
     def _take_over(self, folder: Path) -> None:
-        """Collects a staged evaluation's scores if they are there and on today's rows. Otherwise it queues it again."""
+        """Collects a staged evaluation's scores, if it has them and its `eval_hash` is this attempt's.
+
+        Otherwise the evaluation is queued again. Without its weights or without a runner, it is recorded as skipped.
+        """
         if (folder / WHOLE).read_text() == self.eval_hash and self._take_scores(folder):
             return
         if self.runner and (folder / WEIGHTS).exists():
@@ -80,7 +90,11 @@ class EvalQueue:
             self._skip(folder)
 
     def admit(self, step: int, required: bool) -> Path | None:
-        """Returns the folder in which to stage a step's weights, or None if its evaluation is skipped or under way."""
+        """Returns the folder in which to stage a step's weights, or None if the step is already pending or is skipped.
+
+        A step that is not `required` is skipped after --eval_max_failures failures in a row, and with --eval_overlap
+        skip while another evaluation runs.
+        """
         if required:
             self.required_steps.add(step)
         self._advance()
@@ -136,7 +150,7 @@ class EvalQueue:
         _discard(folder)
 
     def _advance(self) -> None:
-        """Looks whether the current evaluation has ended, and if so starts the next one."""
+        """Records the current evaluation if it has ended, and starts the next one if none is running."""
         if not self.runner:
             return
         if self.current and self._has_ended(self.current, self.runner):
@@ -155,7 +169,10 @@ class EvalQueue:
                 self.fail(folder, f"it did not start ({error})")
 
     def _has_ended(self, folder: Path, runner: Runner) -> bool:
-        """Returns whether the current evaluation is over, and if so records its scores or its failure."""
+        """Returns whether the current evaluation is over, and if so records its scores or its failure.
+
+        An evaluation that has passed --eval_timeout is aborted, and counts as failed.
+        """
         running = runner.running()  # asked first: a job may write its scores and end between the two questions
         if self._take_scores(folder):
             runner.release()
@@ -168,7 +185,10 @@ class EvalQueue:
         return True
 
     def _take_scores(self, folder: Path) -> bool:
-        """Moves an evaluation's scores into the results, and its report to step-N/. Returns False if it has none."""
+        """Moves an evaluation's scores into the results, and its report to step-N/. Returns False if it has no scores.
+
+        Scores on an --eval_data file that changed during the run are recorded as a failure, and the result is True.
+        """
         scores_by_file = _read_scores(folder)
         if scores_by_file is None:
             return False
@@ -211,7 +231,7 @@ def _step_of(staged_folder: Path) -> int:
 
 
 def _discard(folder: Path) -> None:
-    """Deletes a staged folder. Its mark goes first, so that a kill cannot leave half of the weights marked as whole."""
+    """Deletes a staged folder. The WHOLE file goes first, so that a kill cannot leave it beside partial weights."""
     if (folder / WHOLE).exists():
         (folder / WHOLE).unlink()
     shutil.rmtree(folder, ignore_errors=True)

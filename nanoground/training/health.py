@@ -20,7 +20,10 @@ class HealthMonitor:
         self.warned_at: dict[str, int] = {}  # the step of each kind's last warning
 
     def check(self, line: Line, max_gap: float) -> list[str]:
-        """Returns the warnings that a step's metrics call for, less those that were given a short while ago."""
+        """Returns the warnings for a step's metrics. A kind of warning is given at most once in QUIET steps.
+
+        `max_gap` is the largest log-prob gap between the engine and the trainer that needs no warning.
+        """
         step = line["step"]
         warnings = []
         for kind, text in self._problems(line, max_gap).items():
@@ -61,9 +64,9 @@ class HealthMonitor:
 
 
 class DeadRun:
-    """Ends a run in which no token reaches the loss, because its rows are dropped or its completions are cut.
+    """Ends a run in which no token reaches the loss, because its rows are dropped or its completions are truncated.
 
-    Equal rewards and a learning rate of 0 do not count, since their tokens are scored.
+    Equal rewards or a learning rate of 0 do not end a run, since its tokens still reach the loss.
     """
 
     LIMIT = 20  # steps in a row that score no token
@@ -88,7 +91,10 @@ class DeadRun:
         self.dropped_rows += line.get("dropped_rows", 0)
 
     def check(self, line: Line) -> None:
-        """Raises after too many steps in a row without a scored token, or at the last step if none had one."""
+        """Raises after LIMIT steps in a row without a scored token, or at the last step if no step had one.
+
+        If every row so far was dropped, it raises after one epoch at the latest.
+        """
         step = line["step"]
         too_many = self.unscored_in_a_row >= self.LIMIT
         last = step == self.total_steps

@@ -28,13 +28,13 @@ class TrainLog(ExitStack):
     """A run's log. Every process makes every call, and the main one writes."""
 
     def __init__(self, folder: RunFolder, record: Record, rewards: Rewards):
-        """`record` is the content of run.json."""
+        """Opens the log on the main process. `record` is the content of run.json."""
         super().__init__()
         self.world = folder.world
         self.writer: _Writer = self.world.on_main_only(lambda: self.enter_context(_Writer(folder, record, rewards)))
 
     def write(self, step: int, meter: Meter, **values: float) -> None:
-        """Logs a step's metrics, as means over all processes. Raises if the run cannot learn."""
+        """Logs a step's metrics, joined over all processes, together with `values`. Raises if the run cannot learn."""
         line = {"step": step, **meter.result(self.world), **values}
         self.world.on_main(lambda: self.writer.write(line, meter.groups))
 
@@ -52,7 +52,7 @@ class _Writer(ExitStack):
     """Writes metrics.jsonl, rollouts.html, their copy in wandb, and the terminal's output, on the main process."""
 
     def __init__(self, folder: RunFolder, record: Record, rewards: Rewards):
-        """Drops what an earlier attempt logged after the checkpoint, since those steps are trained anew."""
+        """Opens the outputs, and drops what an earlier attempt logged after the checkpoint that this one resumes."""
         super().__init__()
         start = folder.start
         self.args = folder.args
@@ -98,7 +98,7 @@ class _Writer(ExitStack):
         self.wandb.log(values)
 
     def write(self, line: Line, groups: list[list[Sample]]) -> None:
-        """Logs a step's line and the groups to show, and warns of its problems. Raises if the run cannot learn."""
+        """Logs a step's line and its `groups` of rollouts, and warns of problems. Raises if the run cannot learn."""
         append_metrics(self.path, [line])
         if groups:
             described = [describe(group, self.rewards) for group in groups]
@@ -132,7 +132,7 @@ class _Writer(ExitStack):
         lines = {line["step"]: line for line in read_metrics(self.path)}
         for step, scores in results.items():
             line = lines.get(step, {"step": step})
-            if line.get(EVAL_HASH) != scores[EVAL_HASH]:  # an earlier evaluation, on other rows, gives way
+            if line.get(EVAL_HASH) != scores[EVAL_HASH]:  # drop earlier scores from other rows or flags
                 line = {key: value for key, value in line.items() if not key.startswith("eval/")}
             lines[step] = line | scores
         write_metrics(self.path, [lines[step] for step in sorted(lines)])

@@ -76,9 +76,10 @@ class Meter:
         self.loss = self.loss + part.detach()
 
     def add_rollouts(self, samples: list[Sample], rewards: Rewards, by_name: dict[str, list], shown: int) -> None:
-        """Adds the rewards and lengths of samples that were just scored. `by_name` holds each single reward's values.
+        """Adds the metrics of samples that were just scored: rewards, lengths, and whatever the rewards have logged.
 
-        `shown` is 0, or the size of a group. The first groups then go to rollouts.html, and one to metrics.jsonl.
+        `by_name` holds each single reward's values. `shown` is the size of a group, or 0 to show no completions. If it
+        is not 0, the first SHOWN_GROUPS groups go to rollouts.html, and the first of them to metrics.jsonl.
         """
         self.add("reward", [sample.reward for sample in samples])
         for name, values in by_name.items():
@@ -157,7 +158,7 @@ def append_metrics(path: Path, lines: Iterable[Line]) -> None:
 
 
 def write_metrics(path: Path, lines: Iterable[Line]) -> None:
-    """Replaces a metrics.jsonl with these lines, in one step."""
+    """Replaces a metrics.jsonl with these lines, atomically."""
     with replacing(path) as partial:
         append_metrics(partial, lines)
 

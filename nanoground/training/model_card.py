@@ -47,7 +47,7 @@ print(answer)"""
 def write_card(folder: Path, policy: Policy, name: str, step: int) -> None:
     """Writes the model card into `folder`, which holds the weights after `step`.
 
-    That folder lies in the run's folder under a temporary name, and is about to be renamed to `name`.
+    `folder` lies in the run's folder under a temporary name, and is about to be renamed to `name`.
     """
     run = folder.parent
     record = read_versioned(run / RECORD)
@@ -72,7 +72,7 @@ def _front_matter(policy: Policy) -> str:
 
 
 def _origin(record: dict[str, Any], policy: Policy, step: int) -> str:
-    """Returns a list of what the model was made from. `record` is the run's run.json."""
+    """Returns a Markdown list of the base model, data, training, script and classes. `record` is the run's run.json."""
     flags = record["flags"]
     script = record["script"]
     lines = [
@@ -97,7 +97,7 @@ def _training_command(record: dict[str, Any], policy: Policy) -> str:
 
 
 def _scores(metrics_file: Path, step: int) -> list[str]:
-    """Returns the blocks of the section with this step's validation scores; none if it has no scores."""
+    """Returns the Markdown blocks of the section with this step's validation scores, or [] if it has no scores."""
     scores: dict[str, Any] = {}
     for line in read_metrics(metrics_file):
         if line["step"] == step:
@@ -110,7 +110,7 @@ def _scores(metrics_file: Path, step: int) -> list[str]:
 
 
 def _usage(policy: Policy, run: Path, name: str) -> list[str]:
-    """Returns the blocks of the section on how to ask the model, which is saved as `name` in the folder `run`."""
+    """Returns the Markdown blocks of the section on how to use the model that is saved in `run / name`."""
     settings = policy.settings
     takes_whole_questions = settings.question in (None, SLOT)
     if takes_whole_questions:
@@ -159,7 +159,7 @@ def _message_as_code(message: dict, on_photos: bool) -> str:
 
 
 def _fence(text: str, least: int) -> str:
-    """Returns at least `least` backticks, and more than any run of them in the text, so that it stays text."""
+    """Returns the backticks to put around a text: at least `least`, and more than any run of them in the text."""
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     return "`" * max(least, longest_run + 1)
 

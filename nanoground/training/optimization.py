@@ -19,7 +19,10 @@ MIXED_PRECISION = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "
 
 
 def accelerator_options(precision: str, world: World) -> dict[str, Any]:
-    """Returns the arguments of an `Accelerator` that ignores `accelerate config` and this process's earlier runs."""
+    """Returns the arguments of an `Accelerator` that ignores `accelerate config`.
+
+    It also resets accelerate's global state, which an earlier run in this process may have set.
+    """
     AcceleratorState._reset_state()  # a singleton, which would refuse another precision than its first
     return {
         "mixed_precision": MIXED_PRECISION[compute_dtype(precision, world.device)],
@@ -33,7 +36,8 @@ def accelerator_options(precision: str, world: World) -> dict[str, Any]:
 def parameter_groups(policy: TrainablePolicy, vision_lr_scale: float, weight_decay: float) -> list[dict[str, Any]]:
     """Groups the trained parameters for the optimizer, by their learning rate and their weight decay.
 
-    A group's "scale" is its share of the learning rate. Gains and biases have no weight decay.
+    A group's "scale" multiplies the learning rate: `vision_lr_scale` for the vision tower, and 1 for the rest.
+    Parameters of one dimension, such as a norm's gains and biases, have no weight decay.
     """
     groups = defaultdict(list)
     for name, parameter in policy.trainable_parameters().items():
@@ -58,8 +62,8 @@ def lr_schedule(step: int, total: int, warmup_ratio: float, kind: str) -> float:
 def sum_gradients(policy: TrainablePolicy) -> None:
     """Sums the gradients over the processes. It is no average, since each process's loss is a part of the step's.
 
-    DDP does this inside every backward pass, and would hang here: processes run different numbers of micro-batches,
-    and one with no image never uses the vision tower.
+    A parameter without a gradient gets zeros. DDP reduces inside every backward pass, and would hang here: processes
+    run different numbers of micro-batches, and a process with no image never uses the vision tower.
     """
     grads = []
     for parameter in policy.trainable_parameters().values():
@@ -76,7 +80,7 @@ class NonFiniteGuard:
     """Counts the updates that are skipped for a NaN or infinite gradient, and ends a run that skips too many."""
 
     def __init__(self, accelerator: Accelerator, max_skipped: int, world: World):
-        """Also gives the accelerator fp16's loss scaler, which it lacks on a CPU. So build this before `prepare`."""
+        """Makes fp16's loss scaler and gives it to the accelerator, which has none on a CPU. Call before `prepare`."""
         self.max_skipped = max_skipped
         self.world = world
         self.skipped_in_a_row = 0
@@ -87,7 +91,10 @@ class NonFiniteGuard:
             accelerator.native_amp = True
 
     def is_finite(self, grad_norm: float, step: int) -> bool:
-        """Returns False for a NaN or infinite gradient norm. Raises after too many of those in a row."""
+        """Returns False for a NaN or infinite gradient norm, and then warns and lowers fp16's loss scale.
+
+        Raises after `max_skipped` of those in a row.
+        """
         if math.isfinite(grad_norm):
             self.skipped_in_a_row = 0
             return True

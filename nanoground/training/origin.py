@@ -25,7 +25,10 @@ def as_stored(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_origin(folder: Path, args: Args) -> None:
-    """Writes origin.json into an evaluation's folder. Its "run" is null unless --model lies in a trainer's folder."""
+    """Writes origin.json into an evaluation's folder: the flags, and the run.json of the run that trained --model.
+
+    "run" is null unless --model is a best/, final/ or checkpoint-N/ with a run.json beside it.
+    """
     origin: dict[str, Any] = {"flags": as_stored(vars(args)), "checkpoint": None, "run": None}
     model = Path(args.model or "").resolve()
     if args.model and model.is_dir() and SAVED_BY_A_TRAINER.fullmatch(model.name):

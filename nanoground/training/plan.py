@@ -27,7 +27,7 @@ class Plan:
 
     @property
     def flags(self) -> dict[str, float]:
-        """The flags that would fix these sizes. run.json stores them, so that a resumed run keeps its plan."""
+        """The flags that give these sizes. run.json stores them, so that a resumed run keeps its plan."""
         return {self.batch_flag: self.batch_size, "epochs": self.epochs, "eval_steps": self.eval_steps}
 
     def progress(self, steps_done: int) -> Progress:
@@ -44,8 +44,9 @@ def make_plan(
 ) -> Plan:
     """Works out the sizes that the flags leave unset, and keeps those that they give.
 
-    With many rows, the three bounds are the values that run. With so few rows that the run would be shorter than
-    --min_steps, the batch is halved first, and then epochs are added.
+    With many rows, the unset sizes are `max_batch_size`, `min_epochs` and `max_eval_steps`. If the rows give fewer
+    steps than --min_steps, the batch is halved, down to MIN_BATCH_SIZE, and then epochs are added, up to MAX_EPOCHS.
+    Unless --min_steps is 0, a short run is also evaluated more often: about EVALUATIONS times.
     """
     batch_size = vars(args)[batch_flag]
     if batch_size is None:

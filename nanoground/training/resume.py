@@ -37,7 +37,10 @@ IF_UNRECORDED: dict[str, Any] = {
 
 
 def stored_record(args: Args) -> Record | None:
-    """Reads the run.json of the run that --resume continues. Returns None for a new run."""
+    """Reads the run.json of the run that --resume continues, with an old version's flags translated.
+
+    Returns None for a new run.
+    """
     path = Path(args.output_dir) / RECORD
     if not (args.resume and path.exists()):
         return None
@@ -68,9 +71,9 @@ def script_defaults(args: Args) -> dict[str, Any]:
 
 
 def typed_flags(args: Args, record: Record | None) -> set[str]:
-    """Returns the flags that were typed in any attempt at this run, so that an edited default does not move them.
+    """Returns the flags that were typed in any attempt at this run. Editing a default does not change those.
 
-    An older record does not say which were. There, each value that differs from the script's counts as typed.
+    An older run.json does not list them. There, each value that differs from the script's default counts as typed.
     """
     if record is None:
         return args.typed
@@ -81,9 +84,11 @@ def typed_flags(args: Args, record: Record | None) -> set[str]:
 
 
 def with_stored_flags(args: Args) -> Args:
-    """Returns the flags with which a run goes on under --resume, and prints those that differ from the script's.
+    """Returns the flags with which a run goes on under --resume, and prints the stored values that it restores.
 
     A stored value stays, unless its flag is typed again, or it came from a default that has since been edited.
+    A new --epochs also cancels a stored --max_steps. A flag that was stored with its secret masked must be typed
+    again, unless it is a URL.
     """
     record = stored_record(args)
     if record is None:
@@ -116,7 +121,10 @@ def _edited_defaults(args: Args, record: Record) -> set[str]:
 
 
 def changed_flags(record: Record, flags: dict[str, Any]) -> dict[str, str]:
-    """Describes, by flag, how these flags differ from those in the record."""
+    """Describes, by flag, how these flags differ from those in the record.
+
+    It leaves out --resume, --output_dir, --data and --model, and any flag that the record lacks.
+    """
     before = as_stored(record["flags"])
     changes = {}
     for name, value in as_stored(flags).items():

@@ -19,9 +19,9 @@ CORNERS = ("minX", "minY", "maxX", "maxY")  # wandb's names
 
 
 def describe(group: list[Sample], rewards: Rewards) -> dict[str, Any]:
-    """Returns what the page shows of a group: the prompt's photos and targets, and its completions, the best first.
+    """Returns what the page shows of a group: the prompt's images and targets, and its completions, the best first.
 
-    Under augmentation, the row's boxes have moved with its pixels.
+    Under augmentation, both the images and the target boxes are the transformed ones.
     """
     prompt = group[0].prompt
     row = prompt.row
@@ -51,7 +51,7 @@ class RolloutsPage:
     """Keeps rollouts.html up to date. The page holds its own data, so a resumed run reads it back from there."""
 
     def __init__(self, path: Path, start: int):
-        """Keeps the steps up to `start` of a page that is already there."""
+        """Reads back any page that is already at `path`, and rewrites it without the steps after `start`."""
         self.path = path
         self.steps: dict[int, list] = {}  # each step's groups, as `describe` gives them
         page = path.read_text("utf-8") if path.exists() else ""
@@ -67,7 +67,7 @@ class RolloutsPage:
         self._write()
 
     def _least_missed_step(self) -> int:
-        """Returns the step whose two neighbours lie closest together, so that the rest still span the run evenly."""
+        """Returns the step to drop: the one whose two neighbours lie closest together, never the first or last."""
         steps = list(self.steps)
         gaps = {step: after - before for before, step, after in zip(steps, steps[1:], steps[2:])}
         return min(gaps, key=gaps.__getitem__)

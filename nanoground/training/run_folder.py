@@ -57,7 +57,10 @@ class RunFolder(ExitStack):
     """The output folder of a run, locked until it is closed. Every process builds one, and the main one writes."""
 
     def __init__(self, args: Args, stage: str, script: str, rows: Rows, plan: Plan, world: World):
-        """Locks the folder, and finds the step to continue from. Refuses to continue another run than this one."""
+        """Locks the folder, finds the step to continue from, and deletes half-written checkpoints.
+
+        Refuses to resume a run that had another trainer, other rows, or other values of the fixed flags.
+        """
         super().__init__()
         self.args = args
         self.stage = stage
@@ -104,7 +107,10 @@ class RunFolder(ExitStack):
         raise UserError(f"cannot resume {self.path}: {cause}")
 
     def _check_finished(self) -> bool:
-        """Returns whether final/ already holds the plan's last step. Refuses a folder that cannot reach that step."""
+        """Returns whether final/ already holds the plan's last step, and deletes half-written checkpoints.
+
+        Refuses a run that is past that step. Also refuses to extend a finished run whose last step has no checkpoint.
+        """
         total_steps = self.plan.total_steps
         final_step = self._final_step()
         reached = max(self.start, final_step or 0)

@@ -31,10 +31,14 @@ class AnswerLength(NamedTuple):
 
 
 def fit_completion_length(policy: Policy, rows: Rows, answered: Sequence[Rows], min_length: int) -> int:
-    """Returns the most tokens that a completion may have: --max_completion_length, or else room for the targets.
+    """Returns the most tokens that a completion may have, which is --max_completion_length if that is given.
 
-    `answered` holds the files that the model will answer in this run. A target in them that does not fit is warned
-    of. The room that the targets need also goes into the policy's settings, and so into every checkpoint.
+    Otherwise it is the largest of `min_length`, the room that the targets need, and any unusually large room that an
+    earlier stage stored in the model. The policy's settings, and so every checkpoint, get that room or the result,
+    whichever is larger.
+
+    `answered` holds the files that the model will answer in this run. Their targets are measured along with those of
+    `rows`, and a warning names those that do not fit.
     """
     lengths = {file: answer_lengths(policy, file) for file in {rows, *answered}}
     room = max(map(_room_for, lengths.values()))
@@ -56,7 +60,10 @@ def fit_completion_length(policy: Policy, rows: Rows, answered: Sequence[Rows], 
 
 
 def answer_lengths(policy: Policy, rows: Rows) -> list[AnswerLength]:
-    """Counts the tokens of the answers of rows from all over a file. With tiles, it counts those of one tile a row."""
+    """Returns the tokens of each answer, with its reasoning, for evenly spaced rows of a file.
+
+    With tiles, a row's answer holds only the boxes of one random tile.
+    """
     tile_size = policy.settings.tile_size
     if tile_size:
         measured = [_one_tile_of(rows[i], tile_size) for i in _spread_over(rows, MEASURED_PHOTOS)]
@@ -73,7 +80,7 @@ def answer_lengths(policy: Policy, rows: Rows) -> list[AnswerLength]:
 
 
 def _spread_over(rows: Rows, count: int) -> range:
-    """Returns the numbers of at most `count` rows, evenly spaced."""
+    """Returns the indices of at most `count` rows, evenly spaced."""
     return range(0, len(rows), math.ceil(len(rows) / count))
 
 
@@ -86,7 +93,10 @@ def _one_tile_of(row: Row, tile_size: int) -> Row:
 
 
 def _room_for(lengths: list[AnswerLength]) -> int:
-    """Returns a length, in steps of 32 tokens, that holds nearly all of these answers."""
+    """Returns a length that holds COVERED_SHARE of these answers, rounded up to a multiple of 32 tokens.
+
+    The length of a detection row's answer is first multiplied by CROWD_ROOM.
+    """
     needed = [tokens * CROWD_ROOM if row.task in DETECTION_TASKS else tokens for tokens, row in lengths]
     covered = np.quantile(needed, COVERED_SHARE, method="higher")
     return 32 * math.ceil(covered / 32)
@@ -103,9 +113,9 @@ def _warn_of_long_answers(lengths: list[AnswerLength], limit: int) -> None:
 
 
 def check_target_sizes(policy: Policy, rows: Rows) -> None:
-    """Refuses rows whose boxes mostly shrink to a few pixels once the photo is scaled for the model.
+    """Refuses rows whose median box is under MIN_PIXELS across, once the photo is scaled for the model.
 
-    `--tile_size 0` skips this check.
+    `--tile_size 0` skips this check. A --tile_size is refused too, if none of the measured rows can be tiled.
     """
     measured = [rows[i] for i in _spread_over(rows, MEASURED_PHOTOS // 4)]
     if policy.args.tile_size and not any(map(is_tiled, measured)):

@@ -40,7 +40,11 @@ class Validation(ExitStack):
         max_completion_length: int,
         engine: Engine | None = None,
     ):
-        """GRPO lends its `engine`, which it keeps up to date. Without one, an engine is started if it is needed."""
+        """Chooses the rows to score, starts the engine or background runner, and reads back a resumed run's scores.
+
+        GRPO passes its rollout `engine`, and loads the policy's weights into that engine itself. Without an `engine`,
+        --eval_mode sync starts one of its own.
+        """
         super().__init__()
         args, world = folder.args, folder.world
         self.args = args
@@ -87,7 +91,7 @@ class Validation(ExitStack):
         return TrainedPhotos.load(self.args.model, rows if self.plan.total_steps else ())
 
     def _held_out(self, rows: Rows) -> Sequence[Row]:
-        """Returns the rows whose photos the model does not train on. evaluate.py leaves out the same."""
+        """Returns the rows whose photos the model does not train on, like evaluate.py; all with --include_trained."""
         if self.args.include_trained:
             return rows
         overlap = self.world.on_main(lambda: self.photos.hold_out(rows, rows.path))
@@ -130,7 +134,7 @@ class Validation(ExitStack):
         return runner
 
     def _bytes_taken_by(self, runner: Runner) -> float:
-        """Returns the memory that a background evaluation will take on this process's own GPU, if it runs there."""
+        """Estimates the GPU memory of a background evaluation that shares this process's GPU. Otherwise returns 0."""
         our_gpu = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0].strip()
         if not (torch.cuda.device_count() and isinstance(runner, Worker) and our_gpu in runner.devices.split(",")):
             return 0.0
@@ -138,10 +142,10 @@ class Validation(ExitStack):
         return weights + self.args.vllm_gpu_memory_utilization * self.world.free_memory
 
     def _unscored_candidates(self, folder: RunFolder, logged: dict[int, Line]) -> list[int]:
-        """Returns the steps to score before training goes on, in order.
+        """Returns the steps to score before training goes on, in order. None of them is scored or pending.
 
-        In a new run that is the starting model. In a resumed run it is the checkpoint, if a stop came before its
-        evaluation. If --eval_data has changed, it is also every earlier candidate for best/ that can still be loaded.
+        They are step 0, with --eval_on_start, and a resumed run's checkpoint, if a stop came before its evaluation.
+        If the scored rows or flags have changed, they include every evaluated step whose weights can still be loaded.
         """
         if not self.sets:
             return []
@@ -194,7 +198,7 @@ class Validation(ExitStack):
         return scores | {"dropped": dropped}
 
     def _stage_weights(self, folder: Path) -> None:
-        """Writes the policy's weights for a background evaluation, and queues it."""
+        """Writes the weights for a background evaluation, and queues it. If writing fails, the evaluation fails."""
         on_main = self.world.on_main
         try:
             save_model(self.policy, folder / WEIGHTS, merged=False, dtype=self.policy.dtype)
@@ -215,6 +219,7 @@ class Validation(ExitStack):
         return results
 
     def _keep_scores(self, lines: dict[int, Line]) -> None:
+        """Stores each step's deciding score, unless the score was made with other rows or flags."""
         for step, line in lines.items():
             if line.get(EVAL_HASH) == self.eval_hash and line.get(self.metric) is not None:
                 self.scores[step] = line[self.metric]
