@@ -54,7 +54,7 @@ class Reward:
         return self.reads in ("trl", "chat")
 
     def asks_for(self) -> tuple[list[str], list[str] | None]:
-        """Returns the keywords that the function requires, and all that it accepts. The latter is None for **kwargs."""
+        """Returns the keywords that the function requires, and those that it accepts, which is None for **kwargs."""
         parameters = inspect.signature(self.function).parameters.values()
         variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
         named = [parameter for parameter in parameters if parameter.kind not in variadic]
@@ -111,7 +111,10 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 @contextmanager
 def _explaining_errors(reward: Reward, given: Given, also: type[BaseException] = Exception) -> Iterator[None]:
-    """Turns an exception of a reward into a UserError that names the reward and the likely cause."""
+    """Turns an exception of a reward into a UserError that names the reward and the likely cause.
+
+    `also` is a further type to catch, such as SystemExit. A built-in reward's own UserError passes unchanged.
+    """
     try:
         yield
     except (Exception, also) as error:
@@ -128,7 +131,10 @@ def _explaining_errors(reward: Reward, given: Given, also: type[BaseException] =
 
 
 def _checked(reward: Reward, result: Any, rows: Sequence[Row]) -> Values:
-    """Returns what a reward returned as a list of a float or None for each row, or raises a UserError."""
+    """Returns a reward's result as a list with a finite float or None for each row, or raises a UserError.
+
+    NaN is allowed only from a reward that was written for TRL, and becomes None.
+    """
     try:
         values = list(result[:])  # slicing accepts an array or a tensor too, but no set or mapping
     except (TypeError, LookupError):

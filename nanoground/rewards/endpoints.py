@@ -48,9 +48,10 @@ def _without_openai_variables() -> Iterator[None]:
 
 
 def _unmasked(url: str, flag: str) -> str:
-    """Returns the URL with its password or key, and keeps it in the environment variable that is named like the flag.
+    """Returns the URL with its password or key. A whole URL is also saved in the flag's variable, such as $JUDGE_URL.
 
-    A resumed run and an evaluation in the background get the flag with its secrets masked, and read that variable.
+    A resumed run and a background evaluation get the flag with its secrets masked. For a masked URL, this returns the
+    variable's value, and raises if that is not the same URL.
     """
     variable = flag.removeprefix("--").upper()
     if MASK not in url:
@@ -80,7 +81,7 @@ class CallFailed(Exception):
 
 @contextmanager
 def named_failures(client: Any, key_env: str) -> Iterator[None]:
-    """Turns whatever fails in the block, which makes a call and reads its reply, into a CallFailed with the cause."""
+    """Wraps an API call and the reading of its reply, and turns their errors into a CallFailed with the cause."""
     from openai import APIConnectionError, APIStatusError
 
     proxy_note = _proxy_note(client.base_url)
@@ -106,7 +107,10 @@ def _proxy_note(url: Any) -> str:
 
 
 def _excerpt(reply: str, client: Any) -> str:
-    """Returns the start of a server's error text in one line, with the client's secrets masked."""
+    """Returns the start of a server's error text in one line, with the client's secrets masked.
+
+    An HTML page is not quoted, but only named as such.
+    """
     text = " ".join(reply.split())
     for secret in client.api_key, client.base_url.password, *client.default_query.values():
         if secret:

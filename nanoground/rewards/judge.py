@@ -51,7 +51,7 @@ class Judge:
     def __call__(
         self, completions: Sequence[str], solution: Sequence[str], prompts: Sequence[str]
     ) -> list[float | None]:
-        """Returns the judge's grade from 0 to 1 for each completion, and warns of the calls that failed."""
+        """Returns the judge's grade from 0 to 1 for each completion. A failed call gives None, and a warning."""
         cases = [
             json.dumps({"question": question, "reference": reference, "candidate": candidate}, ensure_ascii=False)
             for question, reference, candidate in zip(prompts, solution, completions)

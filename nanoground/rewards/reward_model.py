@@ -13,7 +13,7 @@ TOKENS_PER_BATCH = 8192  # padding included
 
 
 class RewardModel:
-    """The reward `model:NAME`. It reads its files only when they are first needed, and the weights last."""
+    """The reward `model:NAME`. Its config, its tokenizer and its weights are each loaded at their first use."""
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
@@ -75,7 +75,10 @@ class RewardModel:
             return False
 
     def __call__(self, prompts: list[list[dict]], completions: list[list[dict]], id: list[str]) -> list[float]:
-        """Returns the model's score for each prompt followed by its completion. `id` names the rows in errors."""
+        """Returns the model's score for each prompt followed by its completion. The model sees no image.
+
+        `id` names the rows in errors.
+        """
         model = self.model
         if not self.warned and any(isinstance(prompt[0]["content"], list) for prompt in prompts):
             self.warned = True

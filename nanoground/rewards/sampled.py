@@ -15,7 +15,10 @@ class Exchange:
 
 
 class Sampled(str):
-    """A completion's text with boxes in 0–1, which also knows its `Exchange`. A copy keeps the original's fields."""
+    """A completion's text with boxes in 0–1, together with its `Exchange`.
+
+    If `text` is itself a `Sampled`, the fields that are not given are taken from it.
+    """
 
     exchange: Exchange | None
     thinking: bool  # whether the chat template or the row had the model think first, which the text cannot tell

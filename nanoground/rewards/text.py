@@ -38,13 +38,16 @@ class Tags:
         return cls(think, answer)
 
     def inside(self, text: str) -> str | None:
-        """Returns the text in the last answer tag, or None. So a list of guesses earns only one guess's reward."""
+        """Returns the text in the last answer tag, or None. Earlier tags are ignored, so extra guesses earn nothing."""
         before, closed, _ = text.rpartition(f"</{self.answer}>")
         _, opened, inside = before.rpartition(f"<{self.answer}>")
         return inside.strip() if opened and closed else None
 
     def read(self, text: str) -> str:
-        """Returns the answer in a text: what is in its answer tag or, lacking one, what follows the reasoning."""
+        """Returns the text in the last answer tag or, lacking one, what follows the reasoning.
+
+        A text with neither is returned whole. A thinking model's unfinished reasoning gives "".
+        """
         text = after_thinking(text)
         inside = self.inside(text)
         return text.rpartition(f"</{self.think}>")[2] if inside is None else inside
@@ -54,9 +57,9 @@ class Tags:
         return answer if self.inside(solution) is None else f"<{self.answer}>{answer}</{self.answer}>"
 
     def reward(self, completions: Sequence[str]) -> list[float]:
-        """Returns 1 for each completion in the exact layout, and otherwise half the share of tags that stand once.
+        """Returns 1 for each completion in the exact layout, with an answer that is not empty.
 
-        The partial reward gives a weak model a slope to climb.
+        Any other gets half the share of the tags that occur exactly once, which gives a weak model a slope to climb.
         """
         names = [name for name in (self.think, self.answer) if name]
         tags = [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
@@ -99,7 +102,10 @@ def math_match(completions: Sequence[str], solution: Sequence[str]) -> list[floa
 
 
 def _with_math_delimiters(text: str) -> str:
-    """Returns an answer with its formula between dollar signs, unless it has delimiters already.
+    """Returns an answer's formula between dollar signs, with `sqrt(3)` and `√3` written as LaTeX.
+
+    An answer that has delimiters already stays as it is. Of prose, only the last formula is returned, unless that is a
+    plain number, and then the prose stays whole.
 
     math-verify finds LaTeX only between delimiters: it would read `2\\sqrt{3}` and `2*sqrt(3) units` as 2.
     """

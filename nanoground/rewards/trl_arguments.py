@@ -36,7 +36,8 @@ OWN_COLUMNS = {"id", "solution", "completion", "reward"}
 def chat_arguments(completions: Sequence[str], rows: Sequence[Row]) -> dict[str, Any]:
     """Returns the arguments of a TRL reward that describe these completions and their rows.
 
-    A completion that was sampled here is passed as the model read and wrote it. Any other has its boxes in 0–1.
+    A completion that was sampled here is passed as the model read and wrote it, with boxes in its --box_format.
+    Any other has its boxes in 0–1, and makes `completion_ids` None. A column named "solution" replaces the answer.
     """
     exchanges = [exchange_of(text) or Exchange(row.messages, str(text), []) for text, row in zip(completions, rows)]
     photos = {path: Photo(path) for row in rows for path in row.images}
@@ -65,13 +66,13 @@ def _as_trl_chat(messages: list[dict], photos: dict[str, "Photo"]) -> list[dict]
 
 
 class Photo(Image.Image):
-    """A PIL image that is read at its first use. Few rewards look, and with --predictions there may be no photos."""
+    """A PIL image that is read at its first use. Few rewards use images, and with --predictions there may be none."""
 
     def __init__(self, path: str) -> None:
         self.unread = path  # Image.__init__ is not called, so any use misses an attribute and comes to __getattr__
 
     def __getattr__(self, name: str) -> Any:
-        """Reads the photo if that has not happened yet, takes over its attributes, and returns this one."""
+        """Reads the image and takes over its attributes, if that has not happened yet. Returns the attribute `name`."""
         if path := vars(self).get("unread"):
             vars(self).update(vars(load_image(path)), unread=None)
         return super().__getattribute__(name)
@@ -111,7 +112,10 @@ class Progress:
 
 
 class Logged:
-    """What this process's rewards logged about the last batch. A name that the trainer uses gets `logged/`."""
+    """The metrics and columns that this process's rewards logged about the last batch.
+
+    A name that the trainer itself uses gets the prefix `logged/`.
+    """
 
     def __init__(self) -> None:
         self.warned: set[str] = set()

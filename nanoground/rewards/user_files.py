@@ -16,7 +16,7 @@ from nanoground.errors import UserError
 
 
 def load_function(file: Path, name: str) -> Callable[..., Any]:
-    """Imports a Python file, and returns its function of this name. The file may import its neighbours."""
+    """Imports a Python file, and returns its function of this name. The file may import others from its folder."""
     if not file.is_file() or file.suffix != ".py":
         raise UserError(f"--reward {file}::{name}: {file} is not an existing .py file")
     file = file.resolve()
@@ -36,9 +36,9 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
 
 
 class _Neighbours:
-    """An import finder by which a module in `folder` wins over a script or another reward's file of the same name.
+    """An import finder that lets a reward import the modules in its `folder`, such as its own utils.py.
 
-    So a reward can import its own utils.py rather than ours. An installed library is never hidden.
+    They win over a script or another reward's file of the same name, but never over an installed library.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -62,7 +62,11 @@ def _is_hidden_by_a_script(name: str, folder: Path) -> bool:
 
 
 def _import_file(file: Path) -> Any:
-    """Imports a file under its own name or, where that means another module, as `math` would, under a made-up one."""
+    """Imports a file, once, and returns the module.
+
+    The module is named after the file if `import NAME` finds this very file. It gets a name from the path's hash
+    if the name is no identifier, as for my-reward.py, or belongs to another module, as for math.py.
+    """
     spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
     if spec and spec.origin and Path(spec.origin).resolve() == file:
         return importlib.import_module(file.stem)

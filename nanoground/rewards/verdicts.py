@@ -37,7 +37,7 @@ class Stated(NamedTuple):
 
     @property
     def stands_alone(self) -> bool:
-        """Whether this score is the reply's whole first or last line, and no colon introduces it."""
+        """Whether this score is the reply's whole first line, or its whole last line with no colon before it."""
         if not self.before.strip():
             rest_of_line = self.after.partition("\n")[0]
             return not rest_of_line.strip()
@@ -48,7 +48,9 @@ class Stated(NamedTuple):
 def read_verdict(reply: str, candidate: str) -> float | None:
     """Returns the score from 0 to 1 that a judge's `reply` gives the answer `candidate`; None if none is clear.
 
-    A score that the candidate itself suggests counts only where it stands alone, since the judge may be quoting it.
+    The judge's reasoning is ignored, and so is a score in quotation marks. A score that the candidate itself suggests
+    counts only where it stands alone, since the judge may be quoting it. Scores in JSON win over scores in words.
+    If the scores disagree, the last one counts, provided that it ends the reply and was not suggested.
     """
     reply = REASONING.sub("", reply).strip()
     suggested = {_as_score(number) for number in SUGGESTED.findall(candidate)}

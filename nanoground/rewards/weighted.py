@@ -62,7 +62,8 @@ class Rewards:
     def answer(self, completion: str, row: Row) -> str:
         """Returns the part of a completion in which the box rewards look for the array.
 
-        An answer tag is taken off only if a flag or the row asks for one. Otherwise the array is not bare.
+        A thinking model's reasoning is always removed. An answer tag is removed only if the flags ask for tags, or the
+        row's solution has one. Otherwise the tag stays, and the box rewards do not accept it.
         """
         asks_for_tags = self.tags_in_use or self.tags.inside(row.solution) is not None
         return self.tags.read(completion) if asks_for_tags else after_thinking(completion)
@@ -82,7 +83,11 @@ class Rewards:
             model.check()
 
     def _check_answers(self, files: Sequence[Sequence[Row]]) -> None:
-        """Collects the rows' columns, and refuses box rewards that would have to score answers of text."""
+        """Collects the rows' columns, and checks that the rewards can read the rows' answers.
+
+        Refuses boxes in another tag than --answer_tag. With a box reward, it refuses answers that are not boxes, unless
+        other rows have boxes and another reward scores text. Then it only warns.
+        """
         box_rewards = [reward.name for reward in self.rewards if reward.reads == "boxes"]
         text_rewards = [reward.name for reward in self.rewards if reward.reads not in ("boxes", "layout")]
         first_text_row = None
@@ -130,7 +135,8 @@ class Rewards:
     def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, Values]]:
         """Scores each completion against its row. Returns the weighted totals, and each reward's values by name.
 
-        A total is NaN where no reward applies.
+        A box reward gives None on a row to which it does not apply. A total is NaN where no reward applies, and where
+        the judge failed on this completion but graded another.
         """
         self.logged.clear()
         values = call_all(self.rewards, lambda reward: self._arguments(reward, completions, rows), rows)
@@ -168,7 +174,10 @@ class Rewards:
         return failed if len(failed) < len(grades) else []
 
     def _arguments(self, reward: Reward, completions: list[str], rows: list[Row]) -> Given:
-        """Returns every keyword argument that this reward may take, each a list with an entry for each completion."""
+        """Returns every keyword argument that this reward may take. Most are lists with an entry for each completion.
+
+        `reward.reads` decides whether the completions and the solutions are passed whole, or only their answers.
+        """
         column_names = sorted(self.columns.union(*(row.columns for row in rows)))
         given: Given = {name: [row.columns.get(name) for row in rows] for name in column_names}
         given["completions"] = list(completions)
@@ -200,7 +209,10 @@ class Rewards:
         return self.classes.get(_file_of(row)) or Classes([])
 
     def applies(self, reward: Reward, row: Row) -> bool:
-        """Returns whether a box reward scores this row: its answer is boxes, and it asks the right kind of question."""
+        """Returns whether a box reward scores this row. The row's answer must be an array of boxes.
+
+        For a part of auto_ciou_f1, the question must also ask for several classes, or not, as `if_several` says.
+        """
         if not self._has_boxes(row):
             return False
         return reward.if_several is None or reward.if_several == self._classes_of(row).asks_for_several(row)
