@@ -71,7 +71,10 @@ def iou(a: Corners, b: Corners) -> float:
 
 
 def ciou(a: Corners, b: Corners) -> float:
-    """Returns the Complete IoU (Zheng et al. 2020): IoU, less penalties for distant centres and unlike shapes."""
+    """Returns the Complete IoU (Zheng et al. 2020): IoU, less penalties for distant centres and unlike aspect ratios.
+
+    It can be negative. The aspect ratios count only from an IoU of 0.5.
+    """
     overlap = iou(a, b)
 
     centre_distance = math.hypot(a[0] + a[2] - b[0] - b[2], a[1] + a[3] - b[1] - b[3]) / 2
@@ -108,9 +111,9 @@ def find_class(label: Any, classes: Collection[str]) -> str | None:
 
 
 def pair_score(predicted: Any, target: Any, similarity: Similarity = iou, labels: Labels = False) -> float:
-    """Returns how well one predicted item fits one target, in 0-1.
+    """Returns the similarity of a predicted item's box and a target's, clamped to 0-1.
 
-    An invalid box scores 0. So does a box in another image or, where `labels` count, one of another class.
+    An invalid box scores 0, and so does a box in another image. If `labels` is set, so does a box of another class.
     """
     predicted_box = valid_box(predicted)
     target_box = valid_box(target)
@@ -146,6 +149,7 @@ def matched_f1(predicted: list | None, targets: list, similarity: Similarity = i
     """Returns 2 * (sum of matched similarities) / (predicted + targets), under the best one-to-one matching.
 
     Every predicted item counts in the denominator, so duplicates, grids and junk all cost reward.
+    Two empty lists score 1. An answer with no array, which is None, scores 0.
     """
     if predicted is None:
         return 0.0
@@ -178,7 +182,7 @@ def click(predicted: list | None, targets: list) -> float:
 
 
 def format_reward(completions: Sequence[str], solution: Sequence[str] = (), **columns: Any) -> list[float]:
-    """Returns 1 for each completion that is a bare array of valid boxes with string labels, else 0."""
+    """Returns 1 for each completion that is only a JSON array of valid boxes with string labels, else 0."""
     return [float(_is_well_formed(completion)) for completion in completions]
 
 
@@ -208,7 +212,7 @@ def labeled_ciou_f1_reward(completions: Sequence[str], solution: Sequence[str], 
 
 
 def click_reward(completions: Sequence[str], solution: Sequence[str], **columns: Any) -> list[float]:
-    """Returns 1 for each completion whose first box has its centre in a target, else 0."""
+    """Returns 1 for each completion whose first box has its centre in a target, else 0. With no target, `[]` is 1."""
     rewards = []
     for completion, answer in zip(completions, solution, strict=True):
         targets = parse_boxes(answer)
@@ -243,8 +247,8 @@ def reconcile_image_tokens(
 ) -> str | None:
     """Checks a prompt's image placeholders against its image features. Returns None, or how they disagree.
 
-    `spatial_shapes` holds an (h, w) in patches for each tile. The model pours the features of all rows into the
-    placeholders in order, so one miscounted row would shift the images of every row after it. Pass the prompt
+    `spatial_shapes` holds an (h, w) in patches for each tile. The model fills the placeholders of all rows with the
+    features in order, so one miscounted row would shift the images of every row after it. Pass the prompt
     alone: an image token that the policy sampled is text, and is no placeholder.
     """
     features = [(int(h) // downsample_factor) * (int(w) // downsample_factor) for h, w in spatial_shapes]

@@ -40,7 +40,7 @@ def run_main(main: Callable[[], None]) -> None:
 def require(module: str, needed_for: str, package: str | None = None) -> Any:
     """Imports and returns an optional library. If it is not installed, raises a UserError that says how to get it.
 
-    `needed_for` names the source or flag that needs it, and `package` is its name on PyPI, if that differs.
+    `needed_for` names the source or flag that needs the library. `package` is the name on PyPI, if that differs.
     """
     try:
         return import_module(module)

@@ -47,7 +47,10 @@ class Parser(ArgumentParser):
         self.add_argument("-h", "--help", "--help_all", action=_ShowHelp, nargs=0, default=SUPPRESS, help=SUPPRESS)
 
     def group(self, title: str) -> tuple[AddFlag, AddFlag]:
-        """Starts a group of flags, and returns two functions that add a flag to it: a common one, and a rare one."""
+        """Starts a group of flags, and returns two functions that add a flag to it.
+
+        --help shows the flags of the first function. Only --help_all shows those of the second.
+        """
         add = self.add_argument_group(title).add_argument
 
         def add_rare(*names: str, **options: Any) -> None:
@@ -56,7 +59,7 @@ class Parser(ArgumentParser):
         return add, add_rare
 
     def refuse(self, is_broken: Callable[[Args], Any], message: str) -> None:
-        """Adds a rule: `check_flags` raises this message where `is_broken(args)` is true."""
+        """Adds a rule: `check_flags` raises a UserError with this message where `is_broken(args)` is true."""
         self.rules.append((is_broken, message))
 
     def error(self, message: str) -> NoReturn:
@@ -65,7 +68,7 @@ class Parser(ArgumentParser):
         super().error(" ".join(words))
 
     def defaults(self) -> dict[str, Any]:
-        """Returns each flag's default, as it would be parsed if typed. A value from `set_defaults` always wins."""
+        """Returns each flag's default, as it would be parsed if typed. `set_defaults` wins over `add_argument`."""
         defaults = dict(self._defaults)
         for action in self._actions:
             if action.default is not SUPPRESS:
@@ -91,7 +94,7 @@ class Parser(ArgumentParser):
         return value
 
     def parse_args(self, argv: Any = None) -> Args:  # type: ignore[override]
-        """Parses a command line. A typed flag replaces its default, also where that is a list."""
+        """Parses a command line. A flag with a default is not required, and a typed list replaces the default list."""
         defaults = self.defaults()
         for action in self._actions:
             if defaults.get(action.dest) is not None:

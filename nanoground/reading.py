@@ -49,7 +49,8 @@ def open_text(path: str | Path) -> Iterator[IO[str]]:
 def check_unicode(text: str, where: str = "") -> str:
     """Returns `text` unchanged, or raises UserError if it holds half of a surrogate pair.
 
-    JSON can spell half of an emoji, which no encoding can store and no tokenizer can read. `where` opens the message.
+    JSON can spell half of an emoji, which no encoding can store and no tokenizer can read. The error's message begins
+    with `where`.
     """
     try:
         text.encode()
@@ -111,7 +112,10 @@ def _starts_an_array(file: IO[str]) -> bool:
 
 
 def _json_lines(file: IO[str], path: str | Path) -> Iterator[tuple[int, Any]]:
-    """Yields (line number, value) for each value of a JSON Lines file. An indented object may span several lines."""
+    """Yields (line number, value) for each value of a JSON Lines file. An indented object may span several lines.
+
+    Blank lines are skipped, and a comma at the end of a line is ignored.
+    """
     for number, line in enumerate(file, 1):
         line = line.strip().lstrip(_BOM)  # `cat` leaves each joined file's BOM in the middle.
         if line == "{":  # An indented object ends at the next brace in the first column.
@@ -175,7 +179,7 @@ def is_parquet(path: str | Path) -> bool:
 
 
 def data_name(path: str | Path) -> str:
-    """Returns a data file's name without its folder and suffixes: "refcoco_val" for data/refcoco_val.json.gz."""
+    """Returns a data file's name without its folder, .gz and extension: "refcoco_val" for data/refcoco_val.json.gz."""
     return Path(Path(path).name.removesuffix(".gz")).stem
 
 

@@ -62,7 +62,8 @@ def write_json(path: str | Path, obj: Any) -> None:
 def locked(file: Path, wait: bool = True) -> Iterator[None]:
     """Holds a lock on `file` while the block lasts, to keep other runs out, and deletes the file afterwards.
 
-    If another run has the lock, this waits for it, or with `wait=False` raises UserError.
+    If another run has the lock, this waits for it, or with `wait=False` raises UserError. On a file system without
+    locks, the block runs unlocked.
     """
     lock = FileLock(file, blocking=wait)
     try:
@@ -80,7 +81,7 @@ def locked(file: Path, wait: bool = True) -> Iterator[None]:
 
 @contextmanager
 def fresh_output(folder: str | Path, *download_folders: str | Path | None) -> Iterator[Path]:
-    """Yields a new or empty output folder, locked, and undoes all that was written there if the block fails.
+    """Yields a new or empty output folder, locked. If the block fails or gets SIGTERM, all that it wrote is deleted.
 
     The corrected command can then use the same folder. Downloads must outlive a failure, so this refuses
     `download_folders` that lie inside the output.
