@@ -84,6 +84,12 @@ class Sampling:
     top_k: int = 0  # 0 is all tokens
     repetition_penalty: float = 1.0
     end_loops: bool = False  # whether to cut off a completion that repeats itself
+    inference: bool = False  # whether the completions are a model's answers, as in a vote, and not GRPO's rollouts
+
+    @property
+    def for_training(self) -> bool:
+        """Whether the completions are rollouts. Greedy ones never are."""
+        return self.temperature > 0 and not self.inference
 
     def loops(self, ids: list[int]) -> bool:
         """Returns whether a completion must be cut off here, because `end_loops` is set and its end repeats itself."""

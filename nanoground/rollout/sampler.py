@@ -31,6 +31,18 @@ class Sequence:
 Place = tuple[Sequence, int]
 
 
+def _draws(seed: int, sampling: Sampling) -> np.ndarray:
+    """Returns the random numbers of one prompt's sequences, [n, max_tokens].
+
+    For inference they are drawn position by position, so that an answer does not depend on the limit of its length.
+    Rollouts are drawn sequence by sequence, an order that stored runs depend on to resume exactly.
+    """
+    rng = np.random.default_rng(seed)
+    if sampling.inference:
+        return rng.random((sampling.max_tokens, sampling.n)).T
+    return rng.random((sampling.n, sampling.max_tokens))
+
+
 class Sampler:
     """Holds `sampling.n` sequences for each prompt, and picks their tokens.
 
@@ -44,7 +56,7 @@ class Sampler:
         self.stop_ids = set(stop_ids)
         self.sequences: list[Sequence] = []
         for prompt in prompts:
-            for draws in np.random.default_rng(prompt.seed).random((sampling.n, sampling.max_tokens)):
+            for draws in _draws(prompt.seed, sampling):
                 self.sequences.append(Sequence(len(self.sequences), prompt, draws))
 
         self.warpers = hf.LogitsProcessorList()

@@ -53,7 +53,7 @@ class TransformersEngine(Engine):
     def load_weights(self, policy: Policy) -> None:
         """Forgets what the drafter has learnt, and copies the policy's weights if the engine has a model of its own."""
         self.policy = policy
-        self.greedy_drafter = Drafter(policy.encoder.tokenizer)
+        self.inference_drafter = Drafter(policy.encoder.tokenizer)
         if self.model is not policy.model:
             for name, weight in stock_weights(policy, stored_names=False):
                 self.model.get_parameter(name).data.copy_(weight)
@@ -73,9 +73,9 @@ class TransformersEngine(Engine):
         """Returns each prompt's completions. Prompts of similar length run together, within --rollout_batch_size."""
         on_tree = self.policy.family.on_tree
         prompts_per_batch = max(1, self.args.rollout_batch_size // sampling.n) if on_tree else 1
-        # Drafts change the rounding, and no checkpoint holds the drafter. For a resumed run to be exact, each call that
-        # samples gets a new drafter. Greedy answers share one until the weights change.
-        drafter = Drafter(self.policy.encoder.tokenizer) if sampling.temperature else self.greedy_drafter
+        # Drafts change the rounding, and no checkpoint holds the drafter. For a resumed run to be exact, each call for
+        # rollouts gets a new drafter. All other calls share one until the weights change.
+        drafter = Drafter(self.policy.encoder.tokenizer) if sampling.for_training else self.inference_drafter
 
         groups: dict[Prompt, list[Sample]] = {prompt: [] for prompt in prompts}
         shortest_first = sorted(prompts, key=lambda prompt: len(prompt.ids))
@@ -200,8 +200,8 @@ def _read_prompts(drafter: Drafter, sampler: Sampler) -> None:
     """Lets the drafter read the end of each of the sampler's prompts, and gives each sequence its first context."""
     for prompt, group in zip(sampler.prompts, batched(sampler.sequences, sampler.sampling.n)):
         context = drafter.read(START, prompt.ids[-PROMPT_TAIL:])
-        if sampler.sampling.temperature:
-            # The row's true answer shows the form of a sample. Evaluation is greedy, and so never reads it.
+        if sampler.sampling.for_training:
+            # The row's true answer shows the form of a rollout. Inference never reads it.
             drafter.read(context, prompt.answer)
         for sequence in group:
             sequence.context = context

@@ -34,7 +34,7 @@ def some_boxes(rng, decimals, count=10):
     return "[" + ", ".join(f'{{"label": "red circle", "bbox": [{box}]}}' for box in boxes) + "]"
 
 
-def passes_to_write(monkeypatch, engine, answer, own_answer="[]", temperature=0.0):
+def passes_to_write(monkeypatch, engine, answer, own_answer="[]", **sampling):
     """The tokens in each pass after the prompt's, and those of the answer."""
     ids = engine.policy.encoder.tokenizer.encode(answer) + engine.policy.encoder.stop_ids[:1]
     sizes, run, padded = [], transformers_engine.run_decoder, ids + [0] * 64
@@ -42,7 +42,7 @@ def passes_to_write(monkeypatch, engine, answer, own_answer="[]", temperature=0.
         patch.setattr(transformers_engine, "run_decoder", lambda *x: sizes.append(len(x[2].tokens)) or run(*x))
         patch.setattr(Sampler, "pick", lambda _, __, at: torch.tensor([[padded[len(s.ids) + k], 0] for s, k in at]))
         prompts = encode(engine.policy, [row("0", "Find red circle", answer=own_answer)])
-        assert engine.generate(prompts, Sampling(1000, temperature=temperature))[0].ids == ids
+        assert engine.generate(prompts, Sampling(1000, **sampling))[0].ids == ids
     return sizes[1:], len(ids)
 
 
@@ -63,6 +63,23 @@ def test_one_sampled_box_takes_few_passes_since_the_rows_own_answer_shows_the_fo
     sizes, tokens = passes_to_write(monkeypatch, engine, some_boxes(rng, 3, 1), some_boxes(rng, 3, 1), temperature=1.0)
     print(sizes)
     assert len(sizes) <= 8 and tokens > 30
+
+
+def test_a_vote_learns_the_form_from_earlier_photos_and_never_from_the_rows_answer(monkeypatch, model):
+    rng, policy = np.random.default_rng(0), make_policy(model, "--box_decimals", 3)
+    first, second, vote = some_boxes(rng, 3, 1), some_boxes(rng, 3, 1), {"temperature": 1.0, "inference": True}
+    unseen, _ = passes_to_write(monkeypatch, make_engine(policy), first, "[]", **vote)
+    engine = make_engine(policy)
+    assert passes_to_write(monkeypatch, engine, first, first, **vote)[0] == unseen
+    assert len(passes_to_write(monkeypatch, engine, second, **vote)[0]) <= 8 < len(unseen)
+
+
+def test_a_votes_samples_do_not_depend_on_the_limit_of_their_length(model):
+    policy = make_policy(model)
+    prompts, engine = encode(policy, [row("0", "Find it")]), make_engine(policy)
+    short, long = (engine.generate(prompts, Sampling(limit, 3, 1.0, inference=True)) for limit in (4, 9))
+    assert [sample.ids for sample in short] == [sample.ids[:4] for sample in long]
+    assert len({tuple(sample.ids) for sample in short}) == 3
 
 
 def test_prose_costs_hardly_more_than_without_drafts(monkeypatch, model):
