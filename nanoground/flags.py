@@ -60,7 +60,7 @@ def add_model_flags(parser: Parser) -> None:
     """Adds the flags that say how a model sees photos, how it writes boxes, and how it is run."""
     add, more = parser.group("the model (unset: as the checkpoint was trained)")
     add("--tile_size", type=NATURAL, metavar="PIXELS", help="show detection photos in squares of this side; 0: whole")
-    add("--max_image_tokens", type=COUNT, help="larger images are scaled down")
+    add("--max_image_tokens", type=NATURAL, help="larger images are scaled down; 0: only to the processor's limit")
     more("--min_image_tokens", type=COUNT, help="smaller images are scaled up")
     more("--image_splitting", action=BooleanOptionalAction, help="cut large images into tiles (default: one tile)")
     more("--box_format", choices=BOX_FORMATS, help="bbox: 0-1 (default); bbox_2d: 0-1000; pixels: of the resized image")

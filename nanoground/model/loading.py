@@ -15,10 +15,12 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from nanoground.data.model_files import model_file
 from nanoground.errors import UserError
 from nanoground.model import random_models
 from nanoground.model.families.base import Family
 from nanoground.model.families.registry import check_version, family_of
+from nanoground.model.settings import FILE as SETTINGS_FILE
 from nanoground.reading import read_json, sha256
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -73,7 +75,9 @@ class ModelSource:
             config = _read_config(base_name)
             random_processor = None
         self.is_multimodal = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        self.family: Family = family_of(config, self._read_processor(folder, base_name, random_processor))
+        processor = self._read_processor(folder, base_name, random_processor)
+        tuned = model_file(str(model), SETTINGS_FILE) is not None
+        self.family: Family = family_of(config, processor, tuned)
 
     def _read_processor(self, folder: Path, base_name: str, random_processor: Any) -> Any:
         """Returns the model's processor, or a text model's tokenizer: from `folder` as far as it holds one.

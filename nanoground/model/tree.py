@@ -112,7 +112,6 @@ class Tree:
             previous = sequence
 
         self.tokens = np.array(tokens)  # [N] token ids; negative where an image feature stands
-        self.keys = self.tokens
         self.parents = np.array(parents)  # [N] -1 for a root
         self.depth = np.array(depths)  # [N] the number of ancestors
         self.subtree_end = subtree_end[: len(tokens)]  # [N] the first node after a node's descendants

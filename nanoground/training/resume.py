@@ -57,6 +57,8 @@ def _migrated_flags(stored: dict[str, Any], stage: str) -> dict[str, Any]:
         flags["rollout"] = "transformers"
     if stage == "grpo" and not flags["reward"]:
         flags["reward"] = ["format:0.1", "ciou_f1:1.0"]
+    if flags["max_image_tokens"] is None:
+        flags["max_image_tokens"] = 0  # these releases left the limit to the model's processor
     # These two values stood for an unset flag.
     if flags["max_tokens_per_batch"] == DEFAULT_TOKEN_BUDGET:
         flags["max_tokens_per_batch"] = None

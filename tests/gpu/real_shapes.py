@@ -74,5 +74,5 @@ class Step:
         (batch,) = self.policy.micro_batches(samples)
         card.peak = card.held
         self.policy(batch).logp.sum().backward()
-        tokens = len(batch.tree.keys)
+        tokens = len(batch.tree.tokens)
         return tokens, card.peak - self.others, self.estimate.peak(tokens, rows * len(prompt.slots))

@@ -17,9 +17,11 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForImageTextToText
 
+from nanoground.data.images import load_image
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.samples import Sample, Sampling
 from nanoground.model.saving import save_model
+from tests.model.test_image_limit import published
 from tests.train_helpers import (
     LFM2,
     QWEN,
@@ -115,6 +117,19 @@ def test_vllm_builds_the_trainers_prompts_and_follows_its_weights(in_a_process, 
     gaps = in_a_process(follow_updates, tmp_path, *argv)
     assert gaps.pop("stale") > 1e-2
     assert max(gaps.values()) < 1e-3
+
+
+def gap_on_a_large_photo(folder):
+    policy = make_policy(published(folder, QWEN3))
+    (prompt,) = encode(policy, [row("0", photo(folder, "large", (1600, 1200)), "Find it")])
+    prompt.images[0].pil = load_image(prompt.images[0].path)  # so that vLLM must scale it down by itself
+    samples = make_engine(policy, "--rollout", "vllm").generate([prompt], Sampling(2))
+    return len(prompt.slots), engine_gap(policy, samples)
+
+
+def test_vllm_keeps_to_the_default_limit_of_image_tokens(in_a_process, tmp_path):
+    image_tokens, gap = in_a_process(gap_on_a_large_photo, tmp_path)
+    assert 900 < image_tokens <= 1024 and gap < 1e-3
 
 
 def count_work(folder, model):

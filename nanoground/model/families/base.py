@@ -58,8 +58,9 @@ class Family:
     # By a stock layer's class name: the `forward` that it needs over a Tree, or over packed images.
     packed_forwards: dict[str, Callable] = {}
 
-    def __init__(self, config: Any, processor: Any):
+    def __init__(self, config: Any, processor: Any, tuned: bool = False):
         self.config = config
+        self.tuned = tuned  # whether this project saved the model, so that its processor has the limits of its training
         self.processor = processor  # for a text model, its tokenizer
         self.tokenizer: Any = getattr(processor, "tokenizer", processor)
         self.image_processor: Any = getattr(processor, "image_processor", None)
@@ -100,7 +101,10 @@ class Family:
     # ---- Images, before the model
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
-        """Writes the image flags into the processor, which is saved with every checkpoint and read by vLLM."""
+        """Writes the image flags into the processor, which is saved with every checkpoint and read by vLLM.
+
+        A bound of None leaves the choice to the family. A `max_tokens` of 0 keeps the processor's own limit.
+        """
         if min_tokens or max_tokens:
             raise UserError(f"--min_image_tokens and --max_image_tokens do not apply to {self.config.model_type}")
 

@@ -23,6 +23,7 @@ from nanoground.model.random_parts import CHAT_TEMPLATE, IMAGE, make_tokenizer, 
 from nanoground.model.samples import EncodedImage, Prompt
 
 TEMPLATE = CHAT_TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")  # of the random models
+MAX_IMAGE_TOKENS = 1024  # for an untuned model. Under the published limit, a phone photo takes over 10,000
 
 
 def packed_attention(layer: Any, hidden: Tensor, cu_seqlens: Buckets, position_embeddings: Any, **_: Any) -> Tensor:
@@ -67,9 +68,14 @@ class Qwen25Vl(Family):
         return self.image_processor.patch_size * self.image_processor.merge_size
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
-        """Writes the image flags into the processor. A bound that is not given stays, unless the other passes it."""
+        """Writes the image flags into the processor. A bound that is not given stays, unless the other passes it.
+
+        But where `max_tokens` is None, an untuned model's limit is lowered to MAX_IMAGE_TOKENS.
+        """
         areas = self.image_processor.size  # the least and the most pixels of an image, despite the names of its keys
         token_area = self._token_side() ** 2
+        if max_tokens is None and not self.tuned:
+            areas["longest_edge"] = min(areas["longest_edge"], MAX_IMAGE_TOKENS * token_area)
         min_area = (min_tokens or 0) * token_area
         max_area = (max_tokens or 0) * token_area
         areas["longest_edge"] = max_area or max(areas["longest_edge"], min_area)

@@ -44,7 +44,7 @@ def check_version(name: str, model_type: str) -> None:
         raise UserError(f"cannot load the model {name}: {needs}: pip install -U 'transformers<5.28'")
 
 
-def family_of(config: Any, processor: Any) -> Family:
+def family_of(config: Any, processor: Any, tuned: bool = False) -> Family:
     """Returns a model's family. An unknown model gets the base class, and so runs on the plain path."""
     family_class = FAMILIES.get(config.model_type, Family)
-    return family_class(config, processor)
+    return family_class(config, processor, tuned)
