@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     """One of the assistant's answers, in the text of a whole chat."""
 
     before: str  # the text up to the answer
-    written: str  # the answer, as a rule with the template's end of turn
+    written: str  # the answer, usually with the template's end of turn
 
 
 def opening(prompt: str) -> str:
@@ -61,7 +61,10 @@ class ChatTemplate:
         return self.control_token_start.sub(lambda match: match[0] + BREAK, text)
 
     def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
-        """Returns a chat as one text, with its messages escaped. `add_generation_prompt` opens the assistant's turn."""
+        """Returns a chat as one text, with the control tokens in its messages escaped.
+
+        With `add_generation_prompt`, the text ends in the header of the assistant's next turn.
+        """
         chat = [self._escaped_message(message) for message in messages]
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
         template = self.processor.chat_template
@@ -85,9 +88,10 @@ class ChatTemplate:
         return escaped
 
     def turns(self, messages: Messages) -> dict[int, Turn]:
-        """Returns where each of the assistant's answers stands in the chat's text, by its index in `messages`.
+        """Returns the Turn of each of the assistant's answers, by the answer's index in `messages`.
 
-        The chat's text is the prompt for the last answer, followed by that answer.
+        The chat's text is the prompt for the last answer, followed by that answer. An earlier answer is given as it
+        stands in that prompt, where the template may have stripped its reasoning.
         """
         *earlier_indices, last_index = (i for i, message in enumerate(messages) if message["role"] == "assistant")
         last_turn = self._as_generated(messages[: last_index + 1])
@@ -107,7 +111,7 @@ class ChatTemplate:
         open_tag = opening(before)
         reasoning, text = self._reasoning_and_text(answer, prompt_opens_thinking=bool(open_tag))
 
-        # As a rule the finished chat begins with the prompt, and the rest of it is what the model should write.
+        # Usually the finished chat begins with the prompt, and the rest of it is what the model should write.
         finished = self.render([*asked, {"role": "assistant", "content": [text_part(text)], REASONING: reasoning}])
         written = finished[len(before) :]
         reasoning = self.escape(reasoning)
@@ -117,7 +121,7 @@ class ChatTemplate:
         if finished.startswith(before) and (has_think_block or not needs_think_block):
             return Turn(before, written)
 
-        # The template opens a generated turn otherwise than a finished one, or it leaves the reasoning out.
+        # The template starts a generated turn differently from a finished one, or it leaves the reasoning out.
         if open_tag:
             space = open_tag.removeprefix(THINK_START)
             return Turn(before, reasoning + space + THINK_END + 2 * space + text)
@@ -126,7 +130,10 @@ class ChatTemplate:
         return Turn(before, text)
 
     def _reasoning_and_text(self, answer: dict[str, Any], prompt_opens_thinking: bool) -> tuple[str, str]:
-        """Splits an assistant's message into the reasoning that this template can train, and the answer's text."""
+        """Splits an assistant's message into its reasoning and its answer's text.
+
+        If the template writes no <think> block, the message's separate reasoning is dropped, with a warning.
+        """
         reasoning = answer.get(REASONING, "")
         text = text_of(answer)
         if prompt_opens_thinking and not reasoning and THINK_END in text:  # the row wrote its reasoning into the text
@@ -138,10 +145,10 @@ class ChatTemplate:
         return reasoning.strip(), text
 
     def _as_history(self, asked: Messages, index: int, prompt: str) -> Turn:
-        """Returns where an earlier answer, `asked[index]`, stands in `prompt`, in which the template has rewritten it.
+        """Returns the Turn of an earlier answer, `asked[index]`, that the template has rewritten in `prompt`.
 
-        `prompt` is the text of the chat `asked`. As a rule the template has stripped the answer's reasoning. What is
-        left of the answer is the stretch of the prompt that changes when a stand-in takes its place.
+        `prompt` is the text of the chat `asked`. Usually the template has stripped the answer's reasoning. The answer
+        is located by rendering the chat again with STAND_IN in its place, and seeing which text changes.
         """
         stand_in = {"role": "assistant", "content": [text_part(STAND_IN)]}
         with_stand_in = self.render([*asked[:index], stand_in, *asked[index + 1 :]], add_generation_prompt=True)

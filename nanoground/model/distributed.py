@@ -93,7 +93,9 @@ class World:
 
 
 def shard(root: nn.Module, layers: Iterable[nn.Module], world: World, dtype: torch.dtype, offload: bool) -> None:
-    """Shards a model over the processes with FSDP2. Each of `layers` is gathered by itself, and all else with `root`.
+    """Shards a model over the processes with FSDP2. Each of `layers` is one FSDP unit, and `root` holds the rest.
+
+    The model computes in `dtype`, and reduces its gradients in fp32. With `offload`, the shards lie in CPU memory.
 
     The vision tower belongs to the root on purpose. How often it runs depends on a process's images, and a unit of
     its own would make the processes disagree on the number of collectives.

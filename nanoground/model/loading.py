@@ -37,8 +37,8 @@ hf.utils.logging.get_logger("transformers.integrations.hub_kernels").setLevel("E
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """Returns the dtype that a model computes in, for a value of --precision.
 
-    For "auto" that is accelerate's setting, if there is one. Otherwise it is fp32 on a CPU, bf16 on a GPU that has it,
-    and fp16 on an older one.
+    "auto" takes accelerate's setting, if there is one. Without one, it takes fp32 on a CPU, bf16 on a GPU that has it,
+    and fp16 on an older GPU. Asking for bf16 on an older GPU raises a UserError.
     """
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in DTYPES:
         precision = os.environ["ACCELERATE_MIXED_PRECISION"]
@@ -118,7 +118,7 @@ class ModelSource:
         return model
 
     def _quantization_options(self, auto_class: Any, compute: torch.dtype, device: torch.device) -> dict[str, Any]:
-        """Returns the arguments of `from_pretrained` that hold the decoder's linear layers alone in 4 bits."""
+        """Returns the arguments of `from_pretrained` that quantize only the decoder's linear layers to NF4."""
         if not find_spec("bitsandbytes"):
             raise UserError("a 4-bit model needs bitsandbytes: pip install bitsandbytes")
         with torch.device("meta"):
@@ -149,7 +149,7 @@ def _read_config(name: str) -> Any:
 
 
 def _load_weights(auto_class: Any, name: str, **options: Any) -> Any:
-    """Returns the pretrained model `name`. It raises a UserError if weights are missing, or an adapter came along."""
+    """Returns the pretrained model `name`. It raises a UserError if weights are missing, or `name` holds an adapter."""
     # Newer transformers would fetch kernels from the hub, and swap them at every turn from training to sampling.
     model, report = _from_pretrained(auto_class, name, output_loading_info=True, use_kernels=False, **options)
     if report["missing_keys"]:  # transformers would fill them with random numbers
@@ -210,7 +210,10 @@ def hash_weights(folder: Path) -> str | None:
 
 
 def _with_adapters_parts(processor: Any, adapter: Path, is_multimodal: bool) -> Any:
-    """Returns the base model's `processor`, with any tokenizer, template or image processor of an adapter's folder."""
+    """Returns the base model's `processor`, with its parts replaced by those that the folder `adapter` holds.
+
+    The parts are the tokenizer, the chat template and the image processor.
+    """
     tokenizer = processor.tokenizer if is_multimodal else processor
     template = processor.chat_template
     has_tokenizer = (adapter / "tokenizer_config.json").exists()

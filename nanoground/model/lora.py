@@ -55,7 +55,7 @@ class Adapters:
     def stored(cls, model: Any, source: ModelSource, with_reference: bool = False) -> "Adapters":
         """Loads the adapter that --model names into its base `model`.
 
-        `with_reference` also adds a frozen copy of it, since the starting policy is then the base plus this adapter.
+        `with_reference` also adds a frozen copy of the adapter, which serves as the KL term's reference.
         """
         assert source.adapter
         config = read_config(source.adapter, source.quantized)
@@ -74,7 +74,11 @@ class Adapters:
 
     @classmethod
     def to_train(cls, model: Any, source: ModelSource, args: Args, with_reference: bool) -> "Adapters":
-        """Puts the adapters to train into `model`: those that --model names, or new ones that change nothing yet."""
+        """Puts the adapters to train into `model`: the stored adapter that --model names, or else new ones.
+
+        New adapters go on the decoder's linear layers, and with --lora_vision on the tower's and the projector's too.
+        Parts that --freeze names get none. Alpha defaults to twice the rank.
+        """
         if source.adapter:
             adapters = cls.stored(model, source, with_reference)
             adapters._refuse_contradicting_flags(args)
@@ -122,7 +126,7 @@ class Adapters:
                 layer._active_adapter = [TRAINED]
 
     def merge(self, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """Returns the base's tensor `name` plus its adapter's update, rounded to the `dtype` that the model runs in.
+        """Returns the base's tensor `name` plus its adapter's update, in `dtype`. Below fp32, rounding is stochastic.
 
         A tensor without an adapter comes back as it is. `weight` itself never changes: merging and unmerging in place
         would round the base a little further at every weight update.
@@ -147,7 +151,7 @@ class Adapters:
         return "base_model.model." + name.replace(f".{TRAINED}.", ".")
 
     def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        """Writes the `tensors` of `weights` as an adapter that PEFT loads, with a record of its base model."""
+        """Writes `tensors`, as `weights()` yields them, as an adapter that PEFT loads, with a record of its base."""
         self.config.save_pretrained(folder)
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         if self.base_hash:

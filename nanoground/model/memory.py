@@ -41,7 +41,11 @@ class Estimate(NamedTuple):
         return self.fixed + tokens * self.text_token + image_tokens * self.image_token
 
     def budget(self, capacity: float) -> int:
-        """Returns the most tokens that fit into `capacity` bytes, even if all are an image's. It may be below 0."""
+        """Returns a micro-batch's token budget for a device of `capacity` bytes. It is negative if `fixed` is too big.
+
+        Every token is costed as an image token. The result is cut by the safety factors USABLE and MARGIN, rounded down
+        to a multiple of MIN_BUDGET, and capped at MAX_BUDGET.
+        """
         tokens = MARGIN * (USABLE * capacity - self.fixed) / (self.text_token + self.image_token)
         return min(MAX_BUDGET, int(tokens) // MIN_BUDGET * MIN_BUDGET)
 
@@ -59,7 +63,10 @@ def estimate(policy: TrainablePolicy, engine_bytes: float = 0) -> Estimate:
 
 
 def _weight_bytes(policy: TrainablePolicy) -> float:
-    """Returns the bytes of the weights, their gradients, Adam's moments and the reference model."""
+    """Returns the bytes on one device of the weights, their gradients, Adam's moments and the reference model.
+
+    Autocast's copies of the weights count too. With FSDP, it counts one shard and the weights that are gathered.
+    """
     compute_bytes = policy.dtype.itemsize
     parameters = list(policy.model.parameters())
     total = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
@@ -81,7 +88,7 @@ def _weight_bytes(policy: TrainablePolicy) -> float:
 
 
 def _head_bytes(policy: TrainablePolicy) -> float:
-    """Returns the bytes of the logits, which the token tree computes a chunk at a time, and of a chunk's gradient."""
+    """Returns the output head's bytes: the token tree's chunk of logits, and an fp32 gradient if the head trains."""
     total = 0
     if policy.on_tree:
         copies = 1 if policy.args.gradient_checkpointing else 4
@@ -122,7 +129,10 @@ def capacity(world: World) -> float:
 
 
 def longest_prompt(policy: TrainablePolicy, rows: Sequence[Row]) -> Prompt | None:
-    """Returns the longest prompt among the rows that look longest and some others. To encode all would take hours."""
+    """Returns the longest prompt among a sample of the rows, or None if none of those can be encoded.
+
+    The sample has the rows with the greatest guessed length, and evenly spaced others. To encode all would take hours.
+    """
     guesses = [_guess_tokens(row) for row in as_written(rows)]
     numbers = set(heapq.nlargest(CANDIDATES, range(len(rows)), key=guesses.__getitem__))
     numbers |= set(range(0, len(rows), 1 + len(rows) // CANDIDATES))
@@ -142,6 +152,8 @@ def fit_token_budget(
     policy: TrainablePolicy, rows: Sequence[Row], engine_bytes: float, completion_tokens: int = 0
 ) -> int:
     """Returns the tokens of a micro-batch: --max_tokens_per_batch, or else as many as fit. Warns of what will not fit.
+
+    An estimated budget is at least MIN_BUDGET, and on a CPU at most DEFAULT_TOKEN_BUDGET.
 
     `engine_bytes` are held by the rollout engine, evaluation and reward models. `completion_tokens` is the most that
     are sampled for one prompt, or 0 where the row's own answer is learnt.

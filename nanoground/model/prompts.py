@@ -79,8 +79,8 @@ class PromptEncoder:
     def decode(self, sample: Sample) -> str:
         """Returns a completion's text as the rewards read it: without its stop token, and with its boxes in 0–1.
 
-        Stray control tokens stay in it, for the rewards to see. Where the prompt opened the reasoning, the text begins
-        with that tag.
+        Stray control tokens stay in it, for the rewards to see. If the prompt ends in `<think>`, that tag is put
+        before the text.
         """
         prompt = sample.prompt
         ids = sample.ids if sample.truncated else sample.ids[:-1]
@@ -103,7 +103,10 @@ class PromptEncoder:
         return image
 
     def _preprocess(self, path: str, photo: Image.Image) -> EncodedImage:
-        """Runs the model's processor on one picture. An unknown model's is left until the prompt's text is known."""
+        """Runs the model's processor on one image, and leaves its pixels as uint8, not yet normalised.
+
+        A model of no known family gets the image back unprocessed, since its processor needs the prompt's text too.
+        """
         if not self.family.on_tree:
             return EncodedImage(path, photo, photo.size, {}, [], 0)
         try:
@@ -147,7 +150,7 @@ class PromptEncoder:
         return to_pil_image(resized)
 
     def _shrunk(self, image: EncodedImage, times: int) -> EncodedImage:
-        """Returns an image encoded anew, after scaling it by SHRINK so many `times`. Rows that show it share that."""
+        """Returns an image encoded anew, with its sides scaled by SHRINK ** `times`. The result is cached on it."""
         if times not in image.smaller:
             assert image.pil
             width, height = (math.ceil(side * SHRINK**times) for side in image.pil.size)
@@ -196,10 +199,9 @@ class PromptEncoder:
         return prompt
 
     def _encode(self, row: Row, images: list[EncodedImage]) -> Prompt:
-        """Returns a row's prompt with these images, whatever its length.
+        """Returns a row's prompt with these images, whatever its length. The last answer's tokens go in its `answer`.
 
-        The chat is tokenized stretch by stretch, and split where generation would begin. So an answer's tokens are
-        those that the model will be asked to sample.
+        Each answer is tokenized apart from the text before it, so its tokens are those that the model would sample.
         """
         messages = self.as_asked(row, [image.size for image in images])
         prompt = Prompt(row, ids=[], unexpanded_ids=[], images=images, slots=[])
@@ -251,7 +253,7 @@ class PromptEncoder:
         prompt.unexpanded_ids += ids
 
     def _encode_with_processor(self, prompt: Prompt, text: str, num_images: int) -> None:
-        """Replaces a prompt's tokens and inputs by what the processor makes of `text` and its first `num_images`.
+        """Replaces a prompt's ids and inputs by the processor's output for `text` and the first `num_images` images.
 
         This is for a model of no known family, whose processor alone knows how it expands the placeholders.
         """
@@ -291,5 +293,8 @@ class PromptEncoder:
 
 
 def _for_processor(text: str) -> str:
-    """Replaces BREAK by a space of no width, which keeps a control token broken in a text that is tokenized whole."""
+    """Returns the text with each BREAK mark replaced by a zero-width space.
+
+    A processor tokenizes its text in one piece. The space keeps an escaped control token from being read as that token.
+    """
     return text.replace(BREAK, "\u200b")

@@ -23,7 +23,10 @@ def config_and_processor(name: str) -> tuple[Any, Any]:
 
 
 def build(name: str, auto_class: Any) -> Any:
-    """Returns the model `random:NAME@SEED`, with weights drawn from that seed. torch's own random state is kept."""
+    """Returns the model `random:NAME@SEED`, with weights drawn from that seed. torch's own random state is kept.
+
+    A "-tiny" model gets an initialisation of our own, from which it learns faster.
+    """
     config, processor = config_and_processor(name)
     _, _, seed = name.partition("@")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -45,9 +48,9 @@ def _initialise_to_learn(model: Any, digit_ids: list[int]) -> None:
     for name, module in model.named_modules():
         in_tower = ("vision" in name or "visual" in name) and "merger" not in name
         if isinstance(module, (nn.Linear, nn.Conv1d)) and not in_tower:
-            # Keep the signal's size from layer to layer, but let convolutions and MLPs start quiet beside attention.
-            is_quiet = name.endswith(("conv.out_proj", "feed_forward.w2", "mlp.down_proj"))
-            gain = 0.1 if is_quiet else 1
+            # Keep the signal's size from layer to layer, but let convolutions and MLPs start small beside attention.
+            starts_small = name.endswith(("conv.out_proj", "feed_forward.w2", "mlp.down_proj"))
+            gain = 0.1 if starts_small else 1
             fan_in = module.weight[0].numel()
             module.weight.normal_(std=gain / math.sqrt(fan_in))
         elif name.endswith(("self_attn.out_proj", "mlp.fc2")):
@@ -91,6 +94,9 @@ def _waves(points: int, count: int) -> Tensor:
 
 
 def _random_mixture(basis: Tensor, width: int, std: float) -> Tensor:
-    """Returns a random vector for each row of `basis`, [rows, width], such that similar rows get similar vectors."""
+    """Returns `basis` times a random matrix, [rows, width], scaled to the standard deviation `std`.
+
+    Similar rows of `basis` thus get similar vectors.
+    """
     mixed = basis @ torch.randn(basis.shape[1], width)
     return mixed * std / mixed.std()

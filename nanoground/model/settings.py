@@ -86,7 +86,11 @@ class Settings:
 
     @staticmethod
     def of(args: Args, rows: Sequence[Row] = (), native: NativePrompt | None = None) -> "Settings":
-        """Returns the settings stored with --model, overridden by the flags, and then by any training `rows`."""
+        """Returns the settings stored with --model, overridden by the flags.
+
+        Training `rows` then set the wording and the classes, with a warning if the model was taught another wording.
+        Rows that ask in the user's own words turn off a stored tile size.
+        """
         path = model_file(args.model, FILE)
         stored = Settings(**read_versioned(path), tuned=True) if path else Settings()
         settings = replace(stored, native=native)._with_flags(args)
@@ -103,7 +107,10 @@ class Settings:
         return settings
 
     def _with_flags(self, args: Args) -> "Settings":
-        """Returns a copy in which each flag that was given replaces its setting."""
+        """Returns a copy in which each flag that was given replaces its setting.
+
+        With the native prompt on, the box format becomes that prompt's, and another --box_format raises a UserError.
+        """
         given = {name: value for name, value in vars(args).items() if name in SET_BY_FLAGS and value is not None}
         settings = replace(self, **given)
         if not settings.native_prompt:
@@ -124,7 +131,10 @@ class Settings:
         return replace(self, **asdict(wording), classes=classes, example_query=example_query(rows, wording), tuned=True)
 
     def _classes_from_labels(self, rows: Sequence[Row]) -> Sequence[str] | None:
-        """Returns the labels of the rows' boxes, or None if they are too many to be classes."""
+        """Returns the labels of the rows' boxes, or None if they are too many to be classes.
+
+        If the stored classes include all those labels, it returns the stored classes instead.
+        """
         labels = target_labels(rows)
         if labels is not None and set(labels) <= set(self.classes):
             return self.classes  # a later stage's rows may lack a rare class
@@ -159,7 +169,10 @@ class Settings:
         return self.question_row("example", [image], query)
 
     def query_in(self, row: Row) -> str | None:
-        """Returns the query that asks this model what a data row asks. None means: ask the row as it is written."""
+        """Returns the query to give `question_row`, so that it asks what a data row asks.
+
+        None means that the row must be asked as it is written.
+        """
         query = query_of(row)
         if query is None or (is_in_own_words(row) and not self.tuned):
             return None
@@ -168,7 +181,7 @@ class Settings:
         return query
 
     def _is_whole_question(self, query: str) -> bool:
-        """Returns whether the model was taught no template that the query could go into.
+        """Returns whether the query is sent as it is, because the model was tuned without a question template.
 
         The bare name of a class is no question, so that still gets the built-in template.
         """
@@ -182,9 +195,10 @@ class Settings:
         return text_of(question)
 
     def warn_of_mismatch(self, rows: Sequence[Row], name: str, args: Args) -> None:
-        """Warns if the rows, which the warning calls `name`, are worded otherwise than the model was taught.
+        """Warns if the rows are not worded as the model was taught. The warning calls the rows `name`.
 
-        Such a model can get every answer wrong, and nothing else would say why.
+        Such a model can get every answer wrong, and nothing else would say why. It also warns if --native_prompt cannot
+        reword some rows, and if an untuned model has a native prompt that the flags do not mention.
         """
         sampled_rows = sample(rows)
         rewordable = sum(query_of(row) is not None for row in sampled_rows)

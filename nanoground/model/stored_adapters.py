@@ -43,7 +43,7 @@ class TensorName(NamedTuple):
 
 
 def read_config(folder: Path, quantized: bool) -> Any:
-    """Returns a stored adapter's LoraConfig, ready to train on. It raises a UserError unless it is plain LoRA.
+    """Returns a stored adapter's LoraConfig, trainable and without dropout. Raises a UserError unless it is plain LoRA.
 
     `quantized` says whether the base will be held in 4 bits.
     """
@@ -146,7 +146,11 @@ def _current_names(model: Any, stored_names: set[str]) -> dict[str, str]:
 def _check_against_base(
     model: Any, folder: Path, stored: dict[TensorName, Tensor], current_names: dict[str, str]
 ) -> None:
-    """Raises a UserError unless every stored tensor adapts an untied linear layer of `model`, or equals its weight."""
+    """Raises a UserError unless the stored tensors fit the base `model`.
+
+    A LoRA matrix must belong to a linear layer whose weight is not tied to another's. Any other tensor must equal its
+    layer's weight in the base.
+    """
     modules = dict(model.named_modules())
     unknown_layers = sorted(name for name, current_name in current_names.items() if current_name not in modules)
     if unknown_layers:
@@ -195,7 +199,10 @@ def _retarget(config: Any, current_names: dict[str, str]) -> None:
 
 
 def _fill_layers(model: Any, folder: Path, matrices: dict[tuple[str, str], Tensor], adapter_name: str) -> None:
-    """Copies stored LoRA matrices into the layers that PEFT has made. It raises a UserError unless the two match."""
+    """Copies stored LoRA matrices into the layers that PEFT has made.
+
+    Raises a UserError if a matrix is missing, has no layer, or has the wrong shape.
+    """
     layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
     needed = {(name, matrix) for name in layers for matrix in ("lora_A", "lora_B")}
     unmatched = needed.symmetric_difference(matrices)

@@ -29,7 +29,7 @@ class TrainablePolicy(Policy):
     def __init__(
         self, args: Args, world: World, rows: Sequence[Row], temperature: float = 1.0, with_reference: bool = False
     ):
-        """Loads --model to train on `rows`. Only `with_reference` may `reference` be called later."""
+        """Loads --model to train on `rows`. Pass `with_reference` if `reference()` will be called later."""
         source = ModelSource(args.model, args.seed, args.load_in_4bit)
         with_adapters = bool(source.adapter or args.lora_rank)
         _check_inputs(args, source, rows, with_adapters)
@@ -175,14 +175,17 @@ class _Frozen(nn.Module):
 
 
 def _always_with_gradient(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-    """Makes a module's output require a gradient, as a forward hook, even where the module is frozen."""
+    """A forward hook that makes a module's output require a gradient, even if the module is frozen."""
     if torch.is_grad_enabled() and not output.requires_grad:
         return output.requires_grad_().clone()
     return output
 
 
 def _fingerprint(model: Any) -> str:
-    """Returns a hash that tells one starting model from another, from a few hundred numbers of each tensor."""
+    """Returns a hash that tells one starting model from another, from about 256 numbers of each float parameter.
+
+    It leaves out LoRA's A matrices and the reference adapter.
+    """
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and ".lora_A." not in name and ".reference." not in name:

@@ -21,7 +21,8 @@ ROWS_LOOKED_AT = 256  # at most, from all over the file
 def trial_run(policy: Policy, rows: Sequence[Row]) -> None:
     """Scores a few of the rows, and raises a UserError with the cause if the model cannot run them.
 
-    It then scores them again with their colours inverted, and warns if that changes nothing.
+    It then scores them again with the images' colours inverted, and warns if that changes nothing. If none of the
+    chosen rows has an image, it does nothing.
     """
     trial_rows = _rows_of_each_kind(rows)
     if not any(row.images for row in trial_rows):
@@ -42,7 +43,10 @@ def _rows_of_each_kind(rows: Sequence[Row]) -> list[Row]:
 
 
 def _score(policy: Policy, rows: list[Row], load: Load) -> Tensor:
-    """Returns the log-probs of all the rows' answer tokens, with the photos as `load` reads them."""
+    """Returns the log-probs of the rows' answer tokens, with the photos as `load` reads them.
+
+    Rows that cannot be encoded are left out. Raises a UserError if no row with an image is left.
+    """
     refusal = f"{policy.family.config.model_type} cannot run on the plain path"
     encoded = policy.encoder.encode_all(rows, load=load)
     samples = [Sample(prompt, prompt.answer) for prompt in encoded if isinstance(prompt, Prompt)]
