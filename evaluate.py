@@ -1,6 +1,7 @@
 """Score a model, or a file of its predictions, and show the boxes.
 
     python evaluate.py --model runs/grpo/final --data data/test.parquet --output_dir eval/grpo --baseline eval/sft
+    python evaluate.py --model runs/sft/final --data data/test.parquet --samples 8 --output_dir eval/vote
     python evaluate.py --predictions answers.jsonl --data data/test.parquet --output_dir eval/theirs
     python evaluate.py --server_url http://127.0.0.1:8080/v1 --data data/test.parquet --output_dir eval/large
     python evaluate.py --model runs/grpo/final --image street.jpg --query "the red car"
@@ -64,6 +65,7 @@ def build_parser() -> Parser:
     add("--image", type=Path, nargs="+", metavar="PHOTO", help="in place of --data: photos to ask about")
     add("--query", help="with --image: what to find")
     add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: room for the targets)")
+    add("--samples", type=flags.COUNT, default=1, help="answers to draw and join by vote, such as 8; 1 is greedy")
     more("--multiple_choice", choices=("logprob", "generate"), default="logprob",
          help="for rows with a `choices` column: take the likeliest option, or let the model write")
     more("--ask_absent", action=BooleanOptionalAction, default=True,
@@ -73,6 +75,8 @@ def build_parser() -> Parser:
          help="put our questions as the model was taught them, as predict.py does")
     parser.refuse(lambda args: [asks_a_model(args), bool(args.predictions), args.worker].count(True) != 1,
                   "give either --model or --predictions; --server_url may join --model, or stand in its place")
+    parser.refuse(lambda args: args.samples > 1 and args.predictions,
+                  "--samples needs a model to ask; --predictions already holds the answers")
 
     add, more = parser.group("reading and output")
     add("--boxes_in", choices=predictions.BOXES_IN, metavar="SCALE",
@@ -83,7 +87,7 @@ def build_parser() -> Parser:
     add("--by", nargs="+", action="extend", default=[], metavar="COLUMN",
         help="also score the rows of each value in these columns")
     more("--report_rows", type=flags.NATURAL, default=300, help="most rows in report.html")
-    more("--seed", type=flags.NATURAL, default=0, help="seeds the bootstrap and a random model")
+    more("--seed", type=flags.NATURAL, default=0, help="seeds the samples, the bootstrap and a random model")
     parser.refuse(lambda args: args.boxes_in and not args.predictions,
                   "--boxes_in is for --predictions, such as the predictions.jsonl of a model's evaluation. "
                   "--box_format sets what a model is asked to write.")
@@ -207,7 +211,7 @@ def check_choices(rows: Sequence[Row], tags: Tags) -> None:
 def ask(
     model: Predictor, file: DataFile, args: Args, reader: AnswerReader, upside_down: bool = False
 ) -> Iterator[tuple[str, Completion]]:
-    """Yields the id and the model's greedy answer for each question of a file, and notes in `file` how it was asked."""
+    """Yields the id and the model's answer for each question of a file, and notes in `file` how it was asked."""
     choice_rows = []
     open_rows = []
     for row in file.rows:
@@ -221,7 +225,8 @@ def ask(
 
     reword = args.reword and not file.wording.has_own_template  # only a known template shows what a row asks for
     asking = Asking(open_rows + absent_rows, model.settings, reader, reword)
-    file.asked = asking.describe(model.prompt_of) | {"max_completion_length": model.max_completion_length}
+    file.asked = asking.describe(model.prompt_of)
+    file.asked |= {"max_completion_length": model.max_completion_length, "samples": args.samples}
     if file.asked["first"] and not upside_down:
         print(f"{file.name}: first prompt: {cut(file.asked['first'])!r}")
     as_written = [request.row for request in asking.requests if not request.queries and labels_of(request.row)]

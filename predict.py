@@ -1,6 +1,7 @@
 """Label photos with a model: boxes with scores, in each photo's own pixels.
 
     python predict.py --model runs/grpo/best --images photos --output_dir labelled
+    python predict.py --model runs/grpo/best --images photos --samples 8 --output_dir voted
     python predict.py --model LiquidAI/LFM2.5-VL-450M --images street.jpg --query "red car" person --output_dir out
     python predict.py --server_url http://127.0.0.1:8000/v1 --images photos --query cone --output_dir labelled
 
@@ -79,6 +80,7 @@ def describe_losses(counts: Counts, other_files: int, lenient: bool, limit: int)
         (len(counts.incomplete_photos), "photos may lack boxes, and are not exported; summary.json names them"),
         (counts.truncated, f"answers were cut at --max_completion_length {limit}"),
         (counts.looped, "answers were ended where they looped"),
+        (counts.faulty_samples, "samples were unreadable or cut, and voted only on the boxes that they reached"),
         (counts.repeated_boxes, "boxes repeat another, and are left out"),
         *((count, f"answers gave no boxes: {explain(cause, lenient)}") for cause, count in counts.unreadable.items()),
         (counts.invalid_boxes, "items in readable answers are not valid boxes, and are left out"),
@@ -131,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     introduction = " ".join([f"{headline}, of which {len(shown):,} are shown.", *notes])
     answered_by = detector.predictor.answered_by
     summary = {"format_version": 1, "model": answered_by["model"], "answered_by": answered_by}
-    summary |= {"queries": queries, "min_score": args.min_score, **vars(counts)}
+    summary |= {"queries": queries, "samples": args.samples, "min_score": args.min_score, **vars(counts)}
     summary |= {"other_files": other_files, "complete": not done.stopped_by}
     try:
         if isinstance(done.stopped_by, OSError):  # as on a full disk, where nothing more can be written

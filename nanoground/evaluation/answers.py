@@ -64,6 +64,10 @@ class Completion(Sampled):
     scores: Sequence[float] | None  # the confidence of each box in the text
     looped: bool  # the answer was ended early, because it repeated itself
     repeats: int  # how many repeated boxes were dropped when several answers were joined into this one
+    weaker: Sequence[
+        dict
+    ]  # of a vote: the boxes that too few samples gave, as items with a "score". Only mAP sees them
+    faulty_samples: int  # of a vote: how many of its samples were unreadable or cut
 
     def __new__(
         cls,
@@ -73,6 +77,8 @@ class Completion(Sampled):
         scores: Sequence[float] | None = None,
         looped: bool = False,
         repeats: int = 0,
+        weaker: Sequence[dict] = (),
+        faulty_samples: int = 0,
     ) -> "Completion":
         self = super().__new__(cls, text)
         self.truncated = truncated
@@ -80,6 +86,8 @@ class Completion(Sampled):
         self.scores = scores
         self.looped = looped
         self.repeats = repeats
+        self.weaker = weaker
+        self.faulty_samples = faulty_samples
         return self
 
     @classmethod
@@ -290,6 +298,7 @@ def count_readings(readings: Sequence[Reading], completions: Sequence[str], leni
             "repaired": repaired,
             "truncated": num_truncated,
             "looped": num_looped,
+            "faulty_samples": sum(Completion.of(text).faulty_samples for text in completions),
             "clipped_boxes": sum(reading.clipped for reading in readings),
             "invalid_boxes": sum(reading.invalid for reading in readings),
         },

@@ -125,6 +125,7 @@ class Asking:
         """Returns one answer with the boxes that predict.py would give for these queries, under the row's labels."""
         asked_classes: list[str | None] = [None] if self._at_once(queries) else list(queries)
         items: list[Any] = []
+        weaker = []
         repeats = 0
         for completion, asked_class in zip(completions, asked_classes):
             class_of = partial(self._class_of, asked_class)
@@ -141,11 +142,20 @@ class Asking:
                 class_name = class_of(item)
                 if class_name in queries:
                     items.append(item | {"label": queries[class_name], "score": score})
+            for item in completion.weaker:
+                class_name = class_of(item)
+                if class_name in queries:
+                    weaker.append(item | {"label": queries[class_name]})
         text = json.dumps(items, ensure_ascii=False)
-        truncated = any(completion.truncated for completion in completions)
-        looped = any(completion.looped for completion in completions)
-        scores: list[float] | None = None if items else []  # each item holds its own score
-        return Completion(text, truncated=truncated, scores=scores, looped=looped, repeats=repeats)
+        return Completion(
+            text,
+            truncated=any(completion.truncated for completion in completions),
+            scores=None if items else [],  # each item holds its own score
+            looped=any(completion.looped for completion in completions),
+            repeats=repeats,
+            weaker=weaker,
+            faulty_samples=sum(completion.faulty_samples for completion in completions),
+        )
 
     def _class_of(self, asked_class: str | None, item: dict) -> str | None:
         """Returns the class of a box: the one that was asked for, or if all were, the one that its label names."""

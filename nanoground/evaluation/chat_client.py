@@ -9,6 +9,7 @@ from nanoground.rewards.endpoints import CallFailed, named_failures, openai_clie
 
 KEY_ENV = "SERVER_API_KEY"
 RETRIES = 5  # llama-server answers 503 while it loads
+REFUSALS_OF_N = (400, 422, 500)  # servers answer any of these to a request for more choices than they can give
 
 
 class Reply(NamedTuple):
@@ -30,23 +31,47 @@ class ChatClient:
         self.client = openai_client(url, "--server_url", KEY_ENV, timeout, RETRIES)
         self.model = model
         self.takes_logprobs = True  # until the server refuses a request only because it asks for them
+        self.takes_n = True  # until it refuses one only because it asks for several choices
 
     def ask(self, messages: list[dict], max_tokens: int) -> Reply:
         """Returns the greedy answer to a chat, with log-probs if the server has them. Raises CallFailed if it fails."""
         request = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         if self.takes_logprobs:
             try:
-                return self._post(request | {"logprobs": True, "top_logprobs": 1})
+                return self._post(request | {"logprobs": True, "top_logprobs": 1})[0]
             except CallFailed as failure:
                 if failure.status != 400:
                     raise
-        reply = self._post(request)
+        reply = self._post(request)[0]
         self.takes_logprobs = False
         return reply
 
-    def _post(self, request: dict) -> Reply:
+    def sample(self, messages: list[dict], max_tokens: int, n: int, temperature: float) -> list[Reply]:
+        """Returns `n` sampled answers to a chat. A server that gives fewer at a time is asked again for the rest.
+
+        No seed is sent, since the requests would then all get the same answer.
+        """
+        request = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": temperature}
+        replies: list[Reply] = []
+        while len(replies) < n:
+            replies += self._post_for_choices(request, n - len(replies))
+        return replies[:n]
+
+    def _post_for_choices(self, request: dict, n: int) -> list[Reply]:
+        """Asks for `n` choices in one request, or for one if the server refuses that."""
+        if self.takes_n:
+            try:
+                return self._post(request | {"n": n})
+            except CallFailed as failure:
+                if failure.status not in REFUSALS_OF_N:
+                    raise
+        replies = self._post(request)
+        self.takes_n = False
+        return replies
+
+    def _post(self, request: dict) -> list[Reply]:
         with named_failures(self.client, KEY_ENV):
-            return read_reply(json.loads(self.client.post("/chat/completions", body=request, cast_to=str)))
+            return read_replies(json.loads(self.client.post("/chat/completions", body=request, cast_to=str)))
 
 
 def request_messages(messages: list[dict], urls: list[str]) -> list[dict]:
@@ -59,19 +84,24 @@ def request_messages(messages: list[dict], urls: list[str]) -> list[dict]:
     return turns
 
 
-def read_reply(body: Any) -> Reply:
-    """Reads the JSON of a chat completion. Raises CallFailed with the name of a field that is missing or wrong."""
+def read_replies(body: Any) -> list[Reply]:
+    """Reads each choice in a chat completion's JSON. Raises CallFailed, naming a field that is missing or wrong."""
     choices = _field(body, "choices", list)
     if not choices:
         raise CallFailed('the reply has no "choices"', 200)
-    message = _field(choices[0], "message", dict)
+    return [_read_choice(choice, body) for choice in choices]
+
+
+def _read_choice(choice: Any, body: dict) -> Reply:
+    """Reads one choice, together with what the chat completion's `body` says of them all."""
+    message = _field(choice, "message", dict)
     if message is None:
         raise CallFailed('the reply\'s choice has no "message"', 200)
-    tokens, logprobs = _read_logprobs(_field(choices[0], "logprobs", dict))
+    tokens, logprobs = _read_logprobs(_field(choice, "logprobs", dict))
     return Reply(
         content=_field(message, "content", str) or "",
         reasoning=_field(message, "reasoning_content", str) or _field(message, "reasoning", str) or "",
-        truncated=_field(choices[0], "finish_reason", str) in ("length", "content_filter"),
+        truncated=_field(choice, "finish_reason", str) in ("length", "content_filter"),
         tokens=tokens,
         logprobs=logprobs,
         prompt_length=_field(_field(body, "usage", dict), "prompt_tokens", int),

@@ -29,7 +29,8 @@ def encoded_chunks(
     """Yields the encoded prompts of these rows chunk by chunk, and shows a progress bar."""
     chunk_encoder = ChunkEncoder(rows, policy.encoder, upside_down)
     chunks = plan_chunks(policy, rows, row_numbers, tile_size)
-    with tqdm(desc="answers", total=len(row_numbers), leave=False, delay=2, disable=not policy.world.is_main) as bar:
+    disable = None if policy.world.is_main else True  # with None, tqdm draws only on a terminal
+    with tqdm(desc="answers", total=len(row_numbers), leave=False, delay=2, disable=disable) as bar:
         for chunk in prefetch(chunk_encoder, chunks, policy.loader_workers):
             yield chunk
             bar.update(sum(part.is_last for part in chunk))

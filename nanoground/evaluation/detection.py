@@ -13,7 +13,7 @@ from nanoground.evaluation.boxes import detections
 from nanoground.evaluation.data_file import Annotation, DataFile
 from nanoground.evaluation.grading import read_targets
 from nanoground.evaluation.groups import size_of
-from nanoground.evaluation.matching import ClassMatches, Matches, Tally, match
+from nanoground.evaluation.matching import ClassMatches, Matches, MatchesByClass, Tally, match
 from nanoground.evaluation.scores import DETECTION_METRICS, interval, photo_of, resamples
 from nanoground.utils import find_class, valid_box
 
@@ -36,6 +36,7 @@ class Detections:
 
         self.labels = [label for photo_labels in file.labels.values() for label in photo_labels]
         self.boxes: list[Annotation] = []
+        self.weaker: list[Annotation] = []  # the boxes that too few samples of a vote gave; only mAP sees them
         self.invalid: list[Annotation] = []  # the answers' items that are no box; they count as wrong boxes
         self.alarms: list[bool] = []  # for each question whose right answer is [], whether it got a box
         self.unfinished: set[str] = set()  # the photos with a missing, cut or unreadable answer
@@ -48,18 +49,22 @@ class Detections:
         self.absent_readings = [self._add_answer(row, targets=[]) for row in file.answered(file.absent)]
 
         if upside_down:
-            for box in self.boxes:
+            for box in self.boxes + self.weaker:
                 x1, y1, x2, y2 = box.bbox
                 box.bbox = [x1, round(1 - y2, 6), x2, round(1 - y1, 6)]
         self.num_unscored = sum(box.score is None for box in self.boxes) if self.has_scores else 0
         self.can_rank = self.has_scores and not self.num_unscored  # mAP and its curve need a score for every box
-        self.boxes.sort(key=lambda box: (-(box.score or 0), self.photo_numbers[box.photo]))
+        self.boxes = self._surest_first(self.boxes)
+        self.ranked = self._surest_first(self.boxes + self.weaker)
 
         self.targets = [label for label in self.labels if not (label.crowd or label.difficult)]
         self.matches = match(self.labels, self.boxes)
-        self.by_class = self._split_by_class(self.matches, self.targets, self.invalid)
         self.each_photo_once = np.ones(len(self.photo_numbers))
-        self.tallies = {name: matches.tally(self.each_photo_once) for name, matches in self.by_class.items()}
+        self.by_class = self._match_by_class()
+        self.tallies = self.by_class.tallies(self.each_photo_once)
+
+    def _surest_first(self, boxes: Sequence[Annotation]) -> list[Annotation]:
+        return sorted(boxes, key=lambda box: (-(box.score or 0), self.photo_numbers[box.photo]))
 
     def _add_answer(self, row: Row, targets: list) -> Reading:
         """Collects the boxes of one row's answer, and its targets unless the file has exact labels for the photo."""
@@ -85,6 +90,8 @@ class Detections:
                 self.boxes.append(Annotation(photo, image_of(item), class_of(item), item["bbox"], score))
             else:
                 self.invalid.append(Annotation(photo, None, class_of(item), ()))
+        for item in completion.weaker:
+            self.weaker.append(Annotation(photo, image_of(item), class_of(item), item["bbox"], item["score"]))
         if photo not in self.file.labels:
             self.labels += [Annotation(photo, image_of(target), class_of(target), target["bbox"]) for target in targets]
 
@@ -105,13 +112,21 @@ class Detections:
         labels = self.file.labels.get(photo, [])
         return any(class_name is None or label.class_name == class_name for label in labels)
 
+    def _match_by_class(self, size: str | None = None) -> MatchesByClass:
+        """Returns each class's matches, without and with the weaker boxes. With a `size`, only such objects count."""
+        matches = match(self.labels, self.boxes, size) if size else self.matches
+        answered = self._split_by_class(self.boxes, matches, size)
+        if not self.weaker:
+            return MatchesByClass(answered, with_weaker={})
+        return MatchesByClass(answered, self._split_by_class(self.ranked, match(self.labels, self.ranked, size), size))
+
     def _split_by_class(
-        self, matches: Matches, targets: Sequence[Annotation], invalid: Sequence[Annotation]
+        self, boxes: Sequence[Annotation], matches: Matches, size: str | None
     ) -> dict[str, ClassMatches]:
         """Returns the matches of each class: first the file's own classes, then any other that a box has."""
-        box_classes, box_photos = self._classes_and_photos(self.boxes)
-        target_classes, target_photos = self._classes_and_photos(targets)
-        invalid_classes, invalid_photos = self._classes_and_photos(invalid)
+        box_classes, box_photos = self._classes_and_photos(boxes)
+        target_classes, target_photos = self._classes_and_photos(self.targets_of_size(size) if size else self.targets)
+        invalid_classes, invalid_photos = self._classes_and_photos([] if size else self.invalid)
         counted = (matches.right | matches.wrong).any(1)  # the other boxes would only slow the bootstrap
         by_class = {}
         for name in dict.fromkeys([*(self.file.classes or [""]), *box_classes, *target_classes, *invalid_classes]):
@@ -151,46 +166,55 @@ class Detections:
 
         With a `size`, they are for the objects of that size alone, as COCO's AP for small objects is.
         """
-        by_class = self.by_class
-        if size:
-            size_matches = match(self.labels, self.boxes, size)
-            by_class = self._split_by_class(size_matches, self.targets_of_size(size), invalid=[])
+        by_class = self._match_by_class(size) if size else self.by_class
         num_photos = len(self.photo_numbers)
         bootstrap_draws = islice(resamples(num_photos, seed), DRAWS if num_photos > 1 else 0)
         metrics = []
         for photo_weights in chain([self.each_photo_once], bootstrap_draws):
-            tallies = [matches.tally(photo_weights) for matches in by_class.values()]
-            metrics.append(self._metrics(tallies))
+            tallies = by_class.tallies(photo_weights)
+            metrics.append(self._metrics(list(tallies.values())))
         return np.array(metrics)
 
     def curve(self) -> dict[str, Any]:
-        """Returns scores.json's "curve" of precision and recall as --min_score falls, and its point "best_f1"."""
-        right = self.matches.right[:, 0]  # at an IoU of 0.5
-        wrong = self.matches.wrong[:, 0]
-        if not (self.can_rank and right.any()):
+        """Returns scores.json's "curve" of precision and recall as the score falls, and its point "best_f1".
+
+        That point is advice for --min_score, so it leaves out a vote's weaker boxes, as predict.py does.
+        """
+        points = self._points(self.boxes, self.matches)
+        if not points:
             return {"best_f1": None, "curve": []}
+        best = max(points, key=lambda point: point["f1"])
+        if self.weaker:
+            points = self._points(self.ranked, match(self.labels, self.ranked))
+        stride = 1 + len(points) // CURVE_POINTS
+        shown = [point for index, point in enumerate(points) if index % stride == 0 or point in (best, points[-1])]
+        return {"best_f1": best, "curve": shown}
+
+    def _points(self, boxes: Sequence[Annotation], matches: Matches) -> list[dict[str, float]]:
+        """Returns the precision, recall and F1 at every threshold between these boxes' scores, the highest first."""
+        right = matches.right[:, 0]  # at an IoU of 0.5
+        wrong = matches.wrong[:, 0]
+        if not (self.can_rank and right.any()):
+            return []
 
         # Entry i of each array is for a threshold that keeps the boxes up to and including box i.
-        scores = np.array([box.score for box in self.boxes], float)
+        scores = np.array([box.score for box in boxes], float)
         below_all = 0 if scores[-1] > 0 else scores[-1] - 1
         next_scores = np.append(scores[1:], below_all)
         num_right = right.cumsum()
         num_kept = (right | wrong).cumsum()
-        f1 = 2 * num_right / (num_kept + len(self.targets))
 
         def point(index: int) -> dict[str, float]:
+            min_score = _threshold_between(next_scores[index], scores[index])
             return {
-                "min_score": _threshold_between(next_scores[index], scores[index]),
-                "f1": f1[index],
+                "min_score": max(0.0, min_score) if scores[index] >= 0 else min_score,
+                "f1": 2 * num_right[index] / (num_kept[index] + len(self.targets)),
                 "precision": num_right[index] / num_kept[index],
                 "recall": num_right[index] / len(self.targets),
             }
 
         cuts = np.flatnonzero((scores > next_scores) & (num_kept > 0))  # no threshold can part two equal scores
-        best_cut = cuts[f1[cuts].argmax()]
-        stride = 1 + len(cuts) // CURVE_POINTS
-        shown_cuts = sorted({best_cut, cuts[-1], *cuts[::stride]})
-        return {"best_f1": point(best_cut), "curve": [point(cut) for cut in shown_cuts]}
+        return [point(cut) for cut in cuts]
 
     def counts(self) -> dict[str, Any]:
         """Returns the entries "by_class", "false_alarms", "absent" and "boxes" of scores.json."""

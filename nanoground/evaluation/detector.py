@@ -37,10 +37,11 @@ def add_detector_flags(parser: Parser) -> None:
     add, more = parser.group("the answers")
     add("--model", help="a hub name, or a folder such as a run's best/")
     add("--max_completion_length", type=flags.COUNT, help="tokens in an answer (default: the checkpoint's, if any)")
+    add("--samples", type=flags.COUNT, default=1, help="answers to draw and join by vote, such as 8; 1 is greedy")
     add("--lenient", action="store_true", help="also read boxes in prose, and in broken or cut JSON; needs json-repair")
     more("--think_tag", help="name of the tag around the reasoning before an answer (default: think)")
     more("--answer_tag", help="name of the tag around an answer, if it has one (default: answer)")
-    more("--seed", type=flags.NATURAL, default=0, help="of a random model")
+    more("--seed", type=flags.NATURAL, default=0, help="of the samples, and of a random model")
     flags.add_model_flags(parser)
     flags.add_rollout_flags(parser)
     add_server_flags(parser)
@@ -80,6 +81,7 @@ class Counts:
     repeated_boxes: int = 0
     truncated: int = 0  # answers that reached the length limit
     looped: int = 0  # answers that were ended early
+    faulty_samples: int = 0  # of the votes: samples that were unreadable or cut
     unreadable: Counter[str] = field(default_factory=Counter)  # answers, by cause
     bad_photos: dict[Name, str] = field(default_factory=dict)  # each with the cause
     unread_frames: dict[Name, int] = field(default_factory=dict)  # after the first, of an animation or a TIFF
@@ -236,7 +238,10 @@ class Detector:
             if not box:
                 continue
             if min_score and score is None:
-                raise UserError("the server gives no log-probs, so its boxes have no scores. Leave out --min_score")
+                raise UserError(
+                    "the server gives no log-probs, so its boxes have no scores. "
+                    "Leave out --min_score, or get scores by vote with --samples 8"
+                )
             label = class_of(item)
             if not label:
                 self.counts.unknown_labels += 1
@@ -250,6 +255,7 @@ class Detector:
 
     def _count_faults(self, completion: Completion, reading: Reading) -> dict[str, Any]:
         """Adds what is wrong with an answer to `counts`, and returns it as keys for the answer's line."""
+        self.counts.faulty_samples += completion.faulty_samples
         faults: dict[str, Any] = {}
         if completion.truncated or reading.repaired == "cut_off":
             faults["truncated"] = True

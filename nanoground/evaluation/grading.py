@@ -83,6 +83,11 @@ def read_targets(row: Row, tags: Tags) -> list | None:
     return targets
 
 
+def wants_boxes(row: Row, tags: Tags) -> bool:
+    """Returns whether a row's right answer is an array of boxes, which may be empty."""
+    return read_targets(row, tags) is not None
+
+
 def read_choices(row: Row) -> list[str]:
     """Returns the options of a multiple-choice row, and an empty list for any other row."""
     choices = row.columns.get("choices")

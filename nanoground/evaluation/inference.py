@@ -1,23 +1,27 @@
-"""Runs a model on this machine: its greedy answers to rows, and its log-probs of given options."""
+"""Runs a model on this machine: its answers to rows, and its log-probs of given options."""
 
 import gc
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from nanoground.data.chats import text_part
-from nanoground.data.rows import Row
+from nanoground.data.rows import Row, batched
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import AnswerReader, Completion
+from nanoground.evaluation.ballots import voted_answer
 from nanoground.evaluation.chat_client import Reply
 from nanoground.evaluation.chunks import ChunkEncoder, encoded_chunks, plan_chunks, runnable
 from nanoground.evaluation.confidence import text_scores
-from nanoground.evaluation.grading import read_targets
+from nanoground.evaluation.grading import wants_boxes
 from nanoground.evaluation.parts import Answer, Part, join_parts
 from nanoground.evaluation.predictor import CHECKED_ROWS, CHECKED_TOKENS, Predictor, inference_settings
+from nanoground.evaluation.vote import TEMPERATURE
 from nanoground.model.distributed import World
 from nanoground.model.loading import ModelSource
 from nanoground.model.policy import load_policy
@@ -40,7 +44,7 @@ def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags
     world = engine.policy.world
     row_numbers = range(world.rank, len(rows), world.size)
     reader = AnswerReader(tags, lenient=False)
-    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit, tags), reader)
+    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit, reader), reader)
     local_answers = dict(zip(row_numbers, stream, strict=True))
 
     answered = [(number, answer) for number, answer in local_answers.items() if isinstance(answer, Completion)]
@@ -53,31 +57,74 @@ def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags
 
 
 def _answer_parts(
-    engine: Engine, rows: Sequence[Row], row_numbers: range, limit: int, tags: Tags, upside_down: bool = False
+    engine: Engine,
+    rows: Sequence[Row],
+    row_numbers: range,
+    limit: int,
+    reader: AnswerReader,
+    num_samples: int = 1,
+    upside_down: bool = False,
 ) -> Iterator[tuple[Part, Answer]]:
-    """Yields each part of these rows with its greedy answer, a chunk at a time. Nothing is kept."""
+    """Yields each part of these rows with its answer, a chunk at a time. Nothing is kept.
+
+    An answer of boxes is the vote of `num_samples` samples, if that is over 1. Every other answer is greedy.
+    """
     policy = engine.policy
     for chunk in encoded_chunks(policy, rows, row_numbers, policy.settings.tile_size, upside_down):
         prompts = runnable(chunk)
-        box_parts = [part for part, prompt in prompts.items() if read_targets(prompt.row, tags) is not None]
-        text_parts = [part for part in prompts if part not in box_parts]
+        for_boxes = {part: prompt for part, prompt in prompts.items() if wants_boxes(prompt.row, reader.tags)}
+        for_text = {part: prompt for part, prompt in prompts.items() if part not in for_boxes}
         answers: dict[Part, Answer] = {part: error for part, error in chunk.items() if isinstance(error, UserError)}
         # Only an answer of boxes is ended where it loops. In any other, a table of zeros may be right.
-        for parts, sampling in (box_parts, Sampling(limit, end_loops=True)), (text_parts, Sampling(limit)):
-            if parts:
-                samples = engine.generate([prompts[part] for part in parts], sampling)
-                for part, sample in zip(parts, samples):
-                    answers[part] = _to_completion(policy.encoder, sample, sampling)
+        if num_samples > 1:
+            sampling = Sampling(limit, n=num_samples, temperature=TEMPERATURE, end_loops=True, inference=True)
+            answers |= _voted_answers(engine, for_boxes, sampling, reader)
+        else:
+            answers |= _greedy_answers(engine, for_boxes, Sampling(limit, end_loops=True))
+        answers |= _greedy_answers(engine, for_text, Sampling(limit))
         for part in chunk:
             yield part, answers[part]
 
 
+def _greedy_answers(engine: Engine, prompts: dict[Part, Prompt], sampling: Sampling) -> dict[Part, Completion]:
+    """Returns each part's one answer, whose boxes are scored by their tokens' log-probs."""
+    if not prompts:
+        return {}
+    samples = engine.generate(list(prompts.values()), sampling)
+    return {part: _to_completion(engine.policy.encoder, sample, sampling) for part, sample in zip(prompts, samples)}
+
+
+def _voted_answers(
+    engine: Engine, prompts: dict[Part, Prompt], sampling: Sampling, reader: AnswerReader
+) -> dict[Part, Completion]:
+    """Returns for each part the vote of `sampling.n` samples, which share one pass over its prompt."""
+    if not prompts:
+        return {}
+    policy = engine.policy
+    seeded_prompts = [replace(prompt, seed=_seed_of(prompt, policy.args.seed)) for prompt in prompts.values()]
+    groups = batched(engine.generate(seeded_prompts, sampling), sampling.n)
+    answers = {}
+    for (part, prompt), samples in zip(prompts.items(), groups, strict=True):
+        completions = [_to_completion(policy.encoder, sample, sampling) for sample in samples]
+        answers[part] = voted_answer(completions, prompt.row, policy.settings, reader)
+    return answers
+
+
+def _seed_of(prompt: Prompt, seed: int) -> int:
+    """Returns the seed of a prompt's samples, made from --seed and from what the model reads.
+
+    So a photo gets the same boxes whatever its name, and whichever other photos come with it.
+    """
+    checksums = [zlib.crc32(image.pil.tobytes()) for image in prompt.images if image.pil]
+    return int(np.random.default_rng([seed, *checksums, *prompt.ids]).integers(2**62))
+
+
 def _to_completion(encoder: PromptEncoder, sample: Sample, sampling: Sampling) -> Completion:
-    """Returns a sample's text with its boxes in 0-1, and with a score for each box if the engine gave log-probs."""
+    """Returns a sample's text with its boxes in 0-1, and if it is greedy, with each box's score from the log-probs."""
     text = encoder.decode(sample)
     box_scales = encoder.boxes.scales([image.size for image in sample.prompt.images])
     scores = None
-    if sample.prompt.images and not math.isnan(sum(sample.logprobs)):
+    if sample.prompt.images and not sampling.temperature and not math.isnan(sum(sample.logprobs)):
         tokens = encoder.tokenizer.batch_decode([[i] for i in sample.ids], clean_up_tokenization_spaces=False)
         scores = text_scores(text, tokens, sample.logprobs)
     return Completion(text, sample.truncated, box_scales, scores, looped=sampling.loops(sample.ids))
@@ -118,7 +165,7 @@ class LocalPredictor(Predictor):
             self.engine = start_engine(self.policy, self.args, self.max_completion_length)
             self._check(self.engine, rows)
         limit = self.max_completion_length
-        answers = _answer_parts(self.engine, rows, range(len(rows)), limit, self.reader.tags, upside_down)
+        answers = _answer_parts(self.engine, rows, range(len(rows)), limit, self.reader, self.args.samples, upside_down)
         return join_parts(answers, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:

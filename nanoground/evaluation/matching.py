@@ -64,6 +64,21 @@ class ClassMatches(NamedTuple):
         return Tally(num_targets, num_predicted, box_weights @ right[:, 0], ap[0], ap.mean())
 
 
+class MatchesByClass(NamedTuple):
+    """The matches of all classes, by the class's name."""
+
+    answered: dict[str, ClassMatches]  # of the boxes in the answers
+    with_weaker: dict[str, ClassMatches]  # of those together with a vote's weaker boxes; empty if there are none
+
+    def tallies(self, photo_weights: np.ndarray) -> dict[str, Tally]:
+        """Returns each class's tally. Its counts are those of the answers, and its AP ranks the weaker boxes too."""
+        tallies = {name: matches.tally(photo_weights) for name, matches in self.answered.items()}
+        for name in tallies.keys() & self.with_weaker.keys():
+            ranked = self.with_weaker[name].tally(photo_weights)
+            tallies[name] = tallies[name]._replace(ap_50=ranked.ap_50, ap=ranked.ap)
+        return tallies
+
+
 def match(labels: Sequence[Annotation], boxes: Sequence[Annotation], size: str | None = None) -> Matches:
     """Matches predicted boxes, which come with the surest first, to the labels of their image and class.
 

@@ -19,6 +19,7 @@ from nanoground.evaluation.data_file import DataFile
 from nanoground.evaluation.scores import FORMAT_VERSION
 from nanoground.reading import excerpt, read_table
 from nanoground.rewards.sampled import Sampled
+from nanoground.utils import valid_box
 from nanoground.writing import replacing
 
 BOXES_IN = {"unit": "bbox", "pixels": "pixels", "thousandths": "bbox_2d"}  # the box format of each --boxes_in
@@ -62,7 +63,16 @@ class BoxScale:
             sizes = self._image_sizes(row)
         text = Sampled(box_format.to_unit(text, sizes), thinking=given.thinking)
         box_scales = box_format.scales(sizes) or given.box_scales
-        return Completion(text, given.truncated, box_scales, given.scores, given.looped, given.repeats)
+        return Completion(
+            text,
+            truncated=given.truncated,
+            box_scales=box_scales,
+            scores=given.scores,
+            looped=given.looped,
+            repeats=given.repeats,
+            weaker=given.weaker,
+            faulty_samples=given.faulty_samples,
+        )
 
     def _image_sizes(self, row: Row) -> Sizes:
         """Returns the sizes that pixels refer to: the photos' own with --boxes_in, else as Qwen2.5-VL resizes them."""
@@ -212,6 +222,8 @@ def _read_prediction(line: Line) -> Prediction:
         box_scales=_read_sizes(fields, "box_scales", where),
         looped=fields.get("looped") == 1,
         repeats=int(to_score(fields.get("repeats")) or 0),
+        weaker=_read_weaker(fields.get("weaker") or [], where),
+        faulty_samples=int(to_score(fields.get("faulty_samples")) or 0),
     )
     return Prediction(row_id, completion, _read_sizes(fields, "image_sizes", where))
 
@@ -226,6 +238,13 @@ def _read_scores(given: Any, text: str, where: str) -> list[float] | None:
         if len(scores) == num_boxes:
             return scores
     raise UserError(f'{where}: "scores" must hold a number for each of the {num_boxes} boxes, not {excerpt(given)}')
+
+
+def _read_weaker(given: Any, where: str) -> list[dict]:
+    """Returns the weaker boxes of a line's vote. Raises unless each is a valid box in 0-1 with a score."""
+    if isinstance(given, list) and all(valid_box(item) and to_score(item.get("score")) is not None for item in given):
+        return [item | {"score": to_score(item["score"])} for item in given]
+    raise UserError(f'{where}: "weaker" is a list of items with a "bbox" in 0-1 and a "score", not {excerpt(given)}')
 
 
 def _read_sizes(fields: dict, key: str, where: str) -> list[list[int]] | None:
@@ -302,6 +321,8 @@ def line_of(file_name: str, row_id: str, completion: Completion) -> dict[str, An
         "truncated": completion.truncated,
         "looped": completion.looped,
         "repeats": completion.repeats,
+        "weaker": completion.weaker,
+        "faulty_samples": completion.faulty_samples,
         "box_scales": completion.box_scales,
         "thinking": completion.thinking,
     }

@@ -49,7 +49,7 @@ class Predictor:
         return self.settings.prompt_text(row)
 
     def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Answer]:
-        """Yields each row's greedy answer as soon as it is done, or the reason why the row cannot be run."""
+        """Yields each row's answer, greedy or voted, as soon as it is done; or why the row cannot be run."""
         raise NotImplementedError
 
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:

@@ -131,6 +131,8 @@ def notes_on(summary: dict) -> list[str]:
         ),
     ]
     if asked := summary["asked"]:
+        if asked.get("samples", 1) > 1:
+            counted.append((asked["samples"], "samples voted on each answer that is boxes"))
         counted.append((asked.get("reworded"), "questions were reworded, as predict.py would ask this model"))
     alarms = summary.get("false_alarms")
     if alarms:
@@ -138,6 +140,7 @@ def notes_on(summary: dict) -> list[str]:
         counted.append((alarms["questions"], text))
     counted += [
         (reading["looped"], "answers were ended where they looped"),
+        (reading["faulty_samples"], "samples were unreadable or cut, and voted only on the boxes that they reached"),
         (sum(reading["repaired"].values()), "answers were repaired by --lenient"),
         (reading["clipped_boxes"], "boxes reach a little past an edge of the image, and are clipped"),
     ]

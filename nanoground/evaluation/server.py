@@ -14,11 +14,14 @@ from nanoground.data.box_formats import BoxFormat
 from nanoground.data.rows import Row
 from nanoground.errors import UserError, warn
 from nanoground.evaluation.answers import Completion
+from nanoground.evaluation.ballots import voted_answer
 from nanoground.evaluation.chat_client import ChatClient, Reply
 from nanoground.evaluation.confidence import FOUR_NUMBERS, text_scores
+from nanoground.evaluation.grading import wants_boxes
 from nanoground.evaluation.parts import Answer, Part, PhotoReader, join_parts, split_rows
 from nanoground.evaluation.predictor import CHECKED_ROWS, CHECKED_TOKENS, Predictor
 from nanoground.evaluation.server_requests import KnownModel, Request, UnknownModel
+from nanoground.evaluation.vote import TEMPERATURE
 from nanoground.parser import Args
 from nanoground.redact import without_secrets
 from nanoground.rewards.endpoints import CallFailed
@@ -27,7 +30,7 @@ from nanoground.rewards.text import THINK_END, THINK_START
 
 IN_FLIGHT = 4  # requests at a time; llama-server has four slots
 
-Outcome = tuple[Request, Reply] | UserError  # a request with its reply, or why no request could be made
+Outcome = tuple[Request, list[Reply]] | UserError  # a request with its replies, or why no request could be made
 
 
 class ServerPredictor(Predictor):
@@ -67,13 +70,13 @@ class ServerPredictor(Predictor):
     def _answer_parts(self, rows: Sequence[Row], upside_down: bool) -> Iterator[tuple[Part, Answer]]:
         """Yields each part of the rows with its answer, and shows a progress bar."""
         parts = split_rows(rows, range(len(rows)), self.settings.tile_size)
-        with tqdm(desc="answers", total=len(rows), leave=False, delay=2) as bar:
-            for part, outcome in self._ask(rows, parts, self.max_completion_length, upside_down):
-                yield part, outcome if isinstance(outcome, UserError) else self._to_completion(*outcome)
+        with tqdm(desc="answers", total=len(rows), leave=False, delay=2, disable=None) as bar:
+            for part, outcome in self._ask(rows, parts, self.max_completion_length, self.args.samples, upside_down):
+                yield part, outcome if isinstance(outcome, UserError) else self._to_answer(*outcome)
                 bar.update(part.is_last)
 
     def _ask(
-        self, rows: Sequence[Row], parts: Iterator[Part], max_tokens: int, upside_down: bool = False
+        self, rows: Sequence[Row], parts: Iterator[Part], max_tokens: int, num_samples: int, upside_down: bool = False
     ) -> Iterator[tuple[Part, Outcome]]:
         """Sends a request for each part, a few at a time, and yields the replies in the parts' order."""
         photos = PhotoReader(upside_down)
@@ -87,23 +90,30 @@ class ServerPredictor(Predictor):
                     except UserError as error:
                         pending.append((part, error))
                         continue
-                    future_reply = pool.apply_async(self.client.ask, (request.messages, max_tokens))
-                    pending.append((part, (request, future_reply)))
+                    future_replies = pool.apply_async(self._send, (request, max_tokens, num_samples))
+                    pending.append((part, (request, future_replies)))
                 if not pending:
                     return
                 part, sent = pending.popleft()
                 yield part, sent if isinstance(sent, UserError) else self._wait_for(*sent)
 
-    def _wait_for(self, request: Request, future_reply: AsyncResult) -> tuple[Request, Reply]:
-        """Returns a request with its reply. A server's failure stops the run, since it is no wrong answer."""
+    def _send(self, request: Request, max_tokens: int, num_samples: int) -> list[Reply]:
+        """Returns the server's samples for a question about boxes, if there is to be a vote; else its greedy answer."""
+        if num_samples > 1 and wants_boxes(request.row, self.reader.tags):
+            return self.client.sample(request.messages, max_tokens, num_samples, TEMPERATURE)
+        return [self.client.ask(request.messages, max_tokens)]
+
+    def _wait_for(self, request: Request, future_replies: AsyncResult) -> tuple[Request, list[Reply]]:
+        """Returns a request with its replies. A server's failure stops the run, since it is no wrong answer."""
         where = ", ".join([request.row.where, *request.row.images])
         timeout = self.args.server_timeout
         try:
-            reply: Reply = future_reply.get(timeout)
+            replies: list[Reply] = future_replies.get(timeout * self.args.samples)  # they may come one at a time
         except multiprocessing.TimeoutError:
             raise UserError(f"{where}: --server_url gave no answer within --server_timeout {timeout:g} s") from None
         except CallFailed as failure:
             raise UserError(f"{where}: --server_url gave no answer ({failure})") from None
+        reply = replies[0]
         if request.prompt and reply.prompt_length and reply.prompt_length != len(request.prompt.ids):
             raise UserError(
                 f"{where}: the server made a prompt of {reply.prompt_length} tokens, and training one of "
@@ -112,7 +122,14 @@ class ServerPredictor(Predictor):
                 "1,024 pixels long"
             )
         self.model_name = reply.model or self.model_name
-        return request, reply
+        return request, replies
+
+    def _to_answer(self, request: Request, replies: list[Reply]) -> Completion:
+        """Returns the one greedy reply as an answer, or the vote of several samples."""
+        completions = [self._to_completion(request, reply) for reply in replies]
+        if len(completions) == 1:
+            return completions[0]
+        return voted_answer(completions, request.row, self.settings, self.reader)
 
     def _to_completion(self, request: Request, reply: Reply) -> Completion:
         """Returns a reply as a local engine's answer: its reasoning in tags, its boxes in 0-1, and their scores."""
@@ -136,9 +153,9 @@ class ServerPredictor(Predictor):
 
         parts = islice(split_rows(rows, range(len(rows)), self.settings.tile_size), CHECKED_ROWS)
         scored_replies = []
-        for _, outcome in self._ask(rows, parts, min(CHECKED_TOKENS, self.max_completion_length)):
+        for _, outcome in self._ask(rows, parts, min(CHECKED_TOKENS, self.max_completion_length), num_samples=1):
             if not isinstance(outcome, UserError):
-                request, reply = outcome
+                request, (reply,) = outcome
                 if request.prompt and reply.tokens:
                     scored_replies.append((request.prompt, reply))
         gap = gap_to_replies(self.args, self.settings, scored_replies) if scored_replies else None

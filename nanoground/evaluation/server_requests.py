@@ -12,7 +12,7 @@ from nanoground.data.images import data_url
 from nanoground.data.phrasings import format_hint
 from nanoground.data.rows import Row
 from nanoground.evaluation.chat_client import request_messages
-from nanoground.evaluation.grading import read_targets
+from nanoground.evaluation.grading import wants_boxes
 from nanoground.evaluation.parts import PhotoReader
 from nanoground.evaluation.predictor import inference_settings
 from nanoground.evaluation.tiles import Window
@@ -102,7 +102,7 @@ class UnknownModel:
 
     def _with_format_hint(self, row: Row) -> Row:
         """Returns the row with our format hint before its question, if it wants boxes and does not say how."""
-        if read_targets(row, self.tags) is None or any("bbox" in text_of(turn) for turn in row.prompt):
+        if not wants_boxes(row, self.tags) or any("bbox" in text_of(turn) for turn in row.prompt):
             return row
         *history, question, answer = row.messages
         content = list(question["content"])

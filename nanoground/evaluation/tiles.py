@@ -71,8 +71,32 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
     scored_tiles = {tile for tile, answer in answers.items() if answer.scores is not None}
     has_scores = scored_tiles and scored_tiles.issuperset(pieces)  # a server may give no log-probs
     scores = [object_pieces[0].score for object_pieces in objects] if has_scores else None
-    looped = any(answer.looped for answer in answers.values())
-    return Completion(text, truncated, scores=scores, looped=looped, repeats=num_repeats)
+    return Completion(
+        text,
+        truncated,
+        scores=scores,
+        looped=any(answer.looped for answer in answers.values()),
+        repeats=num_repeats,
+        weaker=_join_weaker(answers, pieces),
+        faulty_samples=sum(answer.faulty_samples for answer in answers.values()),
+    )
+
+
+def _join_weaker(answers: dict[Window, Completion], voted_pieces: dict[Window, list[Piece]]) -> list[dict]:
+    """Returns the weaker boxes of the tiles' votes as items of the whole photo, each with its score.
+
+    An object that is in one tile's answer is left out, however weak it is in the others.
+    """
+    if not any(answer.weaker for answer in answers.values()):
+        return []
+    pieces = {}
+    for tile, answer in answers.items():
+        weaker = [Piece(tile, _label_of(item), _in_photo(item["bbox"], tile), item["score"]) for item in answer.weaker]
+        pieces[tile] = voted_pieces.get(tile, []) + weaker
+    voted = {piece for tile_pieces in voted_pieces.values() for piece in tile_pieces}
+    objects = [object_pieces for object_pieces in _group_by_object(pieces) if voted.isdisjoint(object_pieces)]
+    _, _, width, height = max(answers)
+    return [_as_item(object_pieces, width, height) | {"score": object_pieces[0].score} for object_pieces in objects]
 
 
 def _label_of(item: dict) -> str:

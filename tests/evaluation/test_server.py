@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import math
 import os
@@ -338,3 +339,33 @@ def test_flags_that_a_server_cannot_follow_are_refused(server):
         with pytest.raises(UserError, match=message):
             load_detector(**options)
     assert not server.calls
+
+
+@pytest.mark.parametrize(
+    ("most_choices", "refusal", "requests"),
+    [(8, None, 1), (3, None, 2), (1, None, 4), (1, 400, 5), (1, 422, 5), (1, 500, 10)],
+)
+def test_a_vote_gives_scores_without_logprobs_whatever_the_server_does_with_n(server, most_choices, refusal, requests):
+    lefts = itertools.cycle(["80", "120", "100", None])
+
+    def choice():
+        left = next(lefts)
+        return reply([*TOKENS[:3], left, *TOKENS[4:]] if left else ["[]"], logprobs=...)[1]["choices"][0]
+
+    def respond(_, body):
+        if refusal and body.get("n", 1) > most_choices:
+            return refusal, {"error": {"message": "Only one completion choice is allowed"}}
+        return 200, {"choices": [choice() for _ in range(min(body.get("n", 1), most_choices))]}
+
+    server.respond = respond
+    (line,) = label(server, "--samples", 4, "--min_score", 0.5)
+    support = (1 + 400 / 420 + 380 / 400) / 4
+    assert line["boxes"] == [{"label": "red circle", "bbox": PIXELS, "score": pytest.approx(support, abs=1e-6)}]
+    assert len(server.calls) == requests
+    assert all(body["temperature"] > 0 and not {"seed", "logprobs"} & body.keys() for _, _, body in server.calls)
+
+
+def test_with_samples_a_server_answers_a_question_about_no_boxes_once_and_greedily(server):
+    server.respond = lambda *_: reply(["3"])
+    scores = score(server.url, "--samples", 4, rows=[row("0", os.path.abspath("wide.png"), "How many?", answer="3")])
+    assert scores["reward"] == 1 and [body["temperature"] for _, _, body in server.calls] == [0]

@@ -8,6 +8,7 @@ import resource
 import shutil
 import zlib
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.evaluation import inference, parts
 from nanoground.rewards.text import Tags
+from nanoground.rollout.drafts import Drafter
 from nanoground.rollout.transformers_engine import TransformersEngine
 from nanoground.training.checkpoints import find_damage
 from tests.train_helpers import LFM2, QWEN, QWEN3, encode, make_engine, make_policy, photo, row, rows_file, train
@@ -86,11 +88,11 @@ def scripted(export, monkeypatch, tmp_path):
     """An engine that finds most objects roughly, and some that are not there. It notes the prompts that it gets."""
     labels, prompts_seen = read(export / "test/_annotations.coco.json"), []
 
-    def answer(name, question):
+    def answer(name, question, member):
         image = next((one for one in labels["images"] if one["file_name"] == name), labels["images"][2])
         items = []
         for number, label in enumerate(CLASSES, 1):
-            rng = np.random.default_rng(zlib.crc32(f"{name}{label}".encode()))
+            rng = np.random.default_rng(zlib.crc32(f"{name}{label}{member or ''}".encode()))
             own = [
                 a["bbox"] for a in labels["annotations"] if (a["image_id"], a["category_id"]) == (image["id"], number)
             ]
@@ -101,9 +103,9 @@ def scripted(export, monkeypatch, tmp_path):
 
     def generate(self, prompts, sampling):
         samples, encoder = [], self.policy.encoder
-        for prompt in prompts:
+        for prompt, member in product(prompts, range(sampling.n)):
             prompts_seen.append((Path(prompt.images[0].path).name, tuple(prompt.ids)))
-            text = answer(Path(prompt.images[0].path).name, text_of(prompt.row.prompt[-1]))
+            text = answer(Path(prompt.images[0].path).name, text_of(prompt.row.prompt[-1]), member)
             ids = (encoder.tokenizer.encode(text, add_special_tokens=False) + encoder.stop_ids[:1])[
                 : sampling.max_tokens
             ]
@@ -124,7 +126,7 @@ def answering(monkeypatch, tmp_path):
     def use(answer):
         def generate(self, prompts, sampling):
             samples, encoder = [], self.policy.encoder
-            for prompt in prompts:
+            for prompt, _ in product(prompts, range(sampling.n)):
                 ids = encoder.tokenizer.encode(answer(prompt), add_special_tokens=False) + encoder.stop_ids[:1]
                 ids = ids[: next((n for n in range(len(ids)) if sampling.loops(ids[:n])), None)][: sampling.max_tokens]
                 samples.append(self.sample(prompt, ids, [-0.01] * len(ids)))
@@ -537,3 +539,103 @@ def test_the_model_cards_snippet_gives_our_answer_in_stock_transformers(trained,
 
     (trained / "sft/final/README.md").write_text(card + "My own words.")
     assert find_damage(trained / "sft/final") is None
+
+
+# ---- The vote
+
+
+def evaluated(*flags, out):
+    evaluate.main([*map(str, flags), "--output_dir", out])
+    (scores,) = read(f"{out}/scores.json").values()
+    return scores
+
+
+def test_a_vote_exports_its_answer_and_only_map_sees_the_weaker_boxes(export, trained, scripted, capsys):
+    model, data = trained / "sft/final", f"--data={trained}/data/test.parquet"
+    greedy = evaluated("--model", model, *RUN, data, out="greedy")
+    voted = evaluated("--model", model, *RUN, data, "--samples", 5, "--baseline", "greedy", out="vote")
+    assert "5 samples voted on each answer" in capsys.readouterr().out
+    assert voted["baseline"]["difference"]["map@0.5:0.95"] == pytest.approx(
+        voted["map@0.5:0.95"] - greedy["map@0.5:0.95"]
+    )
+
+    again = evaluated("--predictions", "vote/predictions.jsonl", data, "--baseline", "greedy", out="again")
+    assert again == voted and lines_of("again/predictions.jsonl") == lines_of("vote/predictions.jsonl")
+    itself = evaluated("--predictions", "vote/predictions.jsonl", data, "--baseline", "vote", out="itself")
+    assert itself["baseline"]["difference"]["intervals"]["map@0.5:0.95"] == [0, 0]
+
+    Path("answers.jsonl").write_text(Path("vote/predictions.jsonl").read_text().replace('"weaker"', '"ignored"'))
+    answers = evaluated("--predictions", "answers.jsonl", data, out="answers")
+    for name in ("iou_f1", "precision", "recall", "false_alarms", "best_f1"):
+        assert answers[name] == voted[name]
+    assert answers["map@0.5"] < voted["map@0.5"] and answers["curve"][-1]["recall"] < voted["curve"][-1]["recall"]
+
+    labels = export / "test/_annotations.coco.json"
+    label(model, "--images", export / "test", "--samples", 5)
+    assert read("out/summary.json")["samples"] == 5
+    assert coco_map(labels, "out/coco.json") == pytest.approx((answers["map@0.5"], answers["map@0.5:0.95"]), abs=2e-3)
+
+
+@pytest.fixture
+def drawn(monkeypatch, tmp_path):
+    """The token ids that the real engine samples, for each photo's name."""
+    groups, generate = {}, TransformersEngine.generate
+
+    def spy(self, prompts, sampling):
+        samples = generate(self, prompts, sampling)
+        for sample in samples if sampling.temperature else ():
+            groups.setdefault(Path(sample.prompt.images[0].path).stem, []).append(sample.ids[:6])
+        return samples
+
+    monkeypatch.setattr(TransformersEngine, "generate", spy)
+    monkeypatch.setattr(inference, "TEMPERATURE", 10.0)  # at 1, a random model only repeats its last token
+    monkeypatch.chdir(tmp_path)
+    return groups
+
+
+def test_a_seed_gives_the_same_samples_whatever_the_batch_the_order_and_the_script(drawn, tmp_path):
+    photos = [photo(tmp_path, name) for name in "abc"]
+    shutil.copy(photos[0], "copy.png")
+
+    def samples_of(run):
+        drawn.clear()
+        run()
+        return dict(drawn)
+
+    def predicted(images, **options):
+        options = {"rollout": "transformers", "samples": 3, "max_completion_length": 6} | options
+        detector = load_detector(LFM2, dataloader_num_workers=0, **options)
+        return samples_of(lambda: list(detector.predict(images, "dog")))
+
+    together = predicted([*photos, "copy.png"])
+    assert together.pop("copy") == together["a"] != together["b"] and len(set(map(tuple, together["a"]))) == 3
+    assert predicted(photos[::-1], rollout_batch_size=1) == together
+    assert predicted(photos, seed=1)["a"] != together["a"]
+
+    data = rows_file(tmp_path, [row(path, path, "Find dog", answer="[]") for path in photos])
+    flags = ["--model", LFM2, *RUN, "--data", data, "--samples", 3, "--max_completion_length", 9]
+    assert samples_of(lambda: evaluated(*flags, out="eval")) == together
+
+
+def test_speculative_decoding_never_reads_a_rows_answer_and_text_is_answered_greedily(drawn, monkeypatch, tmp_path):
+    texts_read, read_tokens = [], Drafter.read
+    monkeypatch.setattr(Drafter, "read", lambda self, *args: texts_read.append(args[1]) or read_tokens(self, *args))
+
+    def read_with(answer, out):
+        texts_read.clear()
+        boxes = row("boxes", photo(tmp_path, "a"), "Where?", answer=answer)
+        data = rows_file(tmp_path, [boxes, row("text", photo(tmp_path, "b"), "How many?", answer="3")])
+        evaluated("--model", LFM2, *RUN, "--data", data, "--samples", 2, "--max_completion_length", 6, out=out)
+        return list(texts_read)
+
+    with_box = read_with('[{"label": "cat", "bbox": [0.1, 0.2, 0.3, 0.4]}]', "box")
+    assert with_box and with_box == read_with("[]", "none")
+    assert list(drawn) == ["a"]
+
+
+def test_a_vote_on_a_label_that_holds_a_box_is_scored_the_same_again(answering, tmp_path):
+    answer = json.dumps([{"label": "left of [0.5, 0.5, 0.9, 0.9]", "bbox": [0.1, 0.2, 0.3, 0.4]}])
+    answering(lambda _: answer)
+    data = rows_file(tmp_path, [row("0", photo(tmp_path, "a"), "What is to the left?", answer=answer)])
+    voted = evaluated("--model", LFM2, *RUN, "--data", data, "--samples", 2, out="vote")
+    assert voted["iou_f1"] == 1 and evaluated("--predictions=vote/predictions.jsonl", "--data", data, out="b") == voted
