@@ -2,9 +2,12 @@
 
 import atexit
 import hashlib
+import json
 import logging
+import math
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,11 +17,15 @@ import torch
 from nanoground.model.policy import Policy
 from nanoground.model.samples import LOOP, Prompt, Sample, Sampling
 from nanoground.model.saving import save_config, stock_weights
+from nanoground.model.settings import FILE as SETTINGS_FILE
 from nanoground.parser import Args
+from nanoground.reading import read_json
 from nanoground.rollout.engine import Engine, check_prompt
 from nanoground.writing import cache_folder
 
 WORKING_MEMORY = 2e9  # bytes of vLLM's share, for its activations and CUDA graphs
+COMPLETION_ROOM = 4096  # vLLM's room for a completion is a multiple of so many tokens
+ADDED_BY_LOADING = ("is_local", "local_files_only", "model_specific_special_tokens")  # to a tokenizer's config
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -89,14 +96,16 @@ def cache_bytes(policy: Policy, share: float) -> int:
 def _config_folder(policy: Policy) -> Path:
     """Saves the policy's config and processor, without weights, and returns the folder.
 
-    The folder is named by its content, because vLLM finds its compiled kernels again by the model's path.
+    vLLM finds its compiled kernels again by the model's path. So the folder is named by its content, and leaves out
+    our own settings, which change from one stage to the next.
     """
     cache = cache_folder() / "vllm"
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         draft = Path(scratch) / "model"
         save_config(policy, draft, policy.dtype)
-        content = b"".join(path.read_bytes() for path in sorted(draft.rglob("*")) if path.is_file())
+        (draft / SETTINGS_FILE).unlink()
+        content = b"".join(_lasting_content(path) for path in sorted(draft.rglob("*")) if path.is_file())
         folder = cache / hashlib.sha256(content).hexdigest()[:16]
         try:
             draft.rename(folder)
@@ -104,6 +113,25 @@ def _config_folder(policy: Policy) -> Path:
             if not folder.is_dir():  # otherwise an earlier run, or another process, has written the same
                 raise
     return folder
+
+
+def _lasting_content(path: Path) -> bytes:
+    """Returns the content of a model's file, without what changes merely by saving the model and loading it again."""
+    if path.name != "tokenizer_config.json":
+        return path.read_bytes()
+    lasting = {key: value for key, value in read_json(path).items() if key not in ADDED_BY_LOADING}
+    return json.dumps(lasting, sort_keys=True).encode()
+
+
+def _max_model_len(policy: Policy, max_completion_length: int) -> int:
+    """Returns the most tokens that vLLM must allow for a prompt and its completion together.
+
+    vLLM compiles anew for each value of this, and each stage fits its completions' length to its own rows. So that
+    length is rounded far up.
+    """
+    completion_room = COMPLETION_ROOM * math.ceil(max_completion_length / COMPLETION_ROOM)
+    context_length = getattr(policy.model.config.get_text_config(), "max_position_embeddings", 2**31)
+    return min(context_length, policy.args.max_prompt_length + completion_room)
 
 
 class VllmEngine(Engine):
@@ -146,7 +174,6 @@ class VllmEngine(Engine):
             options["mm_device_do_normalize"] = False  # its mean and std are buffers, which the dummy load scrambles
         from vllm import LLM
 
-        context_length = getattr(policy.model.config.get_text_config(), "max_position_embeddings", 2**31)
         # vLLM's CPU build replaces torch.set_num_threads by a stand-in, which would log a warning for every prompt.
         set_num_threads = torch.set_num_threads
         threads = torch.get_num_threads()
@@ -155,11 +182,12 @@ class VllmEngine(Engine):
             load_format="dummy",
             dtype=policy.dtype,
             seed=policy.args.seed,
-            max_model_len=min(context_length, policy.args.max_prompt_length + max_completion_length),
+            max_model_len=_max_model_len(policy, max_completion_length),
             max_num_seqs=self.args.rollout_batch_size,
             enable_prefix_caching=True,
             logprobs_mode="raw_logprobs",
             generation_config="vllm",  # not the checkpoint's own top-k or penalty
+            use_tqdm_on_load=sys.stderr.isatty(),  # no bars in a log file
             **options,
         )
         torch.set_num_threads = set_num_threads

@@ -1,18 +1,25 @@
 """What the engine sends to vLLM on a GPU, as a recorder in vLLM's place sees it."""
 
 import atexit
+import json
 import os
 import sys
+import tempfile
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import evaluate
+import grpo
+import predict
+import sft
+from nanoground.data.rows import write_rows
 from nanoground.errors import UserError
 from nanoground.model.samples import Sampling
 from nanoground.rollout import start
-from tests.train_helpers import encode, make_engine, make_policy, mixed_rows
+from tests.train_helpers import LFM2, QWEN3, encode, make_engine, make_policy, mixed_rows, photo, row, train
 
 
 class Recorder:
@@ -73,6 +80,45 @@ def test_on_a_gpu_each_groups_first_request_leads_and_completion_i_has_seed_plus
     engine.sleep()
     at_exit[-1]()
     assert llm.calls[-2:] == [("sleep",), ("wake_up",)]
+
+
+class Started(Exception):
+    """Carries the arguments that vLLM was started with."""
+
+
+def refuse_to_start(folder, **options):
+    raise Started(options | {"model": folder})
+
+
+@pytest.mark.parametrize("model", [LFM2, QWEN3])
+def test_the_stages_of_a_round_start_vllm_alike_so_that_it_compiles_once(tmp_path, monkeypatch, model):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=refuse_to_start))
+    monkeypatch.setattr(start, "_vllm_unsupported_reason", lambda *_: None)
+
+    def arguments_of_vllm(script, *flags):
+        with pytest.raises(Started) as started:
+            script.main([*map(str, flags), "--rollout", "vllm", "--output_dir", tempfile.mkdtemp(dir=tmp_path)])
+        return started.value.args[0]
+
+    def rows_with(boxes):
+        answer = json.dumps([{"label": "cat", "bbox": [0.01 * n, 0.1, 0.9, 0.9]} for n in range(boxes)])
+        write_rows(path := tmp_path / f"{boxes}.jsonl", [row("0", photo(tmp_path, f"{boxes}"), "Find", answer=answer)])
+        return path
+
+    few, many, more, trained = rows_with(1), rows_with(12), rows_with(20), tmp_path / "sft/final"
+    train("sft", few, trained.parent, "--max_steps", 0, "--lora_rank", 2, model=model)
+    first, *later = [
+        arguments_of_vllm(sft, "--model", model, "--data", few, "--eval_data", many, "--lora_rank", 2),
+        arguments_of_vllm(evaluate, "--model", trained, "--data", more),
+        arguments_of_vllm(grpo, "--model", trained, "--data", many, "--lora_rank", 2),
+        arguments_of_vllm(predict, "--model", trained, "--images", tmp_path / "20.png", "--query", "cat"),
+    ]
+    assert later == [first] * 3
+
+    flags = ["--model", trained, "--data", more, "--max_prompt_length", 100]
+    assert arguments_of_vllm(evaluate, *flags, "--max_completion_length", 5000)["max_model_len"] >= 5100
+    assert arguments_of_vllm(evaluate, *flags, "--max_image_tokens", 40)["model"] != first["model"]
 
 
 def fail(*_, **__):
