@@ -11,6 +11,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from PIL import Image
@@ -35,6 +36,8 @@ MIN_IN_TILE = 0.25  # the same for a tile. Pieces of objects are taught too, sin
 TILE_OVERLAP = 0.2  # the least share of their side by which the tiles overlap that cover a photo for inference
 ON_AN_OBJECT = 0.5  # the share of tiles that are placed on an object. The others lie anywhere, and may be empty
 
+REMEMBERED_SIZES = 4096  # of photos
+
 WHOLE = (0.0, 0.0, 1.0, 1.0)
 Span = tuple[float, float]  # a start and an end along one axis, in 0-1
 Choice = list[Corners]  # boxes of which a crop must keep one whole
@@ -52,13 +55,23 @@ class View:
 
     def show(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
         """Returns the photo in this view. A crop is scaled to `size`, which keeps the number of image tokens."""
+        if self.window != WHOLE:
+            image = image.crop(self.pixel_box(image.size))
+        return self.show_crop(image, size)
+
+    def pixel_box(self, photo_size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """Returns the window's left, top, right and bottom edges in the pixels of a photo of this size."""
+        width, height = photo_size
+        left, top, right, bottom = self.window
+        return round(left * width), round(top * height), round(right * width), round(bottom * height)
+
+    def show_crop(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        """Returns the same as `show`, from an image that has already been cropped to the window."""
         from torchvision.transforms.v2 import functional  # imported here, since it imports torch
 
         if self.window != WHOLE or self.colour:
-            left, right = (round(edge * image.width) for edge in self.window[0::2])
-            top, bottom = (round(edge * image.height) for edge in self.window[1::2])
             width, height = size
-            image = functional.resized_crop(image, top, left, bottom - top, right - left, [height, width])
+            image = functional.resize(image, [height, width])
         if self.colour:
             brightness, contrast, saturation, hue = self.colour
             image = functional.adjust_brightness(image, brightness)
@@ -129,6 +142,7 @@ class Transforms:
         self.strength = strength
         self.seed = seed
         self.columns = columns  # those that a reward reads: coordinates in them could not follow the pixels
+        self.image_size = lru_cache(REMEMBERED_SIZES)(image_size)  # a PNG is decoded to find its size
 
     def views(self, rows: Sequence[Row], step: int, photos: Collection[str], tile_size: int = 0) -> dict[str, View]:
         """Returns the view of each of `photos`. Pass the step's rows of all processes, so that all draw the same."""
@@ -159,7 +173,7 @@ class Transforms:
         tile = None
         if "crop" in kinds or tile_size:
             try:
-                width, height = image_size(path)
+                width, height = self.image_size(path)
             except UserError:  # the encoder will drop this photo's rows, and say why
                 return View()
             scale = 1 - draws.cut * MAX_CUT * self.strength if "crop" in kinds else 1.0

@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from nanoground.data.classes import is_tiled
-from nanoground.data.images import load_image, stored_size
+from nanoground.data.images import stored_size
+from nanoground.data.photo_cache import PhotoCache
 from nanoground.data.prefetch import prefetch
 from nanoground.data.rows import Row, as_written, batched
 from nanoground.data.transform_rules import GEOMETRY, is_one_array, ruled_out
@@ -125,6 +126,9 @@ class Loader(ExitStack):
         self.keep_pil = rewards is not None  # a rollout engine needs the images themselves
         self.tile_size = policy.settings.tile_size
         self.transforms = _plan_transforms(policy, rows, rewards)
+        tiled_rows = filter(self._tile_size_of, rows) if self.tile_size else []
+        self.photos = PhotoCache((row.images[0] for row in tiled_rows), self.tile_size, self.world.size)
+        self.callback(self.photos.close)
         self.ahead = prefetch(self, steps, policy.loader_workers)
         self.callback(self.ahead.close)
 
@@ -206,13 +210,20 @@ class Loader(ExitStack):
 
     def _load_view(self, path: str, view: View) -> Image.Image:
         """Returns a view's pixels, scaled straight to the size that the model sees, to spare work."""
-        image = load_image(path)
-        size = view.tile or image.size
+        photo_size = self.photos.size_if_stored(path)
+        if photo_size is None:
+            photo = self.photos.decode(path)
+            return view.show(photo, self._size_to_show(view.tile or photo.size))
+        crop = self.photos.crop(path, photo_size, view.pixel_box(photo_size))
+        return view.show_crop(crop, self._size_to_show(view.tile or photo_size))
+
+    def _size_to_show(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Returns the size at which the model sees an image of `size`, or `size` if only its processor can tell."""
         with suppress(ValueError):  # the encoder will say why
             target = self.encoder.family.target_size(size)
             if target and self.encoder.family.target_size(target) == target:
-                size = target
-        return view.show(image, size)
+                return target
+        return size
 
 
 def _plan_transforms(policy: Policy, rows: Sequence[Row], rewards: Rewards | None) -> Transforms:
