@@ -82,6 +82,21 @@ class Cache:
             self.groups = groups
             self.slot_count += extra_slots
 
+    def fork(self, leaders: list[int], followers: list[int], length: int) -> None:
+        """Gives each follower what is cached of its leader's first `length` tokens. Both are sequences' numbers."""
+        end = self.prompt_end + length * self.group_size
+        self.resize(self.groups, end)
+        groups, leader_members = np.divmod(leaders, self.group_size)  # [followers] each
+        follower_members = np.mod(followers, self.group_size)
+        indices = np.stack([groups, self.groups.searchsorted(groups), leader_members, follower_members])
+        group, row, leader, follower = upload(indices, self.device)  # [followers] each
+        for cached in self.keys_and_values.values():
+            # [2, R, key heads, length, n, D] a view, so writing to it caches
+            by_member = cached[:, :, :, self.prompt_end : end].unflatten(3, (length, self.group_size))
+            by_member[:, row, :, :, follower] = by_member[:, row, :, :, leader]
+        for inputs in self.conv_inputs.values():
+            inputs[group, follower] = inputs[group, leader]
+
 
 class PrefillTree(Tree):
     """The token tree of some groups' prompts. It runs like any tree, and fills the cache on the way."""

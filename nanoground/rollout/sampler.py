@@ -25,6 +25,7 @@ class Sequence:
     draft: list[int] = field(default_factory=list)  # a guess at the tokens after `ids`
     context: str = ""  # its last tokens, as the drafter looks them up
     right_guesses: int = 0  # how many of `ids` the drafter would have guessed
+    leader: "Sequence | None" = None  # an equal sequence that runs through the model in its place
 
 
 # A sequence, and how many tokens of its draft stand before the token that is to be picked.

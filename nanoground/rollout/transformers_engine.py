@@ -2,12 +2,13 @@
 
 A model of a known family decodes on the token tree, with speculative decoding: a pass runs each sequence's last token
 and a draft of the next ones, and keeps as much of the draft as was right. Any other model uses its own `generate`.
+A prompt's sequences usually begin alike, so the first of them runs for all until they differ.
 
 Shapes: P prompts, with n sequences each; N tokens in a pass; H numbers in a hidden state.
 """
 
 import math
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -106,13 +107,16 @@ class TransformersEngine(Engine):
             if not running:
                 return
 
-            min_chance = self._min_draft_chance(len(running))
-            for sequence in running:
+            leaders = _choose_leaders(running, cache)
+            min_chance = self._min_draft_chance(len(leaders))
+            for sequence in leaders:
                 room = sampler.sampling.max_tokens - len(sequence.ids) - 1
                 draft = drafter.draft(sequence, min(longest_draft, room), min_chance)
                 # Nothing is picked after a stop token, so it need not run.
                 sequence.draft = list(takewhile(lambda token: token not in sampler.stop_ids, draft))
-            hidden = run_decoder(self.model, family, DecodeTree(cache, running), None)  # [N, H]
+            hidden = run_decoder(self.model, family, DecodeTree(cache, leaders), None)  # [N, H]
+            if len(leaders) < len(running):
+                hidden = _share_with_followers(hidden, running)
 
     def _prefill(self, cache: Cache) -> Tensor:
         """Runs the cache's prompts to fill it, and returns the hidden state at each prompt's last token, [P, H].
@@ -194,6 +198,40 @@ class TransformersEngine(Engine):
                 self.model.generate(**inputs, logits_processor=[force_the_samplers_picks], stopping_criteria=[is_done])
         finally:
             self.model.generation_config = stored_config
+
+
+def _choose_leaders(running: list[Sequence], cache: Cache) -> list[Sequence]:
+    """Returns the sequences that must run in the next pass. Of a group whose sequences are all equal, only one does.
+
+    It sets the `leader` of the others. A sequence that stops following gets a copy of its leader's cache.
+    """
+    forks = []  # pairs of a leader, and a follower that runs by itself from now on
+    for _, members in groupby(running, key=lambda sequence: sequence.number // cache.group_size):
+        first, *others = members
+        all_equal = all(sequence.ids == first.ids for sequence in others)
+        for sequence in (first, *others):
+            leader = first if all_equal and sequence is not first else None
+            if sequence.leader and not leader:
+                forks.append((sequence.leader, sequence))
+            sequence.leader = leader
+    if forks:
+        cached_length = max(len(follower.ids) - 1 for _, follower in forks)
+        cache.fork([leader.number for leader, _ in forks], [follower.number for _, follower in forks], cached_length)
+    return [sequence for sequence in running if not sequence.leader]
+
+
+def _share_with_followers(hidden: Tensor, running: list[Sequence]) -> Tensor:
+    """Gives each follower its leader's draft, and returns the leaders' hidden states repeated for all sequences."""
+    nodes: dict[Sequence, range] = {}  # each sequence's rows in `hidden`
+    start = 0
+    for sequence in running:
+        if sequence.leader:
+            sequence.draft = sequence.leader.draft
+            nodes[sequence] = nodes[sequence.leader]
+        else:
+            nodes[sequence] = range(start, start + 1 + len(sequence.draft))
+            start = nodes[sequence].stop
+    return hidden[upload(np.concatenate(list(nodes.values())), hidden.device)]
 
 
 def _read_prompts(drafter: Drafter, sampler: Sampler) -> None:

@@ -11,7 +11,7 @@ from nanoground.model.logprobs import sampled_as_text, stock_batch
 from nanoground.model.random_models import config_and_processor
 from nanoground.model.random_parts import text_shape
 from nanoground.model.samples import Sampling
-from nanoground.rollout import transformers_engine
+from nanoground.rollout import sampler, transformers_engine
 from nanoground.rollout.drafts import Drafter
 from tests.train_helpers import (
     FAMILIES,
@@ -115,6 +115,38 @@ def test_no_draft_changes_a_sample(tmp_path, monkeypatch, passes, model):
         none, always_wrong, _, always_right = counts
         assert always_wrong[0] == none[0] > always_right[0] and always_wrong[1] > none[1] == always_right[1]
     assert len({len(sample.ids) for sample in plain}) > 2
+
+
+@pytest.mark.parametrize("model", [LFM2, QWEN3])
+def test_a_group_runs_as_one_until_its_samples_differ(tmp_path, monkeypatch, passes, model):
+    policy, sampling = make_policy(model), Sampling(16, n=3, temperature=1.5, top_p=0.8, top_k=200)
+    perturb(policy.parameters(), 0.045)
+    prompts, draws = encode(policy, mixed_rows(tmp_path)[:4]), sampler._draws
+    forks = dict(zip((prompt.seed for prompt in prompts), (5, 1, 9, 16)))
+
+    def alike_up_to_the_fork(seed, sampling):
+        numbers = draws(seed, sampling)
+        numbers[:, : forks[seed]] = numbers[0, : forks[seed]]
+        return numbers
+
+    monkeypatch.setattr(sampler, "_draws", alike_up_to_the_fork)
+    monkeypatch.setattr(Drafter, "draft", lambda *_: [])
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers_engine, "_choose_leaders", lambda running, _: running)
+        apart = make_engine(policy).generate(prompts, sampling)
+        policy.encoder.stop_ids += [apart[6].ids[9]]  # this leader ends where its followers go on
+        passes.clear()
+        apart, tokens_apart = make_engine(policy).generate(prompts, sampling), sum(passes[1:])
+    assert len(apart[6].ids) == 10 < len(apart[7].ids)
+
+    for wrong in (None, 0.3, 0):
+        if wrong is not None:
+            draft_from(monkeypatch, apart, sampling.n, wrong)
+        passes.clear()
+        shared = make_engine(policy).generate(prompts, sampling)
+        assert [sample.ids for sample in shared] == [sample.ids for sample in apart]
+        assert gap([s.logprobs for s in shared], [s.logprobs for s in apart]) < 1e-5
+        assert wrong is not None or sum(passes[1:]) <= tokens_apart - 2 * (5 + 1 + 9 + 15)
 
 
 def test_a_prompt_shorter_than_the_convolution_and_answers_longer_than_the_cache(monkeypatch):
