@@ -1,6 +1,6 @@
 """Takes one side's turn in the benchmark. processes.py starts this file anew for each turn.
 
-python -m scripts.benchmark.sides {export,ours,label,trl} WORK_AS_JSON FOLDER      writes FOLDER/result.json
+python -m scripts.benchmark.sides {export,ours,label,vote,trl} WORK_AS_JSON FOLDER      writes FOLDER/result.json
 """
 
 import json
@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -38,9 +37,12 @@ from scripts.benchmark.box_model import make_box_model
 PROMPT_LENGTH = 1280
 BETA = 0.01
 LEARNING_RATE = 1e-6
+WARM_UP_TOKENS = 64
+OUR_VOTE = "our samples"
 ON_GPU = torch.cuda.is_available()
 
-Decoder = Callable[[Prompt, int], list[int]]  # takes a prompt and the most tokens to sample; returns the sampled ids
+# Takes a prompt and the most tokens to sample. Returns the sampled ids; of several samples, the longest one's.
+Decoder = Callable[[Prompt, int], list[int]]
 
 
 @dataclass
@@ -133,28 +135,39 @@ def _profiling(work: Work) -> Iterator[None]:
 # ---- Decoding
 
 
-def load_decoders(policy: Policy, args: Args, work: Work) -> dict[str, Decoder]:
-    """Returns the ways to decode an answer, by name: our transformers engine, stock `generate`, and perhaps vLLM.
+def load_for_decoding(work: Work) -> tuple[Policy, Args, list[Any]]:
+    """Loads the model for inference, and returns it with its flags and the rows' prompts, each with its own seed."""
+    flags = [f"--model={work.model}", f"--max_completion_length={work.length}", f"--max_prompt_length={PROMPT_LENGTH}"]
+    args = grpo.build_parser().parse_args([*flags, "--data=", "--output_dir="])
+    policy = load_policy(args, World())
+    prompts: list[Any] = policy.encoder.encode_all(read_rows(work.data))
+    return policy, args, [replace(prompt, seed=seed) for seed, prompt in enumerate(prompts)]
 
-    They all sample: a greedy model that never saw real boxes repeats its numbers, which could then be guessed too.
-    """
-    stock = hf.AutoModelForImageTextToText.from_pretrained(work.model, dtype=policy.dtype).to(policy.world.device)
 
-    def with_stock_generate(prompt: Prompt, length: int) -> list[int]:
+def engine_decoder(engine: Engine, samples: int = 1, temperature: float = 1.0) -> Decoder:
+    """Returns a decoder that asks one of our engines, as evaluate.py and predict.py do."""
+
+    def decode(prompt: Prompt, length: int) -> list[int]:
+        sampling = Sampling(length, samples, temperature, inference=True)
+        return max((sample.ids for sample in engine.generate([prompt], sampling)), key=len)
+
+    return decode
+
+
+def load_stock_model(policy: Policy, work: Work) -> Any:
+    """Returns a copy of the policy's model as transformers loads it, with none of our changes."""
+    return hf.AutoModelForImageTextToText.from_pretrained(work.model, dtype=policy.dtype).to(policy.world.device)
+
+
+def stock_decoder(stock: Any, policy: Policy, samples: int = 1) -> Decoder:
+    """Returns a decoder that samples with a stock model's `generate`. The `policy` only lays out its inputs."""
+
+    def decode(prompt: Prompt, length: int) -> list[int]:
         inputs = stock_batch(policy.family, [prompt], [[]], stock.device)
-        sequences = stock.generate(**inputs, max_new_tokens=length, do_sample=True, top_k=0)
-        return sequences[0, len(prompt.ids) :].tolist()
+        options = {"do_sample": True, "top_k": 0, "num_return_sequences": samples}
+        return stock.generate(**inputs, **options, max_new_tokens=length)[0, len(prompt.ids) :].tolist()
 
-    def with_engine(engine: Engine, prompt: Prompt, length: int) -> list[int]:
-        return engine.generate([prompt], Sampling(length, temperature=1.0))[0].ids
-
-    decoders: dict[str, Decoder] = {
-        "ours": partial(with_engine, TransformersEngine(policy, args)),
-        "stock generate": with_stock_generate,
-    }
-    if work.vllm:
-        decoders["vLLM"] = partial(with_engine, VllmEngine(policy, args, work.length))
-    return decoders
+    return decode
 
 
 def timed(decode: Decoder, prompt: Prompt, length: int) -> tuple[float, list[int]]:
@@ -168,22 +181,51 @@ def label(work: Work, _: Path) -> dict[str, Any]:
     """Times each decoder, and returns for each round its seconds to the "first" token and for "each" further one.
 
     A round has two new photos: one is answered with a single token, and the other in full. The first round is warm-up.
+    All decoders sample: a greedy model that never saw real boxes repeats its numbers, which could then be guessed too.
     """
-    flags = [f"--model={work.model}", f"--max_completion_length={work.length}", f"--max_prompt_length={PROMPT_LENGTH}"]
-    args = grpo.build_parser().parse_args([*flags, "--data=", "--output_dir="])
-    policy = load_policy(args, World())
-    decoders = load_decoders(policy, args, work)
-    prompts: list[Any] = policy.encoder.encode_all(read_rows(work.data))
+    policy, args, prompts = load_for_decoding(work)
+    decoders = {
+        "ours": engine_decoder(TransformersEngine(policy, args)),
+        "stock generate": stock_decoder(load_stock_model(policy, work), policy),
+    }
+    if work.vllm:
+        decoders["vLLM"] = engine_decoder(VllmEngine(policy, args, work.length))
 
     timings: dict[str, list[dict]] = {name: [] for name in decoders}
-    for seed, (first_prompt, second_prompt) in enumerate(batched(prompts, 2)):
+    for first_prompt, second_prompt in batched(prompts, 2):
         for name, decode in decoders.items():
-            first_seconds, _ids = timed(decode, replace(first_prompt, seed=seed), 1)
-            answer_seconds, ids = timed(decode, replace(second_prompt, seed=seed), work.length)
+            first_seconds, _ids = timed(decode, first_prompt, 1)
+            answer_seconds, ids = timed(decode, second_prompt, work.length)
             token_seconds = (answer_seconds - first_seconds) / max(1, len(ids) - 1)
             text = policy.encoder.tokenizer.decode(ids)
             timings[name].append({"first": first_seconds, "each": token_seconds, "text": text})
     return {name: rounds[1:] for name, rounds in timings.items()}
+
+
+def vote(work: Work, _: Path) -> dict[str, Any]:
+    """Times a vote's samples beside other ways to answer, and returns each round's "seconds" and "tokens" for each.
+
+    A round is the whole answer to one new photo. Before the first, each of our engines answers one photo with up to two
+    boxes, from which its drafter learns the form, and stock `generate` writes two tokens.
+    """
+    policy, args, (warm_up_prompt, *prompts) = load_for_decoding(work)
+    stock = load_stock_model(policy, work)
+    decoders = {
+        OUR_VOTE: engine_decoder(TransformersEngine(policy, args), work.generations),
+        "our greedy answer": engine_decoder(TransformersEngine(policy, args), temperature=0),
+        "one sample of ours": engine_decoder(TransformersEngine(policy, args)),
+    }
+    for decode in decoders.values():
+        decode(warm_up_prompt, min(work.length, WARM_UP_TOKENS))
+    stock_decoder(stock, policy)(warm_up_prompt, 2)
+    decoders["stock generate's samples"] = stock_decoder(stock, policy, work.generations)
+
+    timings: dict[str, list[dict]] = {name: [] for name in decoders}
+    for prompt in prompts:
+        for name, decode in decoders.items():
+            seconds, ids = timed(decode, prompt, work.length)
+            timings[name].append({"seconds": seconds, "tokens": len(ids)})
+    return timings
 
 
 # ---- TRL's trainers
@@ -274,7 +316,7 @@ def trl(work: Work, folder: Path) -> dict[str, Any]:
     return {"time/step": seconds, "peak_gb": peaks_gb[-1], "length": length}
 
 
-SIDES = {"export": export, "ours": ours, "label": label, "trl": trl}
+SIDES = {"export": export, "ours": ours, "label": label, "vote": vote, "trl": trl}
 
 
 def main(side: str, work_as_json: str, folder: str) -> None:
