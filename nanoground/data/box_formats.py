@@ -86,7 +86,11 @@ class BoxFormat:
         return BOX_FIELD.sub(field, source, count=1)  # editing the text leaves the label exactly as it was spelt
 
     def _read_box(self, item: dict, source: str, sizes: Sizes) -> str:
-        """Returns the JSON text of a model's `item` with its box in 0-1, under the key "bbox"."""
+        """Returns the JSON text of a model's `item` with its "bbox_2d" converted to 0-1, under the key "bbox".
+
+        A box in the wrong format earns nothing: the model's own "bbox" key is renamed to WRONG_FORMAT, and a "bbox_2d"
+        that is malformed or already in 0-1 keeps its key.
+        """
         if "bbox" not in item and "bbox_2d" not in item:
             return source
         renamed_keys = {"bbox": WRONG_FORMAT}  # the model was asked for "bbox_2d", so its "bbox" must earn nothing
@@ -108,7 +112,10 @@ class BoxFormat:
         return sizes[int(image_id)] if image_id in range(len(sizes)) else None
 
     def _swap_hint(self, text: str, several_images: bool) -> str:
-        """Returns a question whose format hint describes this format. A question with no hint stays without one."""
+        """Returns a question whose format hint describes this format. A question with no hint stays without one.
+
+        If a user's own hint names "bbox", that key becomes "bbox_2d", and our hint is appended.
+        """
         for row_hint, model_hint in _hint_pairs(self.name):
             text = text.replace(row_hint, model_hint)
         # A hint in a user's own words cannot be cut out with certainty. It gets the right key, and ours follows it.
@@ -154,7 +161,7 @@ def json_objects(text: str) -> Iterator[JsonObject]:
 
 
 def rewrite_objects(text: str, rewrite: Callable[[dict, str], str]) -> str:
-    """Returns the text with each JSON object replaced by `rewrite(object, the object's text)`."""
+    """Returns the text with each outermost JSON object replaced by `rewrite(object, the object's text)`."""
     pieces = []
     copied_up_to = 0
     for item, start, end in json_objects(text):

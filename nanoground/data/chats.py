@@ -49,7 +49,10 @@ def role_named(name: Any) -> str:
 
 
 def normalise_chat(messages: Any) -> list[dict]:
-    """Checks a chat, given as a list or as JSON, and returns it with each `content` a list of text and image parts."""
+    """Checks a chat, given as a list or as JSON, and returns it with each `content` a list of text and image parts.
+
+    Roles get their standard names. An assistant's message becomes one text part, checked by `check_target`.
+    """
     if isinstance(messages, str):
         messages = parse_json(messages, "messages")
     if not isinstance(messages, list) or not messages:

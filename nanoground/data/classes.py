@@ -29,9 +29,9 @@ def summary_beside(path: str | Path) -> dict[str, Any]:
 
 
 def declared_classes(path: str | Path | None, objects: str = "") -> list[str]:
-    """Returns the classes in the data set's own order, from the summary beside `path`.
+    """Returns the classes in the data set's own order, from the summary.json beside `path`.
 
-    Without a summary, they are those that `objects`, the query of `--ask all`, lists; or else there are none.
+    Without one, they are read from `objects`, a query such as "every object (cat, dog)". Without that, there are none.
     """
     if path and (classes := summary_beside(path).get("classes")):
         return classes

@@ -1,6 +1,6 @@
 """Which photos are the same picture, and which only look alike. A guess names candidates; only proof makes a copy.
 
-Functions here return pairs as an array of shape [2, pairs]: positions in `photos`, and positions in `among`.
+Functions here return pairs as an array of shape [2, pairs]: positions in `fingerprints`, and positions in `among`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,13 +25,13 @@ MAX_ALIKE = 10
 # Resizing and compression explain these differences, in levels of 0 to 255.
 MAX_GREY_CHANGE = 40  # in the brightness of a region of 2×2 pixels
 MAX_COLOUR_CHANGE = 16  # in a colour of a region of 16×16 pixels
-MAX_SKETCH_CHANGE = 12  # in a checksum of the sketch. A copy that was treated harshly may reach twice that
+MAX_CHECKSUM_CHANGE = 12  # in any checksum of the field "sketch". A heavily compressed copy may reach twice that
 
 _FILES_COMPARED = 3  # for each photo, so that the time grows only in step with the number of photos
 
 
 class Views(NamedTuple):
-    """Fingerprints, each with the file that it describes, and the way in which that was mirrored or turned."""
+    """Fingerprints, in `photos`, each with the path of its file and the flip or rotation that was applied to it."""
 
     photos: np.ndarray
     paths: Sequence[str]
@@ -52,10 +52,10 @@ class Matches(NamedTuple):
 
 
 def every_view(paths: Sequence[str], rows_file: str, read: bool = True) -> Views:
-    """Returns all the fingerprints under which the photos of a rows file could be known elsewhere.
+    """Returns all the fingerprints by which the photos of a rows file could be recognised elsewhere.
 
-    Those are of each photo as it is, mirrored and turned, and by its path alone. A photo that cannot be read has only
-    the last, as all have without `read`.
+    Each photo gets one as it is, one for each of the seven flips and rotations, and one from its path alone. A photo
+    that cannot be read gets only the last. With `read=False`, no photo is read.
     """
     all_turns = list(Image.Transpose)
     read_photos = read_fingerprints(paths if read else (), all_turns)
@@ -104,30 +104,34 @@ def compare_files(views: Views, among: Views) -> Matches:
     return Matches(copies, np.hstack([alike, _alike_namesakes(views.photos, among.photos)]))
 
 
-def compare_with_record(photos: np.ndarray, record: np.ndarray) -> Matches:
-    """Finds the copies and the lookalikes of `photos` in a checkpoint's record, which holds fingerprints alone.
+def compare_with_record(fingerprints: np.ndarray, record: np.ndarray) -> Matches:
+    """Finds the copies and the lookalikes of `fingerprints` in a checkpoint's record, which has no files to compare.
 
-    A likeness is proof if the sketches agree, or if both photos have the same original name. But if a photo fits
-    several recorded ones, then the fingerprint is too coarse for such photos, and proves nothing.
+    Equal pixels or an equal COCO id prove a copy. A lookalike is a copy too if both have the same original name, or if
+    their checksums agree and their encodings differ. But the lookalike's checksums must be near those of exactly one
+    recorded photo: if they are near several, the fingerprint is too coarse for such photos, and proves nothing.
     """
-    alike = _alike_pairs(photos, record)
-    photo = photos[alike[0]]
+    alike = _alike_pairs(fingerprints, record)
+    photo = fingerprints[alike[0]]
     recorded = record[alike[1]]
-    has_sketch = recorded["encoding"] != 0  # the first records had none
-    change = _sketch_change(photo, recorded)
+    has_checksums = recorded["encoding"] != 0  # the first records had none
+    change = _checksum_change(photo, recorded)
 
-    fits = ~has_sketch | (change <= 2 * MAX_SKETCH_CHANGE)
+    fits = ~has_checksums | (change <= 2 * MAX_CHECKSUM_CHANGE)
     fits_no_other = np.bincount(alike[0], weights=fits)[alike[0]] == 1
-    sketches_agree = has_sketch & (change <= MAX_SKETCH_CHANGE) & _is_converted(photo, recorded)
+    checksums_agree = has_checksums & (change <= MAX_CHECKSUM_CHANGE) & _encodings_differ(photo, recorded)
     names_agree = (photo["name"] != 0) & (photo["name"] == recorded["name"])
-    is_proven = fits & fits_no_other & (sketches_agree | names_agree)
+    is_proven = fits & fits_no_other & (checksums_agree | names_agree)
 
-    copies = np.hstack([_equal_pairs(photos, record), alike[:, is_proven]])
-    return Matches(copies, np.hstack([alike, _alike_namesakes(photos, record)]))
+    copies = np.hstack([_equal_pairs(fingerprints, record), alike[:, is_proven]])
+    return Matches(copies, np.hstack([alike, _alike_namesakes(fingerprints, record)]))
 
 
 def is_same_picture(first: Image.Image, second: Image.Image) -> bool:
-    """Tells whether no region of two images differs by more than resizing and compression explain."""
+    """Tells whether no region of two images differs by more than resizing and compression explain.
+
+    Both are shrunk to the smaller size in three ways, and a match in any one way is enough.
+    """
     size = (min(first.width, second.width), min(first.height, second.height))
     for first_shrunk, second_shrunk in zip(_shrunk(first, size), _shrunk(second, size)):
         grey_change = _largest_change(first_shrunk.convert("L"), second_shrunk.convert("L"), side=2)
@@ -157,34 +161,41 @@ def bits_apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.bitwise_count(first ^ second).sum(axis=-1)
 
 
-def _sketch_change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _checksum_change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Returns the largest difference between the checksums of two arrays of fingerprints, row by row."""
     wrapped = (first["sketch"] - second["sketch"]).view(np.int8)
     return np.abs(wrapped.astype(np.int16)).max(axis=-1)
 
 
-def _is_converted(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Tells, row by row, whether two fingerprints differ in size, file format or JPEG settings.
+def _encodings_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Tells, row by row, whether two photos differ in size, file format or JPEG settings.
 
-    If they do not, as in the photos of one camera, then no resizing and no other compression can explain a difference
+    If they do not, as with the photos of one camera, then neither resizing nor compression can explain a difference
     between their pixels, however small it is.
     """
     return first["encoding"] != second["encoding"]
 
 
-def _likeliest_copies(photos: np.ndarray, among: np.ndarray, alike: np.ndarray) -> np.ndarray:
-    """Returns those pairs of `alike` whose files are worth comparing: for each photo, the few nearest by sketch."""
-    pairs = alike[:, _is_converted(photos[alike[0]], among[alike[1]])]
-    change = _sketch_change(photos[pairs[0]], among[pairs[1]])
+def _likeliest_copies(fingerprints: np.ndarray, among: np.ndarray, alike: np.ndarray) -> np.ndarray:
+    """Returns those pairs of `alike` whose files are worth comparing.
+
+    Pairs with the same size, file format and JPEG settings are dropped. Of the rest, each photo keeps the
+    _FILES_COMPARED pairs whose checksums differ least.
+    """
+    pairs = alike[:, _encodings_differ(fingerprints[alike[0]], among[alike[1]])]
+    change = _checksum_change(fingerprints[pairs[0]], among[pairs[1]])
     pairs = pairs[:, np.lexsort([change, pairs[0]])]
     rank_within_photo = np.arange(pairs.shape[1]) - np.searchsorted(pairs[0], pairs[0])
     return pairs[:, rank_within_photo < _FILES_COMPARED]
 
 
-def _equal_pairs(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Returns the pairs with equal pixels, also after one of the two is saved again, or with one COCO id."""
+def _equal_pairs(fingerprints: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Returns the pairs that have equal pixels or the same COCO id.
+
+    Pixels also count as equal if one photo is what the other becomes when it is saved again with its own JPEG settings.
+    """
     fields = [("pixels", "pixels"), ("pixels", "resaved"), ("resaved", "pixels"), ("coco_id", "coco_id")]
-    return np.hstack([pairs_by_key(photos[field], among[other_field]) for field, other_field in fields])
+    return np.hstack([pairs_by_key(fingerprints[field], among[other_field]) for field, other_field in fields])
 
 
 def pairs_by_key(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -194,33 +205,36 @@ def pairs_by_key(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.stack([positions, first_positions[np.searchsorted(values, keys[positions])]])
 
 
-def _alike_namesakes(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Returns the pairs with one original name, unless their hashes show that they are different pictures.
+def _alike_namesakes(fingerprints: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Returns the pairs with the same original name, unless their perceptual hashes are far apart.
 
-    This finds augmented copies in other colours, and namesakes of photos that were not read.
+    This finds augmented copies in other colours. If either photo was not read, the name alone decides.
     """
-    pairs = pairs_by_key(photos["name"], among["name"])
-    is_unread = (photos["area"][pairs[0]] == 0) | (among["area"][pairs[1]] == 0)
-    is_alike = bits_apart(photos["hash"][pairs[0]], among["hash"][pairs[1]]) <= MAX_HASH_BITS
+    pairs = pairs_by_key(fingerprints["name"], among["name"])
+    is_unread = (fingerprints["area"][pairs[0]] == 0) | (among["area"][pairs[1]] == 0)
+    is_alike = bits_apart(fingerprints["hash"][pairs[0]], among["hash"][pairs[1]]) <= MAX_HASH_BITS
     return pairs[:, is_unread | is_alike]
 
 
-def _alike_pairs(photos: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Returns pairs whose hashes and mean colours are close. A photo with many lookalikes gets only its nearest.
+def _alike_pairs(fingerprints: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Returns the pairs whose perceptual hashes and mean colours are close. Photos that were not read are left out.
 
-    We search by colours, which survive any compression, and by sketch, which finds a copy among a thousand forms.
+    A photo with many lookalikes gets only its nearest. Of equal photos in `among`, only the first is paired. We search
+    by colours, which survive any compression, and by checksums, which find a copy among a thousand scanned forms.
     """
-    hashed = np.flatnonzero(photos["area"])
+    hashed = np.flatnonzero(fingerprints["area"])
     distinct = np.unique(among["pixels"], return_index=True)[1]
     distinct = distinct[among["area"][distinct] != 0]
-    by_colours = _nearest(photos["colours"][hashed], among["colours"][distinct], MAX_COLOUR_STEP)
-    by_sketch = _nearest(photos["sketch"][hashed], among["sketch"][distinct], 2 * MAX_SKETCH_CHANGE, wrap_at=256)
-    near = np.unique(np.hstack([by_colours, by_sketch]), axis=1)
+    by_colours = _nearest(fingerprints["colours"][hashed], among["colours"][distinct], MAX_COLOUR_STEP)
+    by_checksums = _nearest(
+        fingerprints["sketch"][hashed], among["sketch"][distinct], 2 * MAX_CHECKSUM_CHANGE, wrap_at=256
+    )
+    near = np.unique(np.hstack([by_colours, by_checksums]), axis=1)
     first = hashed[near[0]]
     second = distinct[near[1]]
 
-    hashes_are_close = bits_apart(photos["hash"][first], among["hash"][second]) <= MAX_HASH_BITS
-    colour_steps = np.abs(photos["colours"][first].astype(np.int16) - among["colours"][second])
+    hashes_are_close = bits_apart(fingerprints["hash"][first], among["hash"][second]) <= MAX_HASH_BITS
+    colour_steps = np.abs(fingerprints["colours"][first].astype(np.int16) - among["colours"][second])
     colours_are_close = colour_steps.max(axis=-1) <= MAX_COLOUR_STEP
     return np.stack([first, second])[:, hashes_are_close & colours_are_close]
 

@@ -26,7 +26,11 @@ class Deal(NamedTuple):
 
 
 def deal(groups: Groups, shares: dict[str, float]) -> Deal:
-    """Gives each group a split, so that the splits' numbers of examples are near `shares`, and none is empty."""
+    """Gives each group a split, so that the splits' numbers of examples are near `shares`.
+
+    A group's draw decides. If that leaves training short by more than MAX_SHORTFALL, the large groups are dealt again
+    to fit. No split with a share stays empty, unless there are fewer groups with answers than splits.
+    """
     if not groups.has_answer.any():
         groups = groups._replace(has_answer=np.ones_like(groups.has_answer))
     *other_splits, training_split = [split for split in ORDER if shares.get(split)]
@@ -45,7 +49,10 @@ def deal(groups: Groups, shares: dict[str, float]) -> Deal:
 
 
 def _deal_by_draw(groups: Groups, shares: dict[str, float]) -> Deal:
-    """Cuts the range from 0 to 1 into the shares. An empty split takes the nearest group that has answers."""
+    """Cuts the range from 0 to 1 into the shares, and gives each group the split in which its draw falls.
+
+    A split that would get no group with answers takes the nearest one.
+    """
     order = np.argsort(groups.draws, kind="stable")
     sorted_draws = groups.draws[order]
     answered = np.flatnonzero(groups.has_answer[order])  # these are positions in `order`, like the cuts below
@@ -70,14 +77,21 @@ def _deal_by_draw(groups: Groups, shares: dict[str, float]) -> Deal:
 
 
 def _shortfall(groups: Groups, splits: np.ndarray, shares: dict[str, float]) -> float:
-    """Returns by what share of all examples training falls short: SFT alone, or SFT and GRPO together."""
+    """Returns how far training falls below its share, as a fraction of all examples.
+
+    That is measured for SFT alone, and for SFT and GRPO together. The larger of the two is returned.
+    """
     total = max(groups.examples.sum(), 1)
     lacking = {split: shares.get(split, 0) - groups.examples[splits == split].sum() / total for split in ORDER}
     return max(lacking["sft"], lacking["sft"] + lacking["grpo"])
 
 
 def _fit_large_groups(groups: Groups, drawn_splits: np.ndarray, shares: dict[str, float]) -> np.ndarray:
-    """Deals the large groups again, the largest first, each to the split that lacks most. Small groups stay."""
+    """Returns each group's split after the large groups are dealt again. Small groups go by their draws.
+
+    The largest group goes first, each to the split that is furthest below its share. The last large groups with
+    answers go to any splits that still have none.
+    """
     is_large = groups.photos > MAX_SMALL_GROUP
     is_small_with_answer = groups.has_answer & ~is_large
     if is_small_with_answer.sum() >= len(shares):  # then no large group has to go to a split only to fill it

@@ -72,7 +72,10 @@ def to_row(
 
 
 def _as_chat(example: Example, question_index: int, hint: str) -> list[dict]:
-    """Builds the messages of an example that has no chat of its own. Its images open the first message."""
+    """Builds the messages of an example that has no chat of its own. Its images come first in the first message.
+
+    The `hint` goes before the question if the answer is boxes. Without a hint, a label is asked for as "Find LABEL".
+    """
     question = example.question
     if example.label and not question:
         if hint:
@@ -103,7 +106,10 @@ def has_hint(text: str) -> bool:
 
 
 def _add_hint(question: dict, answer: dict, hint: str) -> None:
-    """Opens a user's message with the format hint, if its answer is nothing but boxes and it has no hint yet."""
+    """Puts the format hint before the text of the message `question`, in place.
+
+    It does so only if `answer` is nothing but an array of boxes, and the question has no hint yet.
+    """
     if not _BOX_ANSWER.fullmatch(text_of(answer)) or has_hint(text_of(question)):
         return
     parts = question["content"]
@@ -115,7 +121,7 @@ def _add_hint(question: dict, answer: dict, hint: str) -> None:
 
 
 def _put_in_tag(answer: dict, tag: str) -> None:
-    """Wraps an assistant's message in <tag></tag>, unless it already ends so. Its reasoning stays before the tag."""
+    """Wraps an assistant's text in <tag></tag>, in place, unless it already ends so. A <think> block stays outside."""
     text = text_of(answer)
     if closing_tag(text) != tag:
         reasoning, final_answer = split_reasoning(text)

@@ -27,7 +27,7 @@ FINGERPRINT = np.dtype(
         ("file_size", "<u4"),
         ("hash", "u1", 32),  # ImageHash's perceptual hash, of 256 bits
         ("colours", "u1", 48),  # the mean colours of 4×4 cells, since the hash sees neither colour nor brightness
-        ("sketch", "u1", 128),  # checksums that change with any small region: see `_sketch`
+        ("sketch", "u1", 128),  # checksums that change with any small region: see `_checksums`
     ]
 )
 ROBOFLOW_NAME = re.compile(r"(.+?)\.rf\.[0-9a-z]+", re.IGNORECASE)  # NAME.rf.HASH.jpg is an augmented copy of NAME
@@ -36,7 +36,7 @@ THREADS = min(16, os.cpu_count() or 1)
 _COCO_NAME = re.compile(r"(?:(?P<prefix>COCO_[a-z]+201\d_)|^)0{6}(?P<id>\d{6})(?!\d)", re.IGNORECASE)
 # NumPy promises that RandomState gives the same numbers in every release, as stored fingerprints need.
 _PATTERN = np.random.RandomState(0).standard_normal((64, 64))
-_SKETCH_CELLS = np.random.RandomState(1).permutation(64 * 64).reshape(2, 128, 16)
+_CHECKSUM_PIXELS = np.random.RandomState(1).permutation(64 * 64).reshape(2, 128, 16)
 _real_folder = cache(os.path.realpath)
 
 
@@ -111,13 +111,13 @@ def fingerprint(path: str, turns: Sequence[Image.Transpose] = ()) -> np.ndarray:
 
 
 def _describe(view: np.void, image: Image.Image, thumbnail: Image.Image, compression: tuple) -> None:
-    """Fills in the fields of one fingerprint that depend on which way up the photo is."""
+    """Fills in the fields of one fingerprint that change when the photo is flipped or rotated."""
     grey = np.asarray(thumbnail.convert("F"))
     view["pixels"] = _pixel_digest(image)
     view["encoding"] = digest(image.size, *compression)
     view["hash"] = _perceptual_hash(grey)
     view["colours"] = np.asarray(thumbnail.reduce(16)).ravel()
-    view["sketch"] = _sketch(grey)
+    view["sketch"] = _checksums(grey)
 
 
 def _pixel_digest(image: Image.Image) -> int:
@@ -152,14 +152,14 @@ def _perceptual_hash(grey: np.ndarray) -> np.ndarray:
     return np.packbits(imagehash.phash(image, 16).hash)
 
 
-def _sketch(grey: np.ndarray) -> np.ndarray:
+def _checksums(grey: np.ndarray) -> np.ndarray:
     """Returns 128 checksums of a 64×64 thumbnail, which compression barely changes and a small new object does.
 
     Each checksum adds 16 scattered pixels and subtracts 16 others, and every pixel belongs to one checksum. So a
     change in one place shows whole in a few checksums, while noise cancels out. The sums wrap around at 256, and
     are far too few to rebuild the thumbnail from.
     """
-    added, subtracted = grey.ravel()[_SKETCH_CELLS].sum(axis=-1)
+    added, subtracted = grey.ravel()[_CHECKSUM_PIXELS].sum(axis=-1)
     return np.round(added - subtracted).astype(int) % 256
 
 

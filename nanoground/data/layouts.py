@@ -26,9 +26,10 @@ def is_another_trainers(record: dict) -> bool:
 
 
 def images_flag(missing: str, home: str | Path) -> list[str]:
-    """Returns the words of an --images flag that would find a photo which is `missing` from the folder `home`.
+    """Returns the words of an --images flag that would find the photo `missing`, a path that is not there in `home`.
 
-    The folders below and beside `home` are tried. Unless exactly one has the photo, the flag gets a placeholder.
+    The folders up to two levels below `home`, its parent and its siblings are tried. Unless exactly one has the photo,
+    the flag gets a placeholder.
     """
     relative_path = os.path.relpath(missing, home)
     nearby_folders: set[str] = set()

@@ -11,7 +11,8 @@ _SIGNS = {"config.json": '"nanoground"', "nanoground.json": "format_version", "R
 def model_file(model: str, name: str) -> Path | None:
     """Returns the path of a model's file, which is fetched if the model is on the hub; or None if it has no such file.
 
-    Raises if the hub cannot tell, since cached weights would otherwise load without their settings or their record.
+    Raises if the hub refuses the request. Also raises if the hub is out of reach and the model is one of ours, since
+    its cached weights would otherwise load without their settings or their record of trained photos.
     """
     if Path(model).is_dir() or model.startswith("random:"):
         path = Path(model) / name

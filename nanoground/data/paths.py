@@ -14,7 +14,10 @@ Parts = tuple[str, ...]  # what `path_parts` returns
 
 
 def path_parts(path: str) -> Parts:
-    """Splits a path into folders and file name, ignoring what differs between systems: slashes, case and accents."""
+    """Splits a path into folders and file name, without "." and "..", in a form that is the same on every system.
+
+    Backslashes count as slashes, case is folded, and the two Unicode spellings of an accent become one.
+    """
     parts = unicodedata.normalize("NFC", path).strip().replace("\\", "/").casefold().split("/")
     return tuple(part for part in parts if part not in ("", ".", ".."))
 
@@ -45,7 +48,10 @@ def find_image(name: str, folders: Sequence[str | Path]) -> str:
 
 
 def _find_moved(name: str, folders: Sequence[str | Path]) -> str | None:
-    """Returns the file under `folders` that fits the longest end of `name`. None if none fits, or unequal ones tie."""
+    """Returns the file under `folders` whose path shares the longest end with `name`.
+
+    Returns None if there is no such file, or if files with different contents tie.
+    """
     parts = [part for part in _tidy(name).split("/") if part not in ("", ".", "..")]
     fits: dict[str, int] = {}
     for start in range(len(parts)):

@@ -47,7 +47,7 @@ HINT_KINDS = [(index, several_images) for index in range(len(FORMAT_HINTS)) for 
 
 
 def format_hint(index: int, several_images: bool, box_format: str = "bbox") -> str:
-    """Returns the sentence that opens a question and says how to answer. Rows always hold the "bbox" wording."""
+    """Returns the sentence that goes before a question and says how to answer. Rows always hold the "bbox" wording."""
     key, scale = _BOX_FORMATS[box_format]
     shape = f'{{"label": name, "{key}": [x1, y1, x2, y2]'
     if several_images:

@@ -160,7 +160,10 @@ def _checked_rows(path: str | Path, kept_columns: list[str]) -> Iterator[Row]:
 
 
 def _column_of_lost_images(record: dict, not_image_columns: set[str], num_images: int) -> str | None:
-    """Returns the name of a column that holds images which the chat, with its `num_images`, lacks; or None."""
+    """Returns the name of a column with images that the chat lacks, or None. The chat has `num_images` images.
+
+    If the chat has any, only an "images" list that is longer counts.
+    """
     for name, cell in record.items():
         if name in not_image_columns or not cell:
             continue
@@ -251,7 +254,7 @@ def _to_json(value: Any, where: str) -> str:
 
 
 def _write_parquet(path: Path, records: Iterable[tuple[str, dict]]) -> None:
-    """Writes records as one parquet file. Each comes after its place in the source, for error messages."""
+    """Writes one parquet file from (where, record) pairs. `where` is the record's place in the source, for errors."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -292,7 +295,7 @@ def _to_arrow(batch: list[tuple[str, dict]], schema: Any) -> tuple[Any, Any]:
 
 
 def column_type(cell: Any, earlier: Any = None) -> Any:
-    """Returns Arrow's type for a column of the type `earlier` once it gains `cell`. None if parquet cannot hold it."""
+    """Returns the Arrow type that holds both `cell` and a column of the type `earlier`, or None if there is none."""
     import pyarrow as pa
 
     try:
@@ -315,9 +318,10 @@ def _file_name(image: str) -> str:
 
 
 def data_hashes(rows: Sequence[Row]) -> dict[str, str]:
-    """Returns hashes of the rows' ids, texts, columns and image file names, in order. Moving the folder keeps them.
+    """Returns hashes of the rows' ids, tasks, texts, columns and image file names, in order. Pixels are not hashed.
 
-    The reasoning has a hash of its own, because stored runs and scores have a `data_hash` without it.
+    Moving the folder keeps the hashes. The reasoning has a hash of its own, because stored runs and scores have a
+    `data_hash` without it.
     """
     data_hash = hashlib.sha256()
     reasoning_hash = hashlib.sha256()

@@ -46,7 +46,7 @@ def names_an_order(text: str) -> bool:
 
 
 def names_a_place(text: str) -> bool:
-    """Returns whether a text names a place in the frame or beside another object, which a crop may move or cut off."""
+    """Returns whether a text names a place in the image or beside another object, which a crop may move or cut off."""
     words = plain_words(text)
     return bool(_PLACE_IN_FRAME.search(words) or _RELATION.search(words))
 

@@ -66,22 +66,26 @@ class Splitter:
         self.views = Views(spool.photos, spool.paths, [None] * photo_count)
         self.copies, self.lookalikes = compare_files(self.views, self.views)
         self.original = _linked_groups(photo_count, self.copies)  # of each photo; equal for proven copies
-        self.names = self._telling_names()
+        self.names = self._distinctive_names()
         self.videos = videos.find_videos(spool.paths, spool.photos, spool.known_frames)
         neighbours = [pair for frames in self.videos.values() for pair in videos.neighbours(frames)]
         self.neighbours = np.array(neighbours, int).reshape(-1, 2).T
 
-    def _telling_names(self) -> np.ndarray:
-        """Returns each photo's original name as a digest, or 0 if it is as common as uploads called image.jpg."""
+    def _distinctive_names(self) -> np.ndarray:
+        """Returns each photo's original name as a digest, or 0 if it has none.
+
+        A name that more than MAX_ALIKE photos and more than a tenth of all share, such as image.jpg, also gives 0.
+        """
         names = self.spool.photos["name"]
         _, name_numbers, counts = np.unique(names, return_inverse=True, return_counts=True)
         is_common = counts[name_numbers] > max(MAX_ALIKE, len(names) / 10)
         return np.where(is_common, 0, names)
 
     def _namesakes(self) -> np.ndarray:
-        """Links the photos that have one original name.
+        """Links the photos that have the same original name.
 
-        A name of 12 digits may be a COCO id or a counter, so it counts only where there are no pixels to compare.
+        Roboflow's names always count. A name of 12 digits may be a COCO id or a counter, so it counts only if the
+        photos were not read.
         """
         names = self.names
         if self.spool.check_images:
@@ -90,7 +94,7 @@ class Splitter:
         return pairs_by_key(names, names)
 
     def _few_lookalikes(self) -> np.ndarray:
-        """Links the photos that look alike, unless they are so many that they must be one camera's views, or forms."""
+        """Links the photos that look alike, except in groups of over MAX_ALIKE, as from a fixed camera."""
         group = _linked_groups(len(self.original), self.original[self.lookalikes])  # copies count as one photo
         is_few = np.bincount(group)[group] <= MAX_ALIKE
         return self.lookalikes[:, is_few[self.original[self.lookalikes[0]]]]
@@ -142,9 +146,10 @@ class Splitter:
         warn(f"{problem}, so only their paths are matched")
 
     def follow_own_splits(self, val_as_test: bool) -> None:
-        """Takes over the data set's own splits, if it has at least two that differ.
+        """Takes over the data set's own splits, if it has at least two that differ. Examples in no split are left out.
 
         Where copies of a photo lie in several splits, only those in the last of train, val and test stay.
+        With `val_as_test`, a data set that has no test split has its val split used as test.
         """
         own = self._distinct_own_splits()
         if len(set(own.values())) < 2:
@@ -172,7 +177,7 @@ class Splitter:
         self._leave_out(spool.use_example[is_outranked], "photo that is held out too, or a copy of one")
 
     def _distinct_own_splits(self) -> dict[str, str]:
-        """Maps each of the data set's splits to itself, or to an earlier split if it holds all that one's photos."""
+        """Maps each of the data set's splits to itself. A split with every photo of an earlier one maps to that one."""
         spool = self.spool
         use_split = np.array(spool.own_splits)[spool.use_example]
         use_original = self.original[spool.use_photo]
@@ -200,7 +205,11 @@ class Splitter:
         return {split: np.flatnonzero(self.kept & (example_split == split)) for split in splits}
 
     def _deal(self, is_free: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:
-        """Groups the examples for which `is_free` holds, and deals the groups. Returns each such example's split."""
+        """Groups the examples for which `is_free` holds, and deals the groups. Returns each such example's split.
+
+        A group joins the photos of one example, proven copies, and photos with the same original name. If val or test
+        has a share, it also joins a video's frames and a few lookalikes.
+        """
         spool = self.spool
         first_photo = spool.use_photo[np.unique(spool.use_example, return_index=True)[1]]  # of each example
         in_one_example = np.stack([first_photo[spool.use_example], spool.use_photo])[:, is_free[spool.use_example]]
@@ -221,7 +230,7 @@ class Splitter:
         )
         group_split, notes = deal(groups, shares)
         self.notes += notes
-        self._note_bent_shares(group_split[example_group], shares, groups)
+        self._note_missed_shares(group_split[example_group], shares, groups)
         return group_split[example_group]
 
     def _group_keys(self, photo_group: np.ndarray, keeps_videos: bool) -> np.ndarray:
@@ -248,12 +257,12 @@ class Splitter:
         first_of_each_group = np.unique(photo_group[best_first], return_index=True)[1]
         return keys[best_first[first_of_each_group]]
 
-    def _note_bent_shares(self, example_split: np.ndarray, shares: dict[str, float], groups: Groups) -> None:
-        """Adds a note if a split is empty, or more than 5 points from its share."""
+    def _note_missed_shares(self, example_split: np.ndarray, shares: dict[str, float], groups: Groups) -> None:
+        """Adds a note if a split with a share is empty, or if any is over 5 percentage points from its share."""
         got = {split: np.mean(example_split == split) for split in shares}
-        is_bent = any(abs(got[split] - share) > 0.05 for split, share in shares.items())
+        is_off = any(abs(got[split] - share) > 0.05 for split, share in shares.items())
         is_empty = any(share > 0 and got[split] == 0 for split, share in shares.items())
-        if not (is_bent or is_empty):
+        if not (is_off or is_empty):
             return
         got_text = "/".join(f"{100 * share:.0f}" for share in got.values())
         asked_text = "/".join(f"{100 * share:.0f}" for share in shares.values())

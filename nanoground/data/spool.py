@@ -62,7 +62,10 @@ class Spool:
     def _with_fingerprints(
         self, examples: Iterable[Example], tally: Tally
     ) -> Iterator[tuple[Example, dict[str, np.ndarray]]]:
-        """Yields each example with the fingerprints of its new photos. One with an unreadable photo is rejected."""
+        """Yields each example with the fingerprints of the new photos in its batch; none without `check_images`.
+
+        An example with an unreadable photo goes to `tally.reject` instead.
+        """
         for batch in batched(examples, 512):
             new_paths = (path for example in batch for path in example.images if path not in self.photo_numbers)
             results = read_fingerprints(new_paths if self.check_images else ())
@@ -85,7 +88,7 @@ class Spool:
         return np.unique(self.use_photo[np.isin(self.use_example, examples)])
 
     def photo_folder(self, outside: Path) -> str | None:
-        """Returns the folder that holds all the photos, or None if that lies within the folder `outside`."""
+        """Returns the deepest folder that holds all the photos, or None if that lies within the folder `outside`."""
         folders = {path.rpartition("/")[0] or "/" for path in self.paths if not path.endswith(_QUESTION)}
         folder = Path(os.path.commonpath(folders) if folders else outside).resolve()
         return None if folder.is_relative_to(outside.resolve()) else str(folder)

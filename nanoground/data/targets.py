@@ -82,7 +82,7 @@ def is_far_outside(bbox: Sequence[float]) -> bool:
 
 
 def closing_tag(text: str) -> str | None:
-    """Returns the name of the tag that a text opens and ends with, such as "answer"; or None."""
+    """Returns "answer" for a text that ends with </answer> and holds <answer> anywhere. Without such a tag, None."""
     match = re.fullmatch(r"([^<>/]+)>\s*", text.rpartition("</")[2])
     return match[1] if match and f"<{match[1]}>" in text else None
 
@@ -94,7 +94,10 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 
 def check_target(text: str, num_images: int) -> str:
-    """Checks an answer that holds boxes, and returns it with harmless slips fixed. Any other answer passes as it is."""
+    """Checks an answer that holds boxes, and returns it with harmless slips fixed. Any other answer passes as it is.
+
+    Boxes are clipped to 0-1, numbers that were written as text are read, and a lone box is put into an array.
+    """
     span = _json_span(text)
     if span is None:
         return text

@@ -37,7 +37,10 @@ class TrainedPhotos:
 
     @classmethod
     def load(cls, model: str | Path, training_rows: Sequence[Row] = ()) -> "TrainedPhotos":
-        """Returns the model's record, if it has one, with the photos of the rows that it is about to train on."""
+        """Returns the model's record, if it has one, joined with the photos of the rows that it is about to train on.
+
+        Their fingerprints come from the .photos.npz beside the rows' file, or else the photos are read now.
+        """
         recorded = _read_record(str(model))
         added = _stored_beside(training_rows)
         if added is None:
@@ -54,8 +57,9 @@ class TrainedPhotos:
     def hold_out(self, rows: Sequence[Row], file_name: str, added_rows: Sequence[Row] = ()) -> Overlap:
         """Sorts a file's rows into those to score and those trained on. Raises if none of `rows` is left to score.
 
-        `file_name` is the path of the rows' file. `added_rows` are questions that evaluation adds to it: they are
-        sorted too, but cannot stand in for the file's own rows.
+        A row is trained on if any of its photos is a proven copy of a recorded one, even flipped or rotated.
+        `file_name` is the path of the rows' file. `added_rows` are questions that evaluation adds to the file. They are
+        sorted too, but do not prevent the error.
         """
         all_rows = [*rows, *added_rows]
         if len(self.photos) == 0:
@@ -108,7 +112,10 @@ def _read_record(model: str) -> np.ndarray:
 
 
 def _read_photos(rows: Sequence[Row]) -> np.ndarray:
-    """Returns the fingerprints of the rows' photos. Those that there is no time to read are known by their paths."""
+    """Returns the fingerprints of the rows' photos.
+
+    A photo that is unreadable, or is not reached within HASHING_SECONDS, gets a fingerprint of its path and name alone.
+    """
     paths = list(dict.fromkeys(path for row in rows for path in row.images))
     deadline = time.monotonic() + HASHING_SECONDS
     fingerprints = bytearray()

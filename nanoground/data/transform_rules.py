@@ -120,7 +120,7 @@ def _objections(row: Row, columns: Collection[str]) -> Iterator[Objection]:
 
 
 def _has_loose_coordinates(texts: list[str]) -> bool:
-    """Returns whether the texts may hold coordinates that would not be moved, since they are not a box's "bbox"."""
+    """Returns whether the texts may hold coordinates outside a valid "bbox", which a crop or flip would not update."""
     rest = " | ".join(rewrite_objects(text, _without_box_fields) for text in texts)
     rest = _RANGE.sub(" | ", rest)
     return bool(_COORDINATES.search(rest) or _FRACTION.search(rest))

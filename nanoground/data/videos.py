@@ -32,14 +32,16 @@ class Series(NamedTuple):
     after: str
 
 
-def find_videos(paths: Sequence[str], photos: np.ndarray, known_frames: Collection[int]) -> dict[tuple, list[Frame]]:
+def find_videos(
+    paths: Sequence[str], fingerprints: np.ndarray, known_frames: Collection[int]
+) -> dict[tuple, list[Frame]]:
     """Returns the frames of each video in order, under a name that stays the same as the data set grows or moves.
 
-    `photos` are the fingerprints of `paths`, and `known_frames` the positions of those that the source calls frames.
+    `fingerprints` are those of `paths`. `known_frames` holds the positions of the paths that the source calls frames.
     """
     all_series = _numbered_series(paths)
     folder_counts = Counter((series.before, series.after) for series in all_series)
-    unrelated_bits = _unrelated_bits(photos["hash"][photos["area"] != 0])
+    unrelated_bits = _unrelated_bits(fingerprints["hash"][fingerprints["area"] != 0])
     videos: dict[tuple, list[Frame]] = {}
     for series, by_number in all_series.items():
         if len(by_number) < 2:
@@ -49,7 +51,7 @@ def find_videos(paths: Sequence[str], photos: np.ndarray, known_frames: Collecti
         if frames[0][0] in known_frames:
             starts = [0]
         else:
-            starts = _video_starts(series, photos[[frame[0] for frame in frames]], unrelated_bits)
+            starts = _video_starts(series, fingerprints[[frame[0] for frame in frames]], unrelated_bits)
         # Folders get moved, so the folder is part of the name only where two videos would otherwise share one.
         file_name = (series.before, series.after)
         name = tuple(series) if folder_counts[file_name] > 1 else file_name
@@ -77,17 +79,18 @@ def _numbered_series(paths: Sequence[str]) -> dict[Series, dict[int, Frame]]:
     return all_series
 
 
-def _video_starts(series: Series, photos: np.ndarray, unrelated_bits_in_set: float) -> list[int]:
-    """Returns the positions at which a video begins in a series' fingerprints, or none if they are separate stills.
+def _video_starts(series: Series, fingerprints: np.ndarray, unrelated_bits_in_set: float) -> list[int]:
+    """Returns the positions at which a video begins in a series' fingerprints, or [] if they are separate stills.
 
-    In a video, a frame is more like the next one than like distant ones. A video that barely moves fails that test,
-    so a series whose path says video may instead stand out from the data set's other photos.
+    In a video, a frame is more like the next one than like distant ones, and a large jump begins another video.
+    If the path has a word such as "video", the series is never cut, and its frames need only be more alike than the
+    data set's other photos, which differ by `unrelated_bits_in_set`. That finds a video that barely moves.
     """
     says_video = bool(_VIDEO_WORD.search(" ".join(series).lower()))
-    if not photos["area"].all():  # the photos were not read, so the path is all that we have
+    if not fingerprints["area"].all():  # the photos were not read, so the path is all that we have
         return [0] if says_video else []
 
-    hashes = photos["hash"]
+    hashes = fingerprints["hash"]
     steps = bits_apart(hashes[1:], hashes[:-1])
     if says_video:
         is_alike = steps < max(_unrelated_bits(hashes), unrelated_bits_in_set)
@@ -102,7 +105,7 @@ def _video_starts(series: Series, photos: np.ndarray, unrelated_bits_in_set: flo
 
 
 def _unrelated_bits(hashes: np.ndarray) -> float:
-    """Returns the number of bits by which nine in ten pairs of hashes differ that stand far apart in this list."""
+    """Returns how many bits unrelated hashes differ by: the 10th percentile over pairs far apart in the list."""
     if len(hashes) == 0:
         return 0
     shifts = [round(len(hashes) * share) for share in (0.25, 0.33, 0.41, 0.5)]

@@ -41,7 +41,7 @@ _HINTS = sorted((phrasings.format_hint(*kind) for kind in phrasings.HINT_KINDS),
 class Wording:
     """How a file's rows put their questions: all that is needed to word a new one alike."""
 
-    format_hint: bool = True  # a sentence about the answer's format opens the question
+    format_hint: bool = True  # a sentence about the answer's format goes before the question
     question_first: bool = False  # the text stands before the images
     # The template that most rows share, with SLOT for the query. "" stands for the templates of phrasings.py, and
     # None means that the rows share no template.
@@ -71,7 +71,7 @@ class Wording:
         return Row(row_id, messages, phrasings.OWN_WORDS_TASK if self.own_words else "", where=row_id)
 
     def at_once(self, queries: Sequence[str], classes: Sequence[str]) -> bool:
-        """Returns whether one question covers all `queries`: the model was taught to find all its `classes` at once."""
+        """Returns whether one question covers all `queries`: the wording is `--ask all`, and all are in `classes`."""
         return self.ask == "all" and set(queries) <= set(classes)
 
     def differences(self, taught: "Wording") -> list[str]:
@@ -103,7 +103,7 @@ class NativePrompt:
     system: str = ""
 
     def reword(self, row: Row) -> list[dict]:
-        """Returns the row's messages in this prompt. A row whose query cannot be read out of it stays as it is."""
+        """Returns the row's messages, reworded in this prompt. A row with no readable query stays as it is."""
         query = query_of(row)
         if query is None:
             return row.messages
@@ -112,7 +112,10 @@ class NativePrompt:
         return _chat(self.system or system_of(row), question, row.images, question_first=False, answer=answer)
 
     def _native_item(self, item: dict, source: str, num_images: int) -> str:
-        """Returns the JSON of a box with its keys in the native order. Any other object keeps its `source` text."""
+        """Returns the JSON of a box with its keys in the native order. Any other object keeps its `source` text.
+
+        If the native keys include "image_id", a box on a single image gets an "image_id" of 0.
+        """
         if "bbox" not in item:
             return source
         if "image_id" in self.keys and num_images == 1:
@@ -168,7 +171,11 @@ def is_in_own_words(row: Row) -> bool:
 
 
 def query_of(row: Row) -> str | None:
-    """Returns what the row asks to find: "cat" for "Where is cat?". None unless it has one turn, in a known wording."""
+    """Returns what the row asks to find: "cat" for "Where is cat?". None unless it has one turn, in a known wording.
+
+    In a built-in wording, the query must also be the one label of the answer's boxes, or the answer must be `[]`.
+    The query of `--ask all` needs neither.
+    """
     if not _has_one_turn(row):
         return None
     question = question_of(row)
@@ -203,7 +210,10 @@ def _layout_of(row: Row) -> Wording:
 
 
 def _template_of(row: Row) -> str | None:
-    """Returns the question with SLOT in place of its one label: "" for a built-in template, None if it has none."""
+    """Returns the question with SLOT in place of its one label.
+
+    A built-in wording gives "". A question that does not hold exactly one label of its answer gives None.
+    """
     if is_in_own_words(row):
         return SLOT
     if query_of(row) is not None:
@@ -266,7 +276,7 @@ def _asks_for_all_classes(question: str, rows: Sequence[Row], has_template: bool
 
 
 def names_its_labels(rows: Sequence[Row]) -> bool:
-    """Returns whether most questions hold their boxes' label. "Click Save", with a box labelled "object", does not."""
+    """Returns False if most questions with boxes lack their boxes' label, as "Click Save" lacks "object"."""
     return _majority([_template_of(row) is not None for row in sample(rows) if labels_of(row)]) is not False
 
 
@@ -292,7 +302,11 @@ class Classes:
         self.question_for_all = wording.question if wording.ask == "all" and wording.question else None
 
     def asks_for_several(self, row: Row) -> bool:
-        """Returns whether the row's question asks for more than one class."""
+        """Returns whether the row's question asks for more than one class.
+
+        It does if it lists several. It also does if the row has one image and the file at most MOST_CLASSES labels, and
+        either its answer has several labels, or its question is the file's question for all classes.
+        """
         if listed := classes_listed(row):
             return len(listed) > 1
         # With several images, or with very many labels, a label is a description, which other words may give too.
