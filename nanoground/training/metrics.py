@@ -99,8 +99,9 @@ class Meter:
         sums = {name: (float(total), float(self.sizes[name])) for name, total in self.totals.items()}
         losses, all_sums, all_counts = zip(*world.gather([(float(self.loss), sums, self.counts)]))
         line: Line = {"loss": sum(losses)} | _means(all_sums)
-        for name in self.counts:
-            line[name] = sum(counts[name] for counts in all_counts)
+        for counts in all_counts:
+            for name, count in counts.items():
+                line[name] = line.get(name, 0) + count
         line |= self.values | self.times
         line["memory/peak_gb"] = peak_memory(world.device) / 1e9
         dropped = world.gather(self.dropped)

@@ -124,6 +124,7 @@ class Validation(ExitStack):
         scored_ids = {name: [row.id for row in rows] for name, rows in self.sets.items()}
         args = self.args
         flags = [args.reward, args.think_tag, args.answer_tag, args.max_prompt_length, self.max_completion_length]
+        flags += [args.judge_model, args.judge_criteria]
         return hashlib.sha256(json.dumps([file_hashes, scored_ids, flags]).encode()).hexdigest()[:16]
 
     def _choose_runner(self) -> Runner:
