@@ -1,4 +1,4 @@
-"""Turn a data set into rows for SFT, GRPO and testing. No test photo, or copy of one, is trained on.
+"""Convert a data set into rows, each a question with its answer, and split them for SFT, GRPO and testing.
 
     python prepare_data.py --source synthetic --output data/shapes
     python prepare_data.py --source voc --input BCCD --labels WBC --augment flip --output data/wbc
@@ -9,8 +9,8 @@
     python prepare_data.py --source mgrounding --exclude data/refcoco/*.jsonl --output data/mgrounding
     python prepare_data.py --source qa --input hiyouga/geometry3k --output data/geometry3k
 
-A data set's own splits are followed. Writes sft.parquet, grpo.parquet, test.parquet and summary.json, which counts
-everything that was left out; and val.parquet, if the data set has such a split or with --val_share.
+Writes sft.parquet, grpo.parquet, test.parquet, val.parquet if there is a validation split, and summary.json, which
+counts all that was left out. It follows a data set's own splits, and keeps copies of test photos out of training.
 """
 
 import argparse
@@ -92,38 +92,39 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     # fmt: off
     add, more = parser.group("input and output")
     add("--source", required=True, choices=list(SOURCES), help="the kind of data set")
-    add("--input", help="voc: a folder; coco, yolo: the JSON or YAML file, or its folder; others: a copy or a hub name")
+    add("--input", help="the data set's file or folder; for refer, chats, qa and mgrounding, a hub name works too")
     add("--images", type=Path, metavar="DIR", help="the folder of the photos, if they are not with the labels")
     add("--output", type=Path, metavar="DIR", required=True, help="a new or empty folder")
-    add("--exclude", nargs="+", default=[], metavar="EVAL_FILE", help="drop rows whose photo is in these row files")
+    add("--exclude", nargs="+", default=[], metavar="EVAL_FILE", help="leave out the photos of these files of rows")
     add("--keep_splits", action=argparse.BooleanOptionalAction, default=True,
-        help="follow the data set's own train, valid and test; without, pool them and split anew")
+        help="follow the data set's own train, valid and test splits; --no-keep_splits splits all photos anew")
     add("--shares", nargs=3, type=NON_NEGATIVE, default=[72, 18, 10], metavar=("SFT", "GRPO", "TEST"),
-        help="each split's share. Where the set has its own splits, the first two divide train")
-    add("--val_share", type=SHARE, default=0.0, help="where there is no validation split, take this share for one")
-    add("--val_as_test", action="store_true", help="where the set has a val split but no test split, use it as test")
+        help="relative sizes of the splits. If the data set has its own, the first two divide its train split")
+    add("--val_share", type=SHARE, default=0.0, help="hold out this share for validation, if the data set has none")
+    add("--val_as_test", action="store_true", help="if the data set has no test split, use its val split as one")
     add("--limit", type=COUNT, help="mgrounding, refer, qa, chats: stop after this many rows")
     add("--seed", type=int, default=0, help="seeds the split, the wording, the negatives and the scenes")
-    add("--skip_bad", action="store_true", help="leave out and count unreadable labels and photos, and go on")
+    add("--skip_bad", action="store_true", help="leave out and count broken labels and photos, instead of stopping")
     more("--skip_image_check", action="store_true", help="do not read the photos, and so do not recognise their copies")
 
     add, more = parser.group("questions")
     add("--labels", nargs="+", default=[], help="ask only for these classes (default: all)")
     add("--negatives", type=SHARE,
-        help=f"add this many rows about an absent class per row (default: {NEGATIVES}; synthetic: 0)")
-    add("--augment", choices=COPIES, default="none", help="for sft and grpo. flip: a mirrored copy; turns: all 7")
+        help=f"questions about an absent class, for each one with boxes (default: {NEGATIVES}; synthetic: 0)")
+    add("--augment", choices=COPIES, default="none", help="copy training photos. flip: mirrored; turns: 7 ways")
     more("--format_hint", action=argparse.BooleanOptionalAction, default=True,
-        help='open each question with the answer format and vary the wording; without, ask just "Find LABEL"')
-    more("--question_first", action=argparse.BooleanOptionalAction, default=False, help="the text before the images")
+        help='describe the answer format in each question, and vary the wording; otherwise ask just "Find LABEL"')
+    more("--question_first", action=argparse.BooleanOptionalAction, default=False,
+        help="put the question's text before its images")
     more("--answer_tag", metavar="NAME", help="write each answer as <NAME>answer</NAME>, so that SFT teaches the tag")
 
     add, more = parser.group("--source voc, coco and yolo")
     add("--unlabelled_as_background", action="store_true",
-        help="a photo with no label file, or in COCO no annotation, shows nothing (default: it is not trained on)")
-    add("--ask", choices=["class", "all"], default="class", help="a question for each class in a photo, or one for all")
+        help="take a photo without labels to show no object (default: do not train on it)")
+    add("--ask", choices=["class", "all"], default="class", help="ask for one class at a time, or for all at once")
     add("--box_frame", choices=frames.BOX_FRAMES,
-        help="what the labels' pixels refer to: the size that they state, or the upright photo. "
-             "Where the labels state no size, stated is the photo as stored, before its EXIF rotation")
+        help="read the boxes in the photo size that the labels state, or in the upright photo. "
+             "If the labels state no size, stated means the photo before its EXIF rotation")
     more("--keep_case", action=argparse.BooleanOptionalAction,
         help="keep classes apart whose names differ only in case, such as K and k (default: if the set declares both)")
 
@@ -131,14 +132,14 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--boxes_in", choices=box_scales.SCALES,
         help="the scale of the file's boxes (default: 0-1). For chats, padded is 0-1 of the photo padded to a square, "
              "and none says that numbers in the text are not coordinates")
-    add("--box_order", choices=BOX_ORDERS, help="refer: needed unless the columns are named like x1, y1, x2, y2")
+    add("--box_order", choices=BOX_ORDERS, help="refer: the order of a box's numbers, unless the columns name it")
     more("--box_columns", nargs="+", default=[], help="refer: one column or four (default: bbox, or x1, y1, x2, y2)")
     add("--split", help="read only this split of the data set")
     add("--keep_columns", nargs="+", default=[], help="further columns to keep (default: all; qa: none)")
     more("--config", help="the data set's configuration, if it has several")
     more("--image_column", nargs="+", default=[], help='embedded images or paths, or "none" (default: images or image)')
-    more("--question_column", help="refer, qa (default: a usual name, such as question or text)")
-    more("--answer_column", help="qa (default: answer, solution or label)")
+    more("--question_column", help="refer, qa: the questions' column (default: a usual name, such as question or text)")
+    more("--answer_column", help="qa: the answers' column (default: answer, solution or label)")
     more("--choices_column", nargs="+", default=[],
         help='qa: a list of options, a column for each, or "none" (default: choices or options)')
     more("--answer_is", choices=list(qa.ANSWER_KINDS), help="qa: how an answer names its option (default: what fits)")
@@ -148,12 +149,13 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--num_scenes", type=COUNT, default=2000, help="how many scenes to draw")
     more("--tasks", nargs="+", choices=[*GROUNDING_TASKS, "single", "count"], default=GROUNDING_TASKS, metavar="TASK",
         help="the kinds of question, taken in turn: %(choices)s")
-    more("--colours", nargs="+", choices=synthetic.COLOURS, default=list(synthetic.COLOURS), help="of the shapes")
-    more("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES), help="to draw")
+    more("--colours", nargs="+", choices=synthetic.COLOURS, default=list(synthetic.COLOURS),
+        help="the colours to draw")
+    more("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES), help="the shapes to draw")
     more("--image_size", type=bounded(int, 16, 4096), default=128, help="a scene's side in pixels")
     more("--subsets", nargs="+", choices=mgrounding.SUBSETS, default=mgrounding.SUBSETS, metavar="NAME",
-        help="fetch and read only these; --limit uses up one before the next")
-    add("--download_dir", type=Path, metavar="DIR", help="for archives and photos (default: ~/.cache/nanoground)")
+        help="download and read only these subsets, in this order")
+    add("--download_dir", type=Path, metavar="DIR", help="where downloads are kept (default: ~/.cache/nanoground)")
     # fmt: on
 
     args = parser.parse_args(argv)
@@ -162,9 +164,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         if value and value != NEUTRAL_VALUES.get(flag):
             raise UserError(f"--{flag} does not apply to --source {args.source}")
     if args.source not in ("synthetic", "mgrounding") and not args.input:
-        raise UserError(f"--source {args.source} needs --input")
+        raise UserError(f"--source {args.source} needs --input, the file or folder of the data set")
     if sum(args.shares) == 0:
-        raise UserError("--shares takes three numbers from 0 up, and not all 0")
+        raise UserError("--shares takes the sizes of the SFT, GRPO and test splits: three numbers, not all 0")
     if not args.skip_image_check:  # now, rather than after a long download
         require("imagehash", "recognising the copies of a photo", "ImageHash")
     return args
@@ -178,14 +180,15 @@ def shares_to_deal(args: argparse.Namespace, own_splits: Collection[str]) -> dic
     sft, grpo, test = args.shares
     if own_splits and sft + grpo == 0:
         raise UserError(
-            "the data set has its own splits, and --shares divides train between SFT and GRPO, so one of them needs a "
-            "share. --no-keep_splits pools the splits"
+            "the data set has its own splits, so --shares only divides its train split between SFT and GRPO, and "
+            "one of them needs a share. --no-keep_splits ignores the data set's splits, so that all can be test rows"
         )
     test_share = 0 if own_splits else test / sum(args.shares)
     val_share = 0 if "val" in own_splits else args.val_share
     if val_share and val_share + test_share >= 1:
         raise UserError(
-            f"--val_share is a share from 0 to under {1 - test_share:.4g}, which training has; not {val_share}"
+            f"--val_share is a share from 0 to under {1 - test_share:.4g}, since it is taken from the training rows. "
+            f"{val_share} would leave none of them"
         )
 
     # SFT and GRPO divide the rest in the ratio of their two numbers.
@@ -255,7 +258,7 @@ def notes_on(splits: dict[str, dict], excluded: Exclusion, args: argparse.Namesp
         if entry.get("neighbours_in_training"):
             yield (
                 f"{entry['neighbours_in_training']:,} of the {split} photos have a neighbouring frame of their video "
-                "in training, which flatters their scores. --no-keep_splits holds out whole videos"
+                "in training, so their scores may be too high. Pass --no-keep_splits to hold out whole videos"
             )
         elif "own" in entry and entry.get("lookalikes_in_training"):
             yield (
@@ -269,7 +272,10 @@ def notes_on(splits: dict[str, dict], excluded: Exclusion, args: argparse.Namesp
         )
     lacking = [split for split in ("sft", "grpo") if splits[split]["rows"] and splits[split].get("negatives") == 0]
     if lacking and args.negatives != 0:
-        yield f"{' and '.join(lacking)} got no negatives: no labelled photo there lacks a class, so [] is never taught"
+        yield (
+            f"{' and '.join(lacking)} got no negatives (questions about an absent class), since each labelled photo "
+            "there shows every class. The model will not learn to answer []; add photos without the object for that"
+        )
     if args.source == "mgrounding":
         rows_by_subset: Counter[str] = Counter()
         for entry in splits.values():

@@ -43,7 +43,10 @@ def deal(groups: Groups, shares: dict[str, float]) -> Deal:
     if shortfall > MAX_SHORTFALL:
         fitted = _fit_large_groups(groups, drawn.splits, shares)
         if _shortfall(groups, fitted, shares) < shortfall:
-            note = "a few large groups of photos were dealt to fit the shares, so they may move as the data set grows"
+            note = (
+                "the photos form a few large groups, such as videos, which were placed by size to fit --shares. "
+                "If you add photos and convert again, a group may move to another split"
+            )
             return Deal(fitted, [note])
     return drawn
 
@@ -70,7 +73,10 @@ def _deal_by_draw(groups: Groups, shares: dict[str, float]) -> Deal:
         latest_end = answered[number - len(cut_splits)]
         end = min(max(drawn_end, earliest_end), latest_end)
         if end != drawn_end:
-            notes = ["a split that drew nothing took a group from the next, which may move as the data set grows"]
+            notes = [
+                "a split would have been empty, so it took some photos from the next one. "
+                "If you add photos and convert again, they may move to another split"
+            ]
         splits[order[start:end]] = split
         start = end
     return Deal(splits, notes)

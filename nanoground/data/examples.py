@@ -164,7 +164,7 @@ class Tally:
     def reject(self, task: str, reason: str, message: str) -> None:
         """Raises an error for bad input that the user can fix. With --skip_bad, counts it as skipped instead."""
         if not self.skip_bad:
-            raise UserError(f"{message}\nMend it, or pass --skip_bad to leave out and count such input.")
+            raise UserError(f"{message}\nFix it, or pass --skip_bad to leave out and count such input.")
         self.skip(task, reason, message)
 
     @contextmanager
