@@ -11,6 +11,7 @@ import math
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -50,6 +51,8 @@ def open_splits(source: str, config: str | None = None, class_labels: bool = Tru
         raise UserError(f"{source}: no such file or folder")
 
     datasets = require("datasets", f"reading {source}")
+    if not sys.stderr.isatty():  # `datasets` would draw its bars into a log file too.
+        datasets.disable_progress_bars()
     was_saved_to_disk = any(os.path.exists(os.path.join(source, name)) for name in ("dataset_dict.json", "state.json"))
     try:
         if is_file:

@@ -24,6 +24,14 @@ def embedded(tmp_path, seed):
     return {"bytes": photo(tmp_path / f"{seed}.png", seed).read_bytes(), "path": None}
 
 
+def test_datasets_draws_no_bar_where_the_output_is_no_terminal(tmp_path, datasets, capsys):
+    datasets.Dataset.from_list([{"question": "1 + 1?", "answer": "2"}]).to_parquet(tmp_path / "sums/train.parquet")
+    datasets.enable_progress_bars()
+    capsys.readouterr()
+    assert len(convert(tmp_path, tmp_path / "sums")) == 1
+    assert "\r" not in capsys.readouterr().err
+
+
 def test_geometry3k_schema(tmp_path, datasets):
     for split, size in (("train", 3), ("test", 1)):
         rows = [{"images": [embedded(tmp_path, i)], "problem": "<image>Find $x$.", "answer": "2"} for i in range(size)]
