@@ -44,6 +44,7 @@ SPLIT_FLAGS = ["--shares", "90", "0", "10", "--val_share", "0.1", "--val_as_test
 AUGMENTATION_FLAGS = ["--image_transforms", "crop", "--image_transforms_strength", "0.3"]
 GRPO_SAMPLING_FLAGS = ["--prompts_per_step", "8", "--num_generations", "8"]
 LORA_LEARNING_RATES = {"sft": "2e-4", "grpo": "1e-5"}
+VOTE_SAMPLES = 8
 
 Scores = dict[str, Any]  # one data file's entry in scores.json
 
@@ -96,18 +97,23 @@ def prompt_flags_for(args: Args) -> list[str]:
     return flags
 
 
-def scoring(folder: Path, model: Path, rows: Path, baseline: Path | None = None) -> Stage:
+def sample_flags(samples: int) -> list[str]:
+    """Returns the flags for a vote of so many samples. The greedy answer needs none."""
+    return ["--samples", str(samples)] if samples > 1 else []
+
+
+def scoring(folder: Path, model: Path, rows: Path, baseline: Path | None = None, samples: int = 1) -> Stage:
     """Returns the stage in which evaluate.py scores `model` on `rows`, and compares it with a `baseline` folder."""
-    words: list[str | Path] = ["--model", model, "--data", rows]
+    words: list[str | Path] = ["--model", model, "--data", rows, *sample_flags(samples)]
     if baseline:
         words += ["--baseline", baseline]
     return Stage(evaluate, folder, [*words, *flags_from("FLAGS")])
 
 
-def labelling(out: Path, model: Path, photos: Path, min_score: float) -> Stage:
+def labelling(out: Path, model: Path, photos: Path, min_score: float, samples: int) -> Stage:
     """Returns the stage in which predict.py labels the new photos."""
     words: list[str | Path] = ["--model", model, "--images", photos, "--min_score", str(min_score), "--yolo"]
-    return Stage(predict, out / "labelled", [*words, *flags_from("FLAGS", "PREDICT_FLAGS")])
+    return Stage(predict, out / "labelled", [*words, *sample_flags(samples), *flags_from("FLAGS", "PREDICT_FLAGS")])
 
 
 def convert(data: Path, data_flags: list[str]) -> dict[str, Any]:
@@ -143,6 +149,20 @@ def check_folders(out: Path, photos: Path, model: str, data_flags: list[str]) ->
 
 
 # ---- The verdict
+
+
+def validation_scores(stage: Stage) -> Scores:
+    """Returns the scores that a finished stage gave the validation photos."""
+    return read_json(stage.folder / "scores.json")["val"]
+
+
+def describe_choice(val_stages: list[Stage], chosen: Stage) -> str:
+    """Returns a line that says how the model answers in the test and the labelling, and what each way scored."""
+    names = {stage: f"a vote of {stage.args.samples}" if stage.args.samples > 1 else "greedy" for stage in val_stages}
+    if len(val_stages) == 1:
+        return f"Answers: {names[chosen]}, as predict.py's --samples says."
+    scores = ", ".join(f"{names[stage]} has {validation_scores(stage)['iou_f1']:.3f}" for stage in val_stages)
+    return f"Answers: {names[chosen]}, by IoU-F1 on the validation photos ({scores})."
 
 
 def blind_iou_f1(scores: Scores) -> float:
@@ -195,7 +215,7 @@ def failure_message(out: Path, model: Path, val_folder: Path) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Runs one round: conversion, SFT, GRPO, the test, and the labelling of the new photos."""
+    """Runs one round: conversion, SFT, GRPO, the choice of greedy or vote, the test, and the labelling."""
     args = build_parser().parse_args(argv)
     out = args.out
     data = out / "data"
@@ -213,11 +233,11 @@ def main(argv: list[str] | None = None) -> None:
     sft_args = training(sft, out, start_model, data / "sft.parquet").args
     sft_stage = training(sft, out, start_model, data / "sft.parquet", prompt_flags_for(sft_args))
     val_stage = scoring(out / "val-sft", sft_model, data / "val.parquet")
-    test_stage = scoring(out / "test", model, data / "test.parquet")
-    # These two are built again below, once their rows and their --min_score are known.
+    # The others are built again below, once their rows and their --min_score are known.
     if with_grpo:
         training(grpo, out, sft_model, data / "sft.parquet")
-    labelling(out, model, args.photos, min_score=0)
+    # The model may answer greedily or by vote. A --samples in PREDICT_FLAGS overrides both, and leaves one way.
+    sample_counts = {labelling(out, model, args.photos, 0, samples).args.samples for samples in (1, VOTE_SAMPLES)}
 
     pipeline.claim(out)
     with locked(out / ".lock", wait=False):
@@ -231,24 +251,35 @@ def main(argv: list[str] | None = None) -> None:
             val_stage = scoring(out / "val-grpo", model, data / "val.parquet", baseline=val_stage.folder)
             val_stage.run()
 
-        # 3. Score the test photos, and stop if the model has learnt nothing.
+        # 3. Let the validation photos choose the way. IoU-F1 decides, since mAP also counts boxes that a vote does not
+        # export. In a tie the greedy answer wins, which is cheaper.
+        val_stages = [val_stage] if 1 in sample_counts else []
+        if max(sample_counts) > 1:
+            vote_stage = scoring(out / "val-vote", model, data / "val.parquet", val_stage.folder, max(sample_counts))
+            vote_stage.run()
+            val_stages.append(vote_stage)
+        val_stage = max(val_stages, key=lambda stage: validation_scores(stage)["iou_f1"])
+        val_scores = validation_scores(val_stage)
+        samples = val_stage.args.samples
+
+        # 4. Score the test photos that way, and stop if the model has learnt nothing.
         if splits["test"]["rows"]:
-            test_stage.run()
-        val_scores = read_json(val_stage.folder / "scores.json")["val"]
-        results = score_lines(out, val_scores, splits["test"])
+            scoring(out / "test", model, data / "test.parquet", samples=samples).run()
+        results = describe_choice(val_stages, val_stage) + "\n" + score_lines(out, val_scores, splits["test"])
         if not beats_blind_model(val_scores):
             print(f"\n{results}", flush=True)
             raise UserError(failure_message(out, model, val_stage.folder))
 
-        # 4. Label the new photos, at the --min_score that has the best F1 on the validation photos.
+        # 5. Label the new photos, at the --min_score that has the best F1 on the validation photos.
         best_f1 = val_scores.get("best_f1")
-        label_stage = labelling(out, model, args.photos, best_f1["min_score"] if best_f1 else 0)
+        label_stage = labelling(out, model, args.photos, best_f1["min_score"] if best_f1 else 0, samples)
         settings = Settings(**read_versioned(model / "nanoground.json"))
         # The texts of `--source refer` are each about one photo, so they are no classes to ask of every new one.
         has_classes = settings.classes and not settings.own_words
         if has_classes or label_stage.args.query:
             label_stage.run()
-            ending = f"Its boxes, at --min_score {label_stage.args.min_score:g}, are in {label_stage.folder}"
+            used_flags = " ".join([*sample_flags(samples), f"--min_score {label_stage.args.min_score:g}"])
+            ending = f"Its boxes, at {used_flags}, are in {label_stage.folder}"
         else:
             ending = f"It has no classes to look for. To label {args.photos}, run the same command with\n"
             ending += "    PREDICT_FLAGS=\"--query 'what to find' 'and what else'\""

@@ -22,7 +22,7 @@ from tests.data_helpers import write
 from tests.train_helpers import LFM2, ROOT, metrics, rows_file, train
 
 EXPORT = ["--source", "yolo", "--input", "export", "--shares", "70", "0", "30"]
-TRAINING, SCORING = ["sft", "val-sft", "grpo", "val-grpo"], ["test", "labelled"]
+TRAINING, SCORING = ["sft", "val-sft", "grpo", "val-grpo", "val-vote"], ["test", "labelled"]
 
 
 def add_photos(folder, numbers):
@@ -89,7 +89,8 @@ def stubbed(project, scores, monkeypatch):
         if "STOPPED" in os.environ:
             return
         if script is finetune.evaluate:
-            write(folder / "scores.json", scores)
+            by_vote = {"val": scores.get("vote", scores["val"])} if args.samples > 1 else {}
+            write(folder / "scores.json", scores | by_vote)
             write(folder / "predictions.jsonl", str(time.time_ns()))
         elif script is finetune.predict:
             write(folder / "summary.json", {"complete": True})
@@ -127,9 +128,9 @@ def test_a_change_redoes_what_depends_on_it_and_deletes_nothing(stubbed, monkeyp
     assert list(stubbed()) == ["test"]
     write(Path("mine.py"), "one version")
     monkeypatch.setenv("GRPO_FLAGS", "--reward mine.py::reward:0.5")
-    assert list(stubbed()) == ["grpo", "val-grpo", *SCORING] and not stubbed()
+    assert list(stubbed()) == ["grpo", "val-grpo", "val-vote", *SCORING] and not stubbed()
     write(Path("mine.py"), "another")
-    assert list(stubbed()) == ["grpo", "val-grpo", *SCORING]
+    assert list(stubbed()) == ["grpo", "val-grpo", "val-vote", *SCORING]
     fix_label(min(photos("run/data/sft.parquet")))
     assert list(stubbed()) == TRAINING + SCORING
 
@@ -177,12 +178,12 @@ def test_only_a_flag_that_changes_the_result_redoes_a_stage_and_finished_work_is
     assert "run/sft had another --weight_decay, and is now run/earlier-" in capsys.readouterr().out
     monkeypatch.delenv("SFT_FLAGS")
     assert not stubbed() and Path("run/grpo/best/model.safetensors").read_text() == weights
-    assert len(list(Path("run").glob("earlier-*"))) == 6  # the other try is kept in its turn
+    assert len(list(Path("run").glob("earlier-*"))) == 7  # the other try is kept in its turn
 
     parser = finetune.grpo.build_parser()
     parser.set_defaults(beta=0.5)
     monkeypatch.setattr(finetune.grpo, "build_parser", lambda: parser)
-    assert list(stubbed()) == ["grpo", "val-grpo", *SCORING]
+    assert list(stubbed()) == ["grpo", "val-grpo", "val-vote", *SCORING]
 
 
 def test_every_neutral_flag_is_a_flag():
@@ -195,7 +196,7 @@ def test_a_stage_is_done_only_if_it_holds_what_later_ones_read(stubbed):
     shutil.rmtree("run/grpo/final")
     assert not stubbed()
     Path("run/val-grpo/predictions.jsonl").unlink()
-    assert list(stubbed()) == ["val-grpo"]
+    assert list(stubbed()) == ["val-grpo", "val-vote"]  # the second has the first as its baseline
     shutil.rmtree("run/sft/best")
     write(Path("run/sft/checkpoint-1/state.json"), {})
     assert stubbed()["sft"].resume and Path("run/sft/best").exists() and Path("run/sft/checkpoint-1").exists()
@@ -227,6 +228,29 @@ def test_the_last_lines_give_the_test_score_with_its_interval_and_the_blind_one(
         "Test, 6 photos: IoU-F1 0.600 (95% interval 0.300 to 0.900); a blind model has 0.300",
         "The model is run/grpo/best. Its boxes, at --min_score 0.25, are in run/labelled",
     ]
+
+
+@pytest.mark.parametrize(
+    "vote_f1, flags, samples, line",
+    [
+        (0.8, "", 8, "a vote of 8, by IoU-F1 on the validation photos (greedy has 0.700, a vote of 8 has 0.800)."),
+        (0.7, "", 1, "greedy, by IoU-F1 on the validation photos (greedy has 0.700, a vote of 8 has 0.700)."),
+        (0.6, "", 1, "greedy, by IoU-F1 on the validation photos (greedy has 0.700, a vote of 8 has 0.600)."),
+        (0.8, "--samples 1", 1, "greedy, as predict.py's --samples says."),
+        (0.6, "--samples 16", 16, "a vote of 16, as predict.py's --samples says."),
+    ],
+)
+def test_the_way_that_is_better_on_validation_is_tested_and_labels_at_its_own_threshold(
+    stubbed, scores, monkeypatch, capsys, vote_f1, flags, samples, line
+):
+    scores["vote"] = scores_of(vote_f1) | {"best_f1": {"min_score": 0.55}}
+    monkeypatch.setenv("PREDICT_FLAGS", flags)
+    ran = stubbed()
+    assert ran["test"].samples == ran["labelled"].samples == samples
+    assert ran["labelled"].min_score == (0.55 if samples > 1 else 0.25)
+    assert ("val-vote" in ran) == (flags != "--samples 1")
+    choice, validation = capsys.readouterr().out.splitlines()[-4:-2]
+    assert choice == f"Answers: {line}" and f"IoU-F1 {vote_f1 if samples > 1 else 0.7:.3f}" in validation
 
 
 @pytest.mark.parametrize("val", [scores_of(0), scores_of(0.3), scores_of(0.5, empty_iou_f1=0.5)])
@@ -290,7 +314,7 @@ def test_without_grpo_and_without_lora(stubbed, monkeypatch):
     monkeypatch.setenv("SKIP_GRPO", "1")
     monkeypatch.setenv("LORA_RANK", "0")
     ran = stubbed()
-    assert list(ran) == ["sft", "val-sft", *SCORING]
+    assert list(ran) == ["sft", "val-sft", "val-vote", *SCORING]
     assert ran["sft"].lora_rank == 0 and ran["labelled"].model == "run/sft/best"
 
 
