@@ -80,7 +80,7 @@ def describe_losses(counts: Counts, other_files: int, lenient: bool, limit: int)
         (len(counts.incomplete_photos), "photos may lack boxes, and are not exported; summary.json names them"),
         (counts.truncated, f"answers were cut at --max_completion_length {limit}"),
         (counts.looped, "answers were ended where they looped"),
-        (counts.faulty_samples, "samples were unreadable or cut, and voted only on the boxes that they reached"),
+        (counts.faulty_samples, "samples were unreadable or cut, and so had no vote or only a part of one"),
         (counts.repeated_boxes, "boxes repeat another, and are left out"),
         *((count, f"answers gave no boxes: {explain(cause, lenient)}") for cause, count in counts.unreadable.items()),
         (counts.invalid_boxes, "items in readable answers are not valid boxes, and are left out"),

@@ -289,8 +289,10 @@ def count_readings(readings: Sequence[Reading], completions: Sequence[str], leni
     """
     unreadable = count_causes([reading.unreadable for reading in readings])
     repaired = count_causes([reading.repaired for reading in readings])
-    num_truncated = sum(Completion.of(text).truncated for text in completions)
-    num_looped = sum(Completion.of(text).looped for text in completions)
+    answers = [Completion.of(text) for text in completions]
+    num_truncated = sum(answer.truncated for answer in answers)
+    num_looped = sum(answer.looped for answer in answers)
+    num_faulty_samples = sum(answer.faulty_samples for answer in answers)
     return {
         "unreadable": unreadable,
         "reading": {
@@ -298,7 +300,7 @@ def count_readings(readings: Sequence[Reading], completions: Sequence[str], leni
             "repaired": repaired,
             "truncated": num_truncated,
             "looped": num_looped,
-            "faulty_samples": sum(Completion.of(text).faulty_samples for text in completions),
+            "faulty_samples": num_faulty_samples,
             "clipped_boxes": sum(reading.clipped for reading in readings),
             "invalid_boxes": sum(reading.invalid for reading in readings),
         },

@@ -147,14 +147,12 @@ class Asking:
                 if class_name in queries:
                     weaker.append(item | {"label": queries[class_name]})
         text = json.dumps(items, ensure_ascii=False)
+        truncated = any(completion.truncated for completion in completions)
+        looped = any(completion.looped for completion in completions)
+        faulty_samples = sum(completion.faulty_samples for completion in completions)
+        scores: list[float] | None = None if items else []  # each item holds its own score
         return Completion(
-            text,
-            truncated=any(completion.truncated for completion in completions),
-            scores=None if items else [],  # each item holds its own score
-            looped=any(completion.looped for completion in completions),
-            repeats=repeats,
-            weaker=weaker,
-            faulty_samples=sum(completion.faulty_samples for completion in completions),
+            text, truncated, scores=scores, looped=looped, repeats=repeats, weaker=weaker, faulty_samples=faulty_samples
         )
 
     def _class_of(self, asked_class: str | None, item: dict) -> str | None:

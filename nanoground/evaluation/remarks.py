@@ -140,7 +140,7 @@ def notes_on(summary: dict) -> list[str]:
         counted.append((alarms["questions"], text))
     counted += [
         (reading["looped"], "answers were ended where they looped"),
-        (reading["faulty_samples"], "samples were unreadable or cut, and voted only on the boxes that they reached"),
+        (reading["faulty_samples"], "samples were unreadable or cut, and so had no vote or only a part of one"),
         (sum(reading["repaired"].values()), "answers were repaired by --lenient"),
         (reading["clipped_boxes"], "boxes reach a little past an edge of the image, and are clipped"),
     ]

@@ -252,6 +252,31 @@ def test_the_last_line_gives_the_threshold_with_the_best_f1(capsys):
     assert scored({row.id: [(boxes[7], 0.9)]}, out="wrong")["best_f1"] is None
 
 
+def test_a_box_with_a_score_of_0_gets_a_threshold_that_predict_takes():
+    boxes = grid(2)
+    (row,) = convert([[{"bbox": box} for box in boxes]])
+    for out, scores in {"one": [0.9, 0], "both": [0, 0]}.items():
+        best = scored({row.id: list(zip(boxes, scores))}, out=out)["best_f1"]
+        assert (best["min_score"], best["f1"]) == (0, 1)
+
+
+def test_only_map_and_its_curve_see_the_weaker_boxes_of_a_vote():
+    lines = [
+        {"id": "p/cat", "completion": answer(A), "scores": [0.9], "weaker": [{"bbox": B, "score": 0.2}]},
+        {"id": "q/dog", "completion": answer(A), "scores": [0.8]},
+        {"id": "q/cat", "completion": "[]", "scores": [], "weaker": [{"bbox": C, "score": 0.3}]},
+    ]
+    scores = with_lines(cats_and_dogs(), lines)
+    assert scores["by_class"]["cat"]["map@0.5"] == pytest.approx((51 + 50 * 2 / 3) / 101)
+    assert (scores["precision"], scores["recall"], scores["false_alarms"]["with_boxes"]) == (1, 2 / 3, 0)
+    assert scores["iou_f1"] == pytest.approx((2 / 3 + 1 + 1) / 3)
+    assert scores["curve"][-1]["recall"] == 1 and scores["best_f1"]["recall"] == 2 / 3
+
+    lines[2]["weaker"] = [{"bbox": C}]
+    with pytest.raises(UserError, match='row 3: "weaker" is a list of items'):
+        with_lines(cats_and_dogs(), lines, out="refused")
+
+
 def test_label_mistakes_are_listed_by_suspicion():
     cat, dog, spare = [10, 10, 40, 40], [100, 10, 40, 40], [10, 100, 40, 40]
     photos = [[{"bbox": cat}, {"bbox": dog, "category_id": 1}] for _ in range(12)]

@@ -430,6 +430,8 @@ def test_tiles_give_the_whole_photos_boxes_on_every_path(answering, monkeypatch)
     for line, wanted in zip(lines, [boxes, boxes, boxes[:1], boxes[:1]], strict=True):
         assert same([box["bbox"] for box in line["boxes"]], wanted)
     assert decoded == ["large.png", "small.png"]
+    (voted,) = label(LFM2, "--images", "large.png", "--query", "cat", "--samples", 2, *flags, out="vote")
+    assert same([box["bbox"] for box in voted["boxes"]], boxes) and {box["score"] for box in voted["boxes"]} == {1}
 
     target = json.dumps([{"label": "cat", "bbox": (box / np.array([300, 200] * 2)).tolist()} for box in boxes])
     rows = [replace(row("0", str(Path("large.png").resolve()), "Find cat", answer=target), task="coco")]
