@@ -107,12 +107,13 @@ def draw(panels: dict[str, dict[str, list[Curve]]], png: Path, one_legend: bool 
     figure = Figure(figsize=(3.9 * columns, 2.8 * rows), layout="constrained")
     if not panels:
         figure.text(0.5, 0.5, "no steps were logged", ha="center", color="grey")
-    handles = {}
+    handles: dict[str, Any] = {}
     for position, (title, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, position)
         handles |= _draw_panel(axes, title, lines, with_legend=not one_legend)
     if one_legend:
-        figure.legend(handles=[handles[label] for label in sorted(handles)], loc="outside upper left", frameon=False)
+        options: dict[str, Any] = {"loc": "outside upper left", "frameon": False}
+        figure.legend(handles=[handles[label] for label in sorted(handles)], **options)
     figure.savefig(png, dpi=110)
 
 
