@@ -64,9 +64,7 @@ class Completion(Sampled):
     scores: Sequence[float] | None  # the confidence of each box in the text
     looped: bool  # the answer was ended early, because it repeated itself
     repeats: int  # how many repeated boxes were dropped when several answers were joined into this one
-    weaker: Sequence[
-        dict
-    ]  # of a vote: the boxes that too few samples gave, as items with a "score". Only mAP sees them
+    weaker: Sequence[dict]  # of a vote, for mAP only: the boxes that too few samples gave, as items with a "score"
     faulty_samples: int  # of a vote: how many of its samples were unreadable or cut
 
     def __new__(
@@ -133,7 +131,7 @@ class AnswerReader:
         return replace(reading, scores=scores)
 
     def _read_strictly(self, completion: Completion) -> Reading:
-        """Reads an answer with the parser that the rewards use, and repairs no JSON."""
+        """Reads an answer with the parser that the rewards use, and clips its boxes to 0-1. It repairs no JSON."""
         answer = self.tags.read(completion)
         items = parse_boxes(answer)
         if items is not None:
@@ -153,7 +151,7 @@ class AnswerReader:
         return lenient if lenient.unreadable else replace(lenient, repaired=strict.unreadable)
 
     def _repair(self, completion: Completion) -> list | None:
-        """Returns every whole box in an answer with broken JSON, in order, or None if there is no box.
+        """Returns every complete box in an answer with malformed JSON, in order and in 0-1; or None if it has no box.
 
         The result is `[]` only where the answer itself says `[]`: a repair must not claim that nothing is there.
         """
@@ -179,7 +177,10 @@ class AnswerReader:
 
 
 def _check_items(written_items: list, box_scales: Sizes | None) -> Reading:
-    """Clips an array's boxes to the image, and counts the clipped and the invalid. With no valid box, it says why."""
+    """Clips the boxes that reach a little past the image, and counts the clipped boxes and the invalid items.
+
+    An array that has items but no valid box is unreadable, and the result names the cause.
+    """
     items = [_clip(item) for item in written_items]
     num_valid = sum(valid_box(item) is not None for item in items)
     if items and not num_valid:
@@ -189,7 +190,10 @@ def _check_items(written_items: list, box_scales: Sizes | None) -> Reading:
 
 
 def _clip(item: Any) -> Any:
-    """Returns a copy of the item with its box clipped to 0-1, if it reaches a little past an edge; else the item."""
+    """Returns a copy of the item with its box clipped to 0-1, if the box reaches a little past an edge.
+
+    Any other item is returned itself. So is one whose box would not be valid after clipping.
+    """
     box = item.get("bbox") if isinstance(item, dict) else None
     if not is_four_numbers(box) or is_far_outside(box) or 0 <= min(box) <= max(box) <= 1:
         return item

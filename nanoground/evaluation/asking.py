@@ -22,12 +22,12 @@ class Request(NamedTuple):
     """A row of the data, and the questions that must be put to the model to answer it."""
 
     row: Row
-    queries: dict[str, str]  # what it asks for: the row's spelling by the model's. Empty if it is asked as written
+    queries: dict[str, str]  # the model's spelling of each query → the row's. Empty if the row is asked as written
     question_keys: list[str]  # into `Asking.questions`
 
 
 class Asking:
-    """The questions that a model with these settings gets for some rows. Without `reword`, they are the rows.
+    """The questions that a model with these settings gets for some rows. Without `reword`, each row is its question.
 
     One question may serve several rows, where the model was taught to find all classes at once. One row may need
     several questions, where the model was taught one class at a time.
@@ -107,7 +107,10 @@ class Asking:
         return [self.settings.question_row(row.id, row.images, query, like=row) for query in asked_for]
 
     def _answer_to(self, request: Request, answers: list[Answer]) -> Answer:
-        """Returns a row's answer, given the answers to its questions. If one of them is an error, that is returned."""
+        """Returns a row's answer, given the answers to its questions. An error among those is returned instead.
+
+        Unless one question asks just what the row does, the boxes are joined and filtered by class.
+        """
         completions = []
         for answer in answers:
             if isinstance(answer, UserError):
@@ -122,7 +125,10 @@ class Asking:
         return completions[0] if asks_the_same else self._joined(completions, request.queries)
 
     def _joined(self, completions: list[Completion], queries: dict[str, str]) -> Completion:
-        """Returns one answer with the boxes that predict.py would give for these queries, under the row's labels."""
+        """Joins answers into one, as predict.py would: without repeated boxes, or boxes of a class not in `queries`.
+
+        Each box is labelled in the row's spelling. If there is one answer and it is unreadable, it is returned as is.
+        """
         asked_classes: list[str | None] = [None] if self._at_once(queries) else list(queries)
         items: list[Any] = []
         weaker = []
@@ -156,5 +162,5 @@ class Asking:
         )
 
     def _class_of(self, asked_class: str | None, item: dict) -> str | None:
-        """Returns the class of a box: the one that was asked for, or if all were, the one that its label names."""
+        """Returns `asked_class`. If that is None, returns the model's class that the item's label names, or None."""
         return asked_class or find_class(item.get("label"), self.settings.classes)

@@ -20,8 +20,8 @@ INVALID_ITEM = "no valid box"  # stands in a voted answer for an item that most 
 def voted_answer(samples: Sequence[Completion], row: Row, settings: Settings, reader: AnswerReader) -> Completion:
     """Returns the answer that the samples for a row vote for, with each box's support as its score.
 
-    An unreadable sample has no vote, and if none is readable, one of them is the answer. A fault that most samples have
-    carries over, so that an answer which may lack boxes is never taken for a whole one.
+    An unreadable sample has no vote. If no sample is readable, one of them is returned. If most samples are cut, the
+    result is cut too. It has as many invalid items as the median sample. So it never hides that it may lack boxes.
     """
     # Samples may name the object of one query in different words. Labels count only where they tell classes apart.
     has_one_query = settings.ask != "all" and query_of(row) is not None and not classes_listed(row)

@@ -14,9 +14,10 @@ STEPS = 0.128 / 2 ** np.arange(8)  # how far the search moves an edge, from coar
 
 
 def blind_scores(graded: Sequence[Graded]) -> dict | None:
-    """Returns the constant box with the highest mean IoU-F1 on these rows, and its metrics. None without targets.
+    """Searches for the constant box with the highest mean IoU-F1, and returns it with its metrics on these rows.
 
-    "empty_iou_f1" is the score of the other blind answer, `[]` to every row.
+    The box gets the targets' commonest label and image id. "empty_iou_f1" is the score of the other blind answer,
+    `[]` to every row. Returns None if no row has a target.
     """
     targets_by_row = [answer.targets for answer in graded if answer.targets]
     if not targets_by_row:

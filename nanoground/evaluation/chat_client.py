@@ -58,7 +58,7 @@ class ChatClient:
         return replies[:n]
 
     def _post_for_choices(self, request: dict, n: int) -> list[Reply]:
-        """Asks for `n` choices in one request, or for one if the server refuses that."""
+        """Asks for `n` choices in one request. Once the server has refused that, it asks for a single choice."""
         if self.takes_n:
             try:
                 return self._post(request | {"n": n})

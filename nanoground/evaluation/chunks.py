@@ -37,7 +37,10 @@ def encoded_chunks(
 
 
 def plan_chunks(policy: Policy, rows: Sequence[Row], row_numbers: range, tile_size: int) -> Iterator[list[Part]]:
-    """Yields the lists of parts that are encoded and answered together. They are shorter where images are large."""
+    """Splits rows into parts, and yields the lists of parts that are encoded and answered together.
+
+    A list ends at --rollout_batch_size or CHUNK_PROMPTS parts, or once its resized images exceed CHUNK_PIXELS.
+    """
     most_prompts = min(policy.args.rollout_batch_size, CHUNK_PROMPTS)
     parts: list[Part] = []
     pixels: dict[tuple[str, Window | None], int] = {}  # of each image in the chunk, as the model sees it
@@ -56,7 +59,7 @@ def plan_chunks(policy: Policy, rows: Sequence[Row], row_numbers: range, tile_si
 
 
 class ChunkEncoder:
-    """Encodes a list of parts when it is indexed with one, as a torch data set is asked for an item."""
+    """A torch data set whose keys are lists of parts: `chunk_encoder[parts]` returns their encoded prompts."""
 
     def __init__(self, rows: Sequence[Row], encoder: PromptEncoder, upside_down: bool = False):
         self.rows = rows

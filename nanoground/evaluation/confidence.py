@@ -17,7 +17,10 @@ LOWEST = 1e-30  # no score is 0
 
 
 def text_scores(text: str, tokens: Sequence[str], logprobs: Sequence[float]) -> list[float]:
-    """Returns a score for each box in `text`, which is what the tokens spell, with its boxes converted to 0-1."""
+    """Returns a score for each box in `text`, which is the tokens' text after its boxes were converted to 0-1.
+
+    If the conversion changed the number of boxes, every box gets the lowest of the scores.
+    """
     scores = box_scores(tokens, logprobs)
     num_boxes = len(FOUR_NUMBERS.findall(text))
     if len(scores) != num_boxes:  # as when an object has its key twice, and the conversion keeps one
@@ -71,7 +74,8 @@ def _item_span(text: str, box: re.Match, earliest: int, latest: int) -> tuple[in
 def item_scores(items: list, text: str, answer: str, scores: Sequence[float] | None) -> list[float | None]:
     """Returns a score for each item that was read in `answer`, which is a part of `text`. A non-box gets None.
 
-    `scores` has one for each box in `text`, those in its reasoning too. Without them, an item's own "score" counts.
+    `scores` has a score for each box in `text`, those in its reasoning too. If it is None, each item's own "score" is
+    used. Where the scores cannot be paired with the items, every box gets the lowest score.
     """
     box_numbers = [number for number, item in enumerate(items) if _holds_box(item)]
     answer_scores: Sequence[float | None]

@@ -108,7 +108,7 @@ class DataFile:
         return other
 
     def _add_detector_questions(self, labels_path: Path, rows: Rows, classes: list[str]) -> None:
-        """Loads the exact labels, and adds the questions that make every photo be asked for every class.
+        """Loads the exact labels, and adds to `absent` a question for each photo and class that no row asks about.
 
         A detector is tested that way. An added question's id is "PHOTO/CLASS", or "PHOTO/all" for all classes at once.
         """
@@ -139,7 +139,10 @@ class DataFile:
 
 
 def _read_labels(path: Path, rows: Rows) -> tuple[dict[str, list[Annotation]], dict[str, str]]:
-    """Reads a split's COCO file. Returns two dicts by each photo's path: its labels, and its name in that file."""
+    """Reads a split's COCO file. Returns two dicts by each photo's path: its labels, and its name in that file.
+
+    Duplicate labels, and labels with no area, are left out.
+    """
     coco = read_json(path)
     try:
         images = {image["id"]: image for image in coco["images"]}

@@ -26,7 +26,7 @@ START_OF_A_BOX = re.compile(r"""bbox\w*["']?\s*:|\[\s*\d""")
 class Detections:
     """The boxes that predict.py would give for a file's questions, the surest first, matched to the file's labels.
 
-    With `upside_down`, the model saw the photos turned over, and its boxes are turned back.
+    With `upside_down`, the model saw the photos flipped vertically, and its boxes are flipped back.
     """
 
     def __init__(self, file: DataFile, reader: AnswerReader, upside_down: bool = False):
@@ -67,7 +67,10 @@ class Detections:
         return sorted(boxes, key=lambda box: (-(box.score or 0), self.photo_numbers[box.photo]))
 
     def _add_answer(self, row: Row, targets: list) -> Reading:
-        """Collects the boxes of one row's answer, and its targets unless the file has exact labels for the photo."""
+        """Collects the boxes of one row's answer, notes its faults and any false alarm, and returns its reading.
+
+        The `targets` are added to the labels, unless the file has exact labels for the photo.
+        """
         completion = Completion.of(self.file.answers.get(row.id, ""))
         photo = photo_of(row)
         asked_class = self.file.class_of(row)
@@ -178,7 +181,8 @@ class Detections:
     def curve(self) -> dict[str, Any]:
         """Returns scores.json's "curve" of precision and recall as the score falls, and its point "best_f1".
 
-        That point is advice for --min_score, so it leaves out a vote's weaker boxes, as predict.py does.
+        "best_f1" is advice for --min_score, so it leaves out a vote's weaker boxes, as predict.py does. The curve
+        includes them, and is thinned to about CURVE_POINTS points.
         """
         points = self._points(self.boxes, self.matches)
         if not points:
@@ -191,7 +195,10 @@ class Detections:
         return {"best_f1": best, "curve": shown}
 
     def _points(self, boxes: Sequence[Annotation], matches: Matches) -> list[dict[str, float]]:
-        """Returns the precision, recall and F1 at every threshold between these boxes' scores, the highest first."""
+        """Returns the precision, recall and F1 at every threshold between these boxes' scores, the highest first.
+
+        Matches are those at an IoU of 0.5. The list is empty if a box lacks a score, or if no box is right.
+        """
         right = matches.right[:, 0]  # at an IoU of 0.5
         wrong = matches.wrong[:, 0]
         if not (self.can_rank and right.any()):

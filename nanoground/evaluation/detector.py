@@ -49,7 +49,10 @@ def add_detector_flags(parser: Parser) -> None:
 
 
 def find_photos(places: Sequence[str | Path]) -> tuple[list[str], int]:
-    """Returns the photos that `places` name or hold, once each, and the number of other files in their folders."""
+    """Returns the photos among these files and folders, once each, and the number of other files in the folders.
+
+    Subfolders are searched too. Raises if a path does not exist, or if there is no photo.
+    """
     photos: dict[str, str] = {}  # by their absolute paths
     other_files = []
     for place in places:
@@ -124,9 +127,9 @@ class Detector:
         self.counts = Counts()  # of the latest call
 
     def queries(self, given: str | Sequence[str] = ()) -> list[str]:
-        """Returns the given queries once each, or with none the checkpoint's classes. Refuses what cannot be asked.
+        """Returns the given queries without duplicates. If none are given, returns the checkpoint's classes.
 
-        A query that names a class takes the class's spelling.
+        A query that names a class takes the class's spelling. Raises for a query that the model cannot be asked.
         """
         given = [given] if isinstance(given, str) else given
         texts = [" ".join(query.split()) for query in given]
@@ -160,7 +163,7 @@ class Detector:
     ) -> Generator[Line, None, None]:
         """Yields a line of detections.jsonl for each photo and query, as the answers come.
 
-        `images` are paths of photos and folders, or PIL images, whose lines have their place in `images` as "image".
+        `images` are paths of photos and folders, or PIL images. A PIL image's "image" is its index in `images`.
         A photo that cannot be read gets no line, and is named in `counts`.
         """
         images = [images] if isinstance(images, ImageLike) else images
@@ -221,7 +224,8 @@ class Detector:
     def _read(self, completion: Completion, query: str | None, size: tuple[int, int], min_score: float) -> _Result:
         """Reads an answer's boxes as evaluate.py does, in pixels of a photo of this size. Counts what is left out.
 
-        Each box is labelled with the `query`. With None, the answer is about all classes, and its own labels count.
+        Each box is labelled with the `query`. If that is None, a box gets the class that its own label names, and is
+        dropped if there is no such class. Repeated boxes, and boxes under `min_score`, are dropped too.
         """
 
         def class_of(item: dict) -> str | None:

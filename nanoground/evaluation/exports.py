@@ -55,12 +55,15 @@ def _read_photos(detections: Path) -> Iterator[LabelledPhoto]:
 
 
 def _photos_to_export(detections: Path) -> Iterator[LabelledPhoto]:
-    """Yields the photos whose answers are all whole. In training, any other's missing objects would be background."""
+    """Yields the photos with no faulty answer. Training would take an object that lacks its box for background."""
     return (photo for photo in _read_photos(detections) if not photo.faulty_lines)
 
 
 def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) -> None:
-    """Writes the detections as a COCO data set whose annotations also have a score. Names are relative to `root`."""
+    """Writes the detections as a COCO data set whose annotations also have a score. Names are relative to `root`.
+
+    A photo with a faulty answer is left out.
+    """
     category_ids = {name: number for number, name in enumerate(classes, 1)}
     images: list[dict] = []
     annotations: list[dict] = []
@@ -94,7 +97,7 @@ def write_coco(detections: Path, path: Path, root: str, classes: Sequence[str]) 
 
 
 def _yolo_name(photo: str, root: str) -> Path:
-    """Returns a photo's path below images/: the one below `root`, with a _ added to a folder called images or labels.
+    """Returns a photo's path relative to `root`, with a _ added to any folder called images or labels.
 
     YOLO finds a label file by turning the last folder called images into labels, so there may be only one of either.
     """
@@ -113,7 +116,8 @@ def check_yolo_names(photos: Sequence[str], root: str) -> None:
 def write_yolo(detections: Path, folder: Path, root: str, classes: Sequence[str]) -> None:
     """Writes the detections as a YOLO data set, whose images/ and labels/ mirror the folders below `root`.
 
-    The photos are copied and not linked, since Ultralytics rewrites some JPEGs in place.
+    A photo with a faulty answer is left out. The others are copied and not linked, since Ultralytics rewrites some
+    JPEGs in place.
     """
     for photo in _photos_to_export(detections):
         try:
@@ -151,13 +155,13 @@ def _yolo_line(photo: LabelledPhoto, box: dict, classes: Sequence[str]) -> str:
 
 
 def build_page(detections: Path, title: str, note: str, queries: Sequence[str], shown: Collection[int]) -> str:
-    """Returns report.html, with a card for each photo whose place in the detections is in `shown`."""
+    """Returns report.html, with a card for each photo whose index in the detections is in `shown`."""
     cards = [_card(photo, queries) for place, photo in enumerate(_read_photos(detections)) if place in shown]
     return build_report(title, {"": cards}, {}, len(cards), note)
 
 
 def photos_to_show(detections: Path, most: int) -> set[int]:
-    """Returns the places of at most `most` photos for the report: the faulty ones, then others from all over."""
+    """Returns the indices of at most `most` photos for the report: faulty ones first, then evenly spaced others."""
     faulty: list[int] = []
     whole: list[int] = []
     for place, photo in enumerate(_read_photos(detections)):

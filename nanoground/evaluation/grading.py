@@ -54,7 +54,7 @@ def metric_names(rows: Sequence[Row], rewards: Rewards) -> list[str]:
 def box_metrics(
     predicted: list | None, targets: list, labels: utils.Labels, migbench: bool = False
 ) -> dict[str, float]:
-    """Returns the box metrics of one answer's items, which are None if it did not parse, against its row's targets.
+    """Returns the box metrics of an answer's items against its row's targets. An unparsed answer's items are None.
 
     Acc@IoU, the mean IoU and click are only for a row with one target. They judge the first box, however many follow.
     """
@@ -117,7 +117,10 @@ def _grade_without_rewards(rows: Sequence[Row], completions: list[str], tags: Ta
 
 
 def _choice_accuracy(answer: str, solution: str, choices: list[str]) -> float:
-    """Returns 1 if the answer names the right option, else 0. Case counts only where the answer spells an option."""
+    """Returns 1 if the answer names the right option, else 0.
+
+    An answer that equals one of the options must equal the solution exactly. Any other is judged by `exact_match`.
+    """
     if answer.strip() in choices:
         return float(answer.strip() == solution.strip())
     return exact_match([answer], [solution])[0]

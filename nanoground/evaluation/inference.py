@@ -169,7 +169,7 @@ class LocalPredictor(Predictor):
         return join_parts(answers, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
-        """Raises if the engine's log-probs on the first few rows are not the model's."""
+        """Raises if the engine's log-probs on the first few rows are over --max_logprob_gap from the model's."""
         first_rows = range(min(len(rows), CHECKED_ROWS))
         parts = next(plan_chunks(self.policy, rows, first_rows, self.settings.tile_size), [])
         prompts = runnable(ChunkEncoder(rows, self.policy.encoder)[parts[:CHECKED_ROWS]])
@@ -203,9 +203,10 @@ class LocalPredictor(Predictor):
 
 
 def gap_to_replies(args: Args, settings: Settings, replies: Sequence[tuple[Prompt, Reply]]) -> float | None:
-    """Returns the mean gap between a server's log-probs of its replies and those of --model's weights.
+    """Loads --model's weights, and returns the `logprob_gap` between them and a server's log-probs of its replies.
 
-    Returns None if the weights cannot be loaded, as when the server fills the GPU: asking it does not need them.
+    Returns None if no reply has any text. It also does if the weights cannot be loaded, as when the server fills the
+    GPU: the evaluation can go on without them.
     """
     try:
         policy = load_policy(args, World(), settings)

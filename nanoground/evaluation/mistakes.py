@@ -17,7 +17,7 @@ Mistake = dict[str, Any]  # a line of label_mistakes.jsonl
 def likely_mistakes(*views: Detections) -> list[Mistake]:
     """Returns the likely label mistakes in several views of the same photos, such as upright and upside down.
 
-    A place that several views doubt is listed only for the first of them.
+    Where several views find a mistake at the same place on a photo, only the first view's is listed.
     """
     mistakes = []
     listed_places: dict[str, list[Sequence[float]]] = defaultdict(list)  # by photo, from the earlier views
@@ -41,7 +41,8 @@ def _place(mistake: Mistake) -> Sequence[float]:
 def _disagreements(view: Detections) -> list[Mistake]:
     """Returns the boxes with no label, the labels with no box, and the pairs of both that differ only in class.
 
-    Each has a suspicion, which is higher where the model is usually right about that class.
+    Each has a suspicion, which is higher where the model is usually right about that class. A label with no box is not
+    listed on a photo whose answer is missing, cut or unreadable. The list is empty unless every row has one image.
     """
     if any(len(row.images) != 1 for row in view.file.rows):  # a mistake can name only one photo
         return []
@@ -99,14 +100,14 @@ def _by_image(annotations: Sequence[Annotation]) -> dict[Hashable, list[Annotati
 
 
 def _smoothed_share(part: float, whole: float) -> float:
-    """Returns part / whole, drawn a little toward one half, so that a class with few boxes is not fully trusted."""
+    """Returns (part + 1) / (whole + 2). This Laplace smoothing keeps a class with few boxes from being trusted."""
     return (part + 1) / (whole + 2)
 
 
-def _isolation(annotation: Annotation, others: Sequence[Annotation]) -> float:
-    """Returns 1 if no other box of its class touches the annotation, falling to 0 as the best IoU reaches 0.5.
+def _isolation(annotation: Annotation, candidates: Sequence[Annotation]) -> float:
+    """Returns 1 - 2 × the annotation's best IoU with a candidate of its class, or 0 if that IoU is 0.5 or more.
 
     A loose box thus counts as a smaller mistake than a missing one.
     """
-    overlaps = [iou(annotation.bbox, other.bbox) for other in others if other.class_name == annotation.class_name]
+    overlaps = [iou(annotation.bbox, box.bbox) for box in candidates if box.class_name == annotation.class_name]
     return max(0, 1 - 2 * max(overlaps, default=0))

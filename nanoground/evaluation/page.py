@@ -21,10 +21,10 @@ MOST_BOXES = 100  # of one answer
 
 def build_page(package: str, name: str, data: dict) -> str:
     """Returns the HTML of page.html, with the package's NAME.html as its body and `data` embedded as JSON."""
-    frame = files("nanoground.evaluation").joinpath("page.html").read_text("utf-8")
+    template = files("nanoground.evaluation").joinpath("page.html").read_text("utf-8")
     body = files(package).joinpath(f"{name}.html").read_text("utf-8")
     data_json = json.dumps(data).replace("<", "\\u003c")  # without a `<`, no text in the data can close its <script>
-    return frame.replace("{{NAME}}", name).replace("{{BODY}}", body).replace("{{DATA}}", data_json)
+    return template.replace("{{NAME}}", name).replace("{{BODY}}", body).replace("{{DATA}}", data_json)
 
 
 def thumbnail(image: Image.Image) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def thumbnail(image: Image.Image) -> dict[str, Any]:
 def question_of(row: Row) -> str:
     """Returns the text of a row's prompt for a page, without the system message and the format hint.
 
-    Those would fill every card with the same words.
+    Those would fill every card with the same words. A long text is shortened by `cut`.
     """
     text = "\n".join(text_of(turn) for turn in row.prompt if turn["role"] != "system")
     for index in range(len(FORMAT_HINTS)):
@@ -69,7 +69,7 @@ def drawable(items: list | None) -> list[dict[str, Any]]:
 
 
 def _image_number(image_id: Any) -> int | None:
-    """Returns the number of the image to draw a box on: None for every image, and -1, for none, if the id is junk."""
+    """Returns the number of the image to draw a box on. No id gives None (every image), and a bad id -1 (no image)."""
     if image_id is None:
         return None
     return int(image_id) if image_id in range(1000) else -1

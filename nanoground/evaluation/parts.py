@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def split_rows(rows: Sequence[Row], row_numbers: Iterable[int], tile_size: int) -> Iterator[Part]:
-    """Yields the parts of these rows.
+    """Yields the parts of these rows: one for each tile of a row that is tiled, and a single one for any other row.
 
     Neighbouring rows on one photo go through its tiles together, so that they share the decoding and the pixels.
     """
@@ -54,7 +54,10 @@ def split_rows(rows: Sequence[Row], row_numbers: Iterable[int], tile_size: int) 
 
 
 def join_parts(answers: Iterable[tuple[Part, Answer]], reader: AnswerReader) -> Iterator[Answer]:
-    """Yields each row's answer as soon as its last part is answered, or the error of a part that could not be run."""
+    """Joins the answers of each row's tiles, and yields the row's answer as soon as its last part is answered.
+
+    If a part could not be run, its error is the row's answer.
+    """
     pending: dict[int, dict] = defaultdict(dict)  # the answers so far, by row number and tile
     for part, answer in answers:
         if part.tile is None:
@@ -68,7 +71,10 @@ def join_parts(answers: Iterable[tuple[Part, Answer]], reader: AnswerReader) -> 
 
 
 class PhotoReader:
-    """Reads photos and their tiles. It keeps the latest photo, so that a photo is decoded once for all its tiles."""
+    """Reads photos and their tiles. With `upside_down`, it first flips each photo vertically.
+
+    It keeps the latest photo, so that a photo is decoded once for all its tiles.
+    """
 
     def __init__(self, upside_down: bool = False):
         self.upside_down = upside_down

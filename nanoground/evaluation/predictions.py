@@ -134,7 +134,10 @@ def read_predictions(path: Path, files: Sequence[DataFile], box_scale: BoxScale)
 
 
 def read_baseline(folder: Path, files: Sequence[DataFile]) -> None:
-    """Sets the `baseline` of each data file whose very rows were scored by the evaluation in `folder`."""
+    """Sets the `baseline` of each data file that the evaluation in `folder` scored too, judging by the data hash.
+
+    Raises if no file gets a baseline, or if a file was scored there under its name but with other rows.
+    """
     hashes = _read_data_hashes(folder)
     lines = _read_lines(folder / "predictions.jsonl")
     for file in files:
@@ -190,7 +193,10 @@ def _read_lines(path: Path) -> list[Line]:
 
 
 def _read_header(line: Line, file: DataFile) -> None:
-    """Restores into `file` what `_header` stored in this line, if anything, so that the answers score the same."""
+    """Restores into `file` what `_header` stored in this line, if anything, so that the answers score the same.
+
+    This also removes the rows that were left out because the model trained on their photos.
+    """
     header = line.fields.get("nanoground")
     if isinstance(header, dict):
         file.asked = header.get("asked")
@@ -273,7 +279,8 @@ def write_predictions(path: Path, files: Sequence[DataFile]) -> None:
 def _lines_of_file(file: DataFile) -> list[dict[str, Any]]:
     """Returns a line for each answered row of a file. The first also holds the header.
 
-    An answer about an absent class stands inside the first line of its photo or, lacking one, of the file.
+    An answer about an absent class is nested in its photo's first line. If the photo has no line, it is nested in the
+    file's first line.
     """
     lines = []
     first_line_of_photo: dict[tuple[str, ...], dict] = {}
@@ -303,7 +310,10 @@ def add_answer(path: Path, file: DataFile, row_id: str, answer: Completion) -> N
 
 
 def rescue(path: Path) -> None:
-    """Moves the complete lines of a failed run's predictions file beside the output folder, which is then cleared."""
+    """Moves a failed run's predictions file beside the output folder, since that folder will be cleared.
+
+    An unfinished last line is cut off, and a warning gives the new path.
+    """
     if not path.exists():
         return
     complete_bytes = path.read_bytes().rfind(b"\n") + 1

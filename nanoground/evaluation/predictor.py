@@ -25,7 +25,11 @@ class Predictor:
     """A model that answers rows. `start.load_predictor` makes one from the flags."""
 
     def __init__(self, args: Args, settings: Settings, may_think: bool, longest_target: int):
-        """`longest_target` is the most tokens that a right answer can have, or 0 where the answers are not known."""
+        """Sets the limit on an answer's tokens, which is --max_completion_length if that is given.
+
+        Otherwise it is the settings' limit, or ROOM_TO_THINK for an untuned model that `may_think`. Without tiles, that
+        default is raised to `longest_target`: the most tokens that a right answer can have, or 0 if unknown.
+        """
         self.args = args
         self.settings = settings
         self.reader = AnswerReader(Tags.of(args), args.lenient)
@@ -49,7 +53,7 @@ class Predictor:
         return self.settings.prompt_text(row)
 
     def stream(self, rows: Sequence[Row], upside_down: bool = False) -> Iterator[Answer]:
-        """Yields each row's answer, greedy or voted, as soon as it is done; or why the row cannot be run."""
+        """Yields each row's greedy or voted answer as soon as it is done. A row that cannot be run yields its error."""
         raise NotImplementedError
 
     def option_logprobs(self, rows: Sequence[Row], options: list[list[str]]) -> list[list[float]]:
@@ -65,7 +69,10 @@ class Predictor:
 
 
 def inference_settings(args: Args, native: NativePrompt | None) -> Settings:
-    """Returns how --model is asked, unless a flag says otherwise: as it was trained, or in its `native` prompt."""
+    """Returns the settings by which --model is asked: those of its training, as far as no flag overrides them.
+
+    An untuned model gets its `native` prompt and box format, unless a flag chooses the prompt or the format.
+    """
     settings = Settings.of(args, native=native)
     prompt_was_chosen = args.native_prompt is not None or args.box_format
     if native and not settings.tuned and not prompt_was_chosen:

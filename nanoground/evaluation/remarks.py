@@ -41,7 +41,7 @@ def _metric_lines(summary: dict) -> list[str]:
 
 
 def _size_lines(summary: dict) -> list[str]:
-    """Returns a line with the recall for each size of target, or no line if the targets all have the same size."""
+    """Returns a line with the recall for each size of target. Returns no line if only one size class has targets."""
     sizes = {size: group for size, group in summary.get("by_size", {}).items() if group["targets"]}
     if len(sizes) < 2:
         return []

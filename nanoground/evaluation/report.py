@@ -142,7 +142,7 @@ def _quality(answer: Graded) -> float:
 
 
 def draw_answer(paths: Sequence[str], items: list | None) -> list[Image.Image]:
-    """Returns each photo of a question as an image, with the answer's boxes and labels drawn on it."""
+    """Returns each photo of a question with the answer's boxes and labels drawn on it. A small photo is enlarged."""
     images = []
     for number, path in enumerate(paths):
         image = load_image(path)

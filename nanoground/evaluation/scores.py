@@ -83,7 +83,7 @@ class Table:
             self.counts[photo, column] += 1
 
     def means(self) -> dict[str, float]:
-        """Returns each metric's mean over the rows that have it."""
+        """Returns each metric's mean over the rows that have it. MIG-Bench's is the mean of its tasks' means."""
         sums = self.sums.sum(0, keepdims=True)
         counts = self.counts.sum(0, keepdims=True)
         return {name: float(means[0]) for name, means in self._means_by_draw(sums, counts).items()}
@@ -162,6 +162,9 @@ def _summarize_group(graded: Sequence[Graded], seed: int) -> dict[str, Any]:
 
 
 def difference(new: Graded, old: Graded) -> Graded:
-    """Returns `new` with the metrics of `old` subtracted from its own. Their summary is the paired difference."""
+    """Returns a copy of `new` in which each metric is the new value minus the old. A metric that `old` lacks is gone.
+
+    `summarize` turns a list of these into the paired difference between two models.
+    """
     changes = {name: value - old.metrics[name] for name, value in new.metrics.items() if name in old.metrics}
     return replace(new, metrics=changes)

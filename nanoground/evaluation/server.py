@@ -98,13 +98,17 @@ class ServerPredictor(Predictor):
                 yield part, sent if isinstance(sent, UserError) else self._wait_for(*sent)
 
     def _send(self, request: Request, max_tokens: int, num_samples: int) -> list[Reply]:
-        """Returns the server's samples for a question about boxes, if there is to be a vote; else its greedy answer."""
+        """Returns `num_samples` sampled replies if that is over 1 and the row wants boxes; else one greedy reply."""
         if num_samples > 1 and wants_boxes(request.row, self.reader.tags):
             return self.client.sample(request.messages, max_tokens, num_samples, TEMPERATURE)
         return [self.client.ask(request.messages, max_tokens)]
 
     def _wait_for(self, request: Request, future_replies: AsyncResult) -> tuple[Request, list[Reply]]:
-        """Returns a request with its replies. A server's failure stops the run, since it is no wrong answer."""
+        """Waits for a request's replies, and returns them with the request. It notes the server's name for the model.
+
+        Raises if the server fails or times out, since that must not count as a wrong answer. It also raises if the
+        server's prompt has another number of tokens than training's.
+        """
         where = ", ".join([request.row.where, *request.row.images])
         timeout = self.args.server_timeout
         try:

@@ -94,14 +94,14 @@ class UnknownModel:
         return Request(row, request_messages(messages, [data_url(image) for image in images]), sizes, None)
 
     def _scaled_down(self, photo: Image.Image) -> Image.Image:
-        """Returns the photo within the limit on image tokens."""
+        """Scales a photo down to the limit on image tokens. For boxes in pixels, it is resized as Qwen2.5-VL would."""
         if self.boxes.name == "pixels":  # Qwen2.5-VL's format. At any other size, its pixels would not be ours
             return photo.resize(qwen_size(*photo.size, max_tokens=self.image_tokens))
         scale = min(1.0, math.sqrt(self.image_tokens * TOKEN_SIDE**2 / (photo.width * photo.height)))
         return photo.resize((max(1, int(scale * photo.width)), max(1, int(scale * photo.height))))
 
     def _with_format_hint(self, row: Row) -> Row:
-        """Returns the row with our format hint before its question, if it wants boxes and does not say how."""
+        """Puts our format hint before a row's last question, if the row wants boxes and no turn mentions "bbox"."""
         if not wants_boxes(row, self.tags) or any("bbox" in text_of(turn) for turn in row.prompt):
             return row
         *history, question, answer = row.messages

@@ -119,9 +119,9 @@ def _as_item(pieces: list[Piece], width: int, height: int) -> dict:
 
 
 def _group_by_object(pieces: dict[Window, list[Piece]]) -> list[list[Piece]]:
-    """Returns a list of pieces for each object, with its surest piece first.
+    """Groups the tiles' pieces by object, and returns each object's pieces with the highest score first.
 
-    The links with the best agreement count first, and what one tile sees as two objects stays two.
+    Linked pieces are merged in the order of their IoU, the highest first. Two pieces of one tile are never merged.
     """
     object_of = {piece: [piece] for tile_pieces in pieces.values() for piece in tile_pieces}
     for _, first, second in sorted(_links(pieces), reverse=True):
@@ -133,9 +133,9 @@ def _group_by_object(pieces: dict[Window, list[Piece]]) -> list[list[Piece]]:
 
 
 def _links(pieces: dict[Window, list[Piece]]) -> list[tuple[float, Piece, Piece]]:
-    """Returns the pairs of pieces that may be of one object, each after its IoU within the strip that both tiles see.
+    """Returns (IoU, piece, piece) for pieces of two tiles that have one label and an IoU of SAME_OBJECT or more.
 
-    How far a piece reaches beyond that strip does not count, since the other tile cannot know it.
+    The IoU is taken within the strip that both tiles see, since neither tile knows what lies beyond its edge.
     """
     links = []
     for first_tile, second_tile in combinations(pieces, 2):
