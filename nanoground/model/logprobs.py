@@ -253,7 +253,7 @@ def embed(
 
 
 def _image_nodes(tokens: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Returns the nodes of a tree that stand for an image feature, and the number of the feature at each of them."""
+    """Returns the nodes of a tree that stand for an image feature, and the index of the feature at each of them."""
     nodes = np.flatnonzero(tokens < 0)
     return upload(nodes, device), upload(-1 - tokens[nodes], device)
 

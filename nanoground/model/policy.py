@@ -33,7 +33,7 @@ class Policy(nn.Module):
     temperature = 1.0
 
     def __init__(self, args: Args, world: World, source: ModelSource, settings: Settings, in_fp32: bool = False):
-        """Loads the base model onto the CPU, in the precision of the arithmetic, or `in_fp32`."""
+        """Loads the base model onto the CPU. Its weights have the dtype of --precision, or fp32 with `in_fp32`."""
         super().__init__()
         self.args = args
         self.world = world
@@ -106,7 +106,7 @@ class Policy(nn.Module):
 
 
 def load_policy(args: Args, world: World, settings: Settings | None = None) -> Policy:
-    """Loads --model for inference. Without `settings`, it takes the checkpoint's own and the flags."""
+    """Loads --model with its adapter, if any, frozen and on the device. `settings` default to its own and the flags."""
     source = ModelSource(args.model, args.seed)
     settings = settings or Settings.of(args, native=source.family.native_prompt())
     policy = Policy(args, world, source, settings)

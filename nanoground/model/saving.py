@@ -46,7 +46,7 @@ def stock_weights(policy: Policy, stored_names: bool = True) -> Iterator[tuple[s
 def collect(
     policy: Policy, tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype = torch.float32
 ) -> dict[str, Tensor]:
-    """Returns the named `tensors` in CPU memory on the main process, and an empty dictionary on the others."""
+    """Returns the named `tensors` on the CPU and in `dtype` on the main process, and an empty dict on the others."""
     if policy.world.is_main:
         return {name: tensor.to("cpu", dtype).contiguous() for name, tensor in tensors}
     if policy.sharded:
@@ -86,7 +86,7 @@ def _persistent_buffers(model: Any) -> dict[str, Tensor]:
 
 
 def save_config(policy: Policy, folder: Path, dtype: torch.dtype, with_config: bool = True) -> None:
-    """Writes all of a checkpoint but its weights: the processor, our settings and, `with_config`, the configs."""
+    """Writes the processor and our settings. With `with_config`, also the model's config and its generation config."""
     folder.mkdir(parents=True, exist_ok=True)
     policy.family.processor.save_pretrained(folder)
     policy.settings.save(folder)

@@ -55,7 +55,7 @@ def count_nodes(sequences: list[list[int]]) -> int:
 def number_features(prompts: Sequence[Prompt]) -> tuple[list[EncodedImage], dict[Prompt, list[int]]]:
     """Returns the prompts' distinct images, and each prompt's tokens with a negative number for every image feature.
 
-    The features of all those images are counted through, and feature k stands as -1 - k. All images have the same
+    The features of all those images are numbered in one run, and feature k becomes -1 - k. All images have the same
     placeholder token, so without this, prompts on different photos would seem to share a prefix.
     """
     images = {image.key: image for prompt in prompts for image in prompt.images}

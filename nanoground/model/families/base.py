@@ -92,7 +92,7 @@ class Family:
         return None
 
     def adapt_model(self, model: Any) -> None:
-        """Changes a model that was just loaded, where it must follow `configure` or its config needs mending."""
+        """Changes a model that was just loaded: to match the processor after `configure`, or to fix its config."""
 
     def vllm_unsupported_reason(self) -> str | None:
         """Returns why vLLM cannot run the model as it is configured, or None if it can."""
@@ -109,7 +109,7 @@ class Family:
             raise UserError(f"--min_image_tokens and --max_image_tokens do not apply to {self.config.model_type}")
 
     def target_size(self, size: Size) -> Size | None:
-        """Returns the size that the processor resizes an image of `size` to; None if that is unknown, or it tiles."""
+        """Returns the size that the processor resizes an image to; None if that is unknown, or if it splits images."""
         return None
 
     def estimate_tokens(self, size: Size) -> int:

@@ -159,7 +159,10 @@ class Lfm2Vl(Family):
         text_config.architectures = ["Lfm2ForCausalLM"]
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
-        """Writes the image flags into the processor. A bound that is not given stays, unless the other passes it."""
+        """Writes the image flags into the processor.
+
+        A token limit that is not given keeps its value, unless it must change so that the minimum is not the larger.
+        """
         processor = self.image_processor
         processor.do_image_splitting = splitting
         if not splitting:  # vLLM ignores do_image_splitting, and reads only the numbers of tiles

@@ -61,7 +61,7 @@ class Lfm3Vl(Qwen25Vl):
         return NativePrompt(NATIVE_3B.question, "bbox_2d", keys=("bbox", "label"), system=SYSTEM)
 
     def adapt_model(self, model: Any) -> None:
-        """Mends the published config, which is written for code that comes with the checkpoint and that we do not run.
+        """Fixes the published config's rotary type, and removes its `auto_map`, which names code that we do not run.
 
         That code, and vLLM, take a partial "default" rotation for a "proportional" one. transformers would rotate the
         whole head, and give other logits with no warning.

@@ -68,9 +68,10 @@ class Qwen25Vl(Family):
         return self.image_processor.patch_size * self.image_processor.merge_size
 
     def configure(self, splitting: bool, min_tokens: int | None, max_tokens: int | None) -> None:
-        """Writes the image flags into the processor. A bound that is not given stays, unless the other passes it.
+        """Writes the limits on image tokens into the processor. `splitting` does not apply.
 
-        But where `max_tokens` is None, an untuned model's limit is lowered to MAX_IMAGE_TOKENS.
+        A limit that is not given keeps its value, unless it must change so that the minimum is not the larger. But
+        where `max_tokens` is None, an untuned model's maximum is lowered to MAX_IMAGE_TOKENS.
         """
         areas = self.image_processor.size  # the least and the most pixels of an image, despite the names of its keys
         token_area = self._token_side() ** 2
