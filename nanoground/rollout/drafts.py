@@ -21,7 +21,7 @@ MAX_CONTEXTS = 2**18  # beyond so many, all are forgotten: prose adds six with e
 NO_GUESS = -1
 LONG_CONTEXT = 16  # tokens
 MANY_REPEATS = 3
-STARTING_CREDIT = 40  # right guesses
+PRIOR_RIGHT_GUESSES = 40  # with which the record of a trusted kind of guess starts
 DRAFT_PER_RIGHT_GUESS = 4  # a draft has at most so many tokens for each one of its sequence that was guessed right
 
 
@@ -45,23 +45,24 @@ class Drafter:
     """Guesses a sequence's next tokens from the text that it has read, and keeps count of which guesses come true."""
 
     def __init__(self, tokenizer: Any):
+        """Starts with no text read, and with a prior in favour of the guesses that rest on a long context."""
+
         @cache
         def symbol(token: int) -> str:
             is_number = tokenizer.decode([token]).strip().isdigit()
             return NUMBER if is_number else chr(2 + token)  # the characters 0 and 1 are NUMBER's and START's
 
         self.symbol = symbol  # a token's character in a context
-        self.followers: dict[
-            str, tuple[int, int]
-        ] = {}  # context → the token that last followed, and how often in a row
+        # context → the token that last followed, and how often in a row
+        self.followers: dict[str, tuple[int, int]] = {}
         self.records: dict[Kind, Record] = defaultdict(Record)
 
-        # A step is too short to build up a record. So what followed a long context starts with credit; but a number
-        # does so only if it followed many times in a row.
-        trusted = [Kind(False, True, repeats) for repeats in range(1, MANY_REPEATS + 1)]
-        trusted.append(Kind(True, True, MANY_REPEATS))
+        # A step is too short to build up a record, so guesses from a long context are trusted from the start. A guess
+        # of a number is trusted only if that number followed MANY_REPEATS times in a row.
+        trusted = [Kind(is_number=False, has_long_context=True, repeats=count) for count in range(1, MANY_REPEATS + 1)]
+        trusted.append(Kind(is_number=True, has_long_context=True, repeats=MANY_REPEATS))
         for kind in trusted:
-            self.records[kind] = Record(STARTING_CREDIT, STARTING_CREDIT)
+            self.records[kind] = Record(right=PRIOR_RIGHT_GUESSES, total=PRIOR_RIGHT_GUESSES)
 
     def read(self, context: str, tokens: list[int]) -> str:
         """Remembers that `tokens` followed `context`, and returns the context after them."""
@@ -88,7 +89,8 @@ class Drafter:
     def draft(self, sequence: Sequence, limit: int, min_chance: float) -> list[int]:
         """Returns a guess at a sequence's next tokens, at most `limit` of them.
 
-        The draft ends where the chance that all of it is right would, by the records, fall under `min_chance`.
+        The draft ends where the chance that all of it is right would, by the records, fall under `min_chance`. It has
+        at most DRAFT_PER_RIGHT_GUESS tokens for each right guess in this sequence so far.
         """
         tokens = []
         context = sequence.context

@@ -38,7 +38,10 @@ class Engine:
         """Lets the engine free its memory. It cannot generate again until the next `load_weights`."""
 
     def sample(self, prompt: Prompt, ids: list[int], logprobs: list[float] | None) -> Sample:
-        """Makes a Sample of generated ids. `logprobs` is None where the engine has no raw ones, and becomes NaNs."""
+        """Makes a Sample of generated ids, which is truncated unless it ends in a stop token.
+
+        `logprobs` is None where the engine has no raw ones, and becomes NaNs. Raises if a given log-prob is NaN.
+        """
         if logprobs is None:
             logprobs = [math.nan] * len(ids)
         elif math.isnan(sum(logprobs)):
@@ -60,7 +63,8 @@ def check_prompt(prompt: Prompt, engine_ids: list[int]) -> None:
 def logprob_gap(policy: Policy, samples: Sequence[Sample]) -> float:
     """Returns the mean |trainer - engine| log-prob on all processes, over the tokens of which either is unsure.
 
-    Most of an answer is boilerplate, of which stale weights are as sure as fresh ones. It would dilute the mean.
+    A token is left out if both give it a log-prob over SURE. Such boilerplate is as likely under stale weights as
+    under fresh ones, and would dilute the mean. The sum is divided by at least MIN_TOKENS.
     """
     total = 0.0
     count = 0.0

@@ -72,7 +72,10 @@ def _start(name: str, reason: str, policy: Policy, args: Args, max_completion_le
 
 
 def start_engine(policy: Policy, args: Args, max_completion_length: int) -> Engine:
-    """Starts the engine that --rollout names. With `auto`, transformers takes over where vLLM fails to start."""
+    """Starts the engine that --rollout names. With `auto`, transformers takes over where vLLM fails to start.
+
+    There is no such fallback with --vllm_sleep, or with several processes.
+    """
     memory_share = args.vllm_gpu_memory_utilization
     if args.rollout == "vllm" and (unsupported := _vllm_unsupported_reason(policy, memory_share)):
         raise UserError(f"--rollout vllm: {unsupported}. Use --rollout transformers")

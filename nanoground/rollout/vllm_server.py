@@ -61,8 +61,8 @@ class ServerEngine(Engine):
     def _post(self, route: str, body: Any = None, read: Callable[[Any], Any] = lambda reply: reply) -> Any:
         """Posts `body` to a route of the server, and returns what `read` makes of the JSON reply.
 
-        A failed request is sent again, which is safe for every route here. If it still fails, or `read` cannot find its
-        way in the reply, this raises a UserError.
+        A failed request is sent again, which is safe for every route here. This raises a UserError if the request
+        still fails, or if the reply lacks what `read` looks for.
         """
         try:
             with named_failures(self.client, KEY_ENV):
