@@ -31,7 +31,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @contextmanager
 def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
-    """Opens an image, and turns what goes wrong while it is open into a UserError that names the file."""
+    """Opens an image, and refuses one over MAX_IMAGE_PIXELS. A failure to read it becomes a UserError that names it."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
@@ -49,7 +49,7 @@ def _opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
 
 
 def refuse_video(path: str) -> None:
-    """Raises a UserError that says how to get its frames, if a file is a video by its name."""
+    """Raises a UserError if a path has a video's suffix. The message says how to extract the video's frames."""
     if path.lower().endswith(VIDEO_SUFFIXES):
         frames = f"frames/{Path(path).stem.replace('%', '%%')}_frame_%05d.jpg"
         command = "mkdir -p frames && " + shlex.join(["ffmpeg", "-i", path, "-vf", "fps=2", frames])
@@ -57,7 +57,7 @@ def refuse_video(path: str) -> None:
 
 
 def load_image(path: str | Path, at_least: tuple[int, int] | None = None) -> Image.Image:
-    """Reads a photo as a viewer shows it. With `at_least`, a JPEG may be decoded faster, at down to that size."""
+    """Reads a photo upright and in 8-bit RGB. With `at_least`, a JPEG may be decoded smaller, down to that size."""
     with _opened(path) as image:
         image.draft(None, at_least)
         return as_displayed(image)

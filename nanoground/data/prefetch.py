@@ -60,7 +60,7 @@ def _start_worker(stop_receiver: Connection, worker_id: int) -> None:
 
 
 def _exit_with_parent(parent_pid: int, stop_receiver: Connection) -> None:
-    """Ends this worker as soon as its parent dies or says stop.
+    """Ends this worker as soon as its parent dies, or sends anything to `stop_receiver`.
 
     If the trainer were killed, a worker would wait for ever to hand over its last item, and hold the GPU's memory.
     """

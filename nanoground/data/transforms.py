@@ -1,4 +1,4 @@
-"""Draws new tiles, crops, flips and changes of colour at each step, and moves the boxes with the pixels.
+"""Draws new tiles, crops, flips and changes of colour at each step, and transforms the boxes with the pixels.
 
 A photo has one view in a step. Its random numbers come from the seed, the step and the photo's name. A transform is
 left out if it would make any of the step's rows on that photo untrue, whichever process holds the row.
@@ -54,7 +54,10 @@ class View:
     tile: tuple[int, int] | None = None  # the tile's size in pixels, if the window is a tile or a crop of one
 
     def show(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        """Returns the photo in this view. A crop is scaled to `size`, which keeps the number of image tokens."""
+        """Returns the photo cropped, recoloured and flipped as this view says.
+
+        A cropped or recoloured photo is also resized to `size`, which keeps the number of image tokens.
+        """
         if self.window != WHOLE:
             image = image.crop(self.pixel_box(image.size))
         return self.show_crop(image, size)
@@ -81,7 +84,7 @@ class View:
         return functional.horizontal_flip(image) if self.flip else image
 
     def move(self, bbox: Corners) -> list[float] | None:
-        """Returns the visible part of a box, in 0-1 of this view; or None if too little of it is visible."""
+        """Returns a box as this view shows it: cropped, flipped, and in 0-1 of the window. None if too little shows."""
         left, top, right, bottom = self.window
         x1, x2 = max(bbox[0], left), min(bbox[2], right)
         y1, y2 = max(bbox[1], top), min(bbox[3], bottom)
@@ -115,7 +118,7 @@ class View:
 
 @dataclass(frozen=True)
 class TransformedRow(Row):
-    """A row whose boxes were moved to fit the views of its images."""
+    """A row whose boxes were cropped and flipped to fit the views of its images."""
 
     withheld: frozenset[str] = frozenset()  # the transforms that were ruled out for all of its images
 
@@ -160,7 +163,11 @@ class Transforms:
         return {path: self._draw(path, step, withheld[path], choices[path], tile_size) for path in photos}
 
     def _draw(self, path: str, step: int, withheld: set[str], choices: list[Choice], tile_size: int) -> View:
-        """Draws one photo's view, without the `withheld` transforms."""
+        """Draws one photo's view, without the `withheld` transforms.
+
+        A crop keeps one box of each of `choices` whole, and is withheld if those boxes span the photo. With a
+        `tile_size` the window is a tile, which may cut or miss any box.
+        """
         name = os.path.basename(path).lower()  # the folder is left out, since it may have moved when a run resumes
         rng = random.Random(os.fsencode(f"{self.seed}/{step}/{name}"))
         draws = _Draws(*(rng.random() for _ in _Draws._fields))
@@ -229,7 +236,10 @@ def _longest_side_around(boxes: list[Corners]) -> float:
 
 
 def _crop_window(scale: float, draws: _Draws, boxes: list[Corners], width: int, height: int) -> tuple[float, ...]:
-    """Returns a random window in the photo's own shape that holds all `boxes`. Its sides are `scale`, or more."""
+    """Returns a random window with the photo's aspect ratio that holds all `boxes`.
+
+    Its sides are `scale` times the photo's, or longer where the boxes need that.
+    """
     scale = max(scale, _longest_side_around(boxes))
     left, right = _place_crop(scale, draws.across, [edge for bbox in boxes for edge in bbox[0::2]], width)
     top, bottom = _place_crop(scale, draws.down, [edge for bbox in boxes for edge in bbox[1::2]], height)
@@ -247,8 +257,9 @@ def _place_crop(length: float, draw: float, edges: list[float], pixels: int) -> 
 
 
 def _place_tile(length: int, draw: float, target: Sequence[float] | None, pixels: int) -> Span:
-    """Places a span of `length` pixels on an axis: on the `target`, which is given by its two edges, or else anywhere.
+    """Places a span of `length` pixels on an axis, and returns it in 0-1.
 
+    The span lies on the `target`, which is given by its two edges in 0-1. Without a target it may lie anywhere.
     A span that would reach past the photo is pushed back in, so the borders are shown at least as often as the rest.
     """
     length = max(1, length)
@@ -262,34 +273,42 @@ def _place_tile(length: int, draw: float, target: Sequence[float] | None, pixels
 
 
 def move_boxes(row: Row, views: dict[str, View]) -> Row:
-    """Returns the row with every box moved to where it is in these views of its images. Hidden boxes are removed."""
+    """Returns the row with every box cropped and flipped as these views of its images are.
+
+    A box of which too little shows is removed. A list of matches that ran from left to right is sorted again.
+    """
     images = row.images
     if not images:
         return row
 
-    def moved(item: dict, source: str) -> str:
-        """Returns the JSON text `source` with its box moved, or "" if the box is cut off."""
+    def transform_box(item: dict, source: str) -> str:
+        """Returns the JSON text `source` with its box transformed, or "" if too little of the box shows."""
         path = image_of(item, images) if is_box(item) else None
         if path is None or (views[path].window == WHOLE and not views[path].flip):
             return source
         bbox = views[path].move(item["bbox"])
         return BOX_FIELD.sub(f'"bbox": {json.dumps(bbox)}', source, count=1) if bbox else ""
 
-    def moved_part(part: dict) -> dict:
-        return text_part(rewrite_objects(part["text"], moved)) if part["type"] == "text" else part
+    def transform_part(part: dict) -> dict:
+        return text_part(rewrite_objects(part["text"], transform_box)) if part["type"] == "text" else part
 
-    messages = [message | {"content": [moved_part(part) for part in message["content"]]} for message in row.messages]
+    messages = [
+        message | {"content": [transform_part(part) for part in message["content"]]} for message in row.messages
+    ]
     # A plain list of matches may lose boxes, and is sorted again. The answer to "the largest first" keeps its order.
     targets = boxes_in(row.solution)
     if len(targets) > 1 and is_one_array(row) and (row.task in DETECTION_TASKS or query_of(row) is not None):
-        messages[-1]["content"] = [text_part(_moved_list(row.solution, targets, moved))]
+        messages[-1]["content"] = [text_part(_transform_list(row.solution, targets, transform_box))]
     withheld = frozenset.intersection(*(views[path].withheld for path in images))
     return TransformedRow(row.id, messages, row.task, row.columns, row.where, withheld)
 
 
-def _moved_list(answer: str, targets: list[JsonObject], moved: Callable[[dict, str], str]) -> str:
-    """Returns an answer of several boxes with each one `moved`. If they ran from left to right, they do so again."""
-    sources = [moved(target.item, answer[target.start : target.end]) for target in targets]
+def _transform_list(answer: str, targets: list[JsonObject], transform: Callable[[dict, str], str]) -> str:
+    """Applies `transform` to the JSON of each box in an answer, and drops the boxes for which it returns "".
+
+    If the boxes ran from left to right, they are sorted so again.
+    """
+    sources = [transform(target.item, answer[target.start : target.end]) for target in targets]
     sources = [source for source in sources if source]
     if sort_key := _sort_key_of([target.item for target in targets]):
         sources.sort(key=lambda source: sort_key(json.loads(source)))
