@@ -172,7 +172,10 @@ def evaluate_files(args: Args, folder: Path, model: Predictor | None = None) -> 
 
 
 def read_files(args: Args, rewards: Rewards) -> list[DataFile]:
-    """Reads the --data files, adds the answers of --predictions and --baseline, and leaves out trained photos."""
+    """Reads and checks the --data files, and adds the answers of --predictions and --baseline.
+
+    The photos that --model trained on are left out, unless --include_trained is given.
+    """
     if len({path.stem for path in args.data}) < len(args.data):
         raise UserError("two --data files have the same name, and scores go by that name; rename one")
     files = [DataFile(path, check_images=asks_a_model(args)) for path in args.data]
@@ -211,7 +214,10 @@ def check_choices(rows: Sequence[Row], tags: Tags) -> None:
 def ask(
     model: Predictor, file: DataFile, args: Args, reader: AnswerReader, upside_down: bool = False
 ) -> Iterator[tuple[str, Completion]]:
-    """Yields the id and the model's answer for each question of a file, and notes in `file` how it was asked."""
+    """Yields the id and the model's answer for each question of a file, and notes in `file` how it was asked.
+
+    With --ask_absent, that includes the questions about absent classes. A row that cannot be run gets an empty answer.
+    """
     choice_rows = []
     open_rows = []
     for row in file.rows:
@@ -307,7 +313,10 @@ def add_detector_scores(summary: dict[str, Any], detections: Detections, seed: i
 
 
 def add_detector_changes(change: dict[str, Any], file: DataFile, reader: AnswerReader, seed: int) -> None:
-    """Adds the change of mAP, precision and recall from the file's baseline to the summary of its other changes."""
+    """Adds to `change` how mAP, precision and recall differ from those of the file's baseline.
+
+    Nothing is added unless both models answered the same questions about absent classes.
+    """
     old_file = file.baseline
     assert old_file
     new_file = old_file.with_answers(file.answers)  # with the same photos, both get the same bootstrap draws
@@ -337,7 +346,10 @@ def find_label_mistakes(upright: Detections, model: Predictor | None, args: Args
 
 
 def answer_query(args: Args, folder: Path) -> None:
-    """Asks the model for --query in --image, worded as it was trained, and draws the answer into `folder`."""
+    """Asks the model for --query in --image, worded as it was trained, and draws the answer into `folder`.
+
+    A model that was taught one question for all classes is asked that question in place of --query.
+    """
     photos = [os.path.abspath(path) for path in args.image]
     for photo in photos:
         check_image(photo)

@@ -60,7 +60,7 @@ def unsupported_reason(policy: Policy) -> str | None:
 
 
 def run(what: str, *command: str | Path) -> None:
-    """Prints `what` is being done, and runs one of llama.cpp's programs. If that fails, it raises a UserError."""
+    """Prints `what`, and runs one of llama.cpp's programs with its output hidden. A failure raises a UserError."""
     print(f"{what}…", flush=True)
     process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     if process.returncode == 0:

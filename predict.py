@@ -51,7 +51,11 @@ class Progress(NamedTuple):
 
 
 def write_detections(path: Path, photo_lines: Iterator[list[Line]]) -> Progress:
-    """Writes each photo's lines as they come. After a failure or Ctrl-C the file keeps the photos that are whole."""
+    """Writes each photo's lines as they come.
+
+    After a failure or Ctrl-C, the file keeps the finished photos and the error is returned as `stopped_by`. It is
+    raised only if no photo was finished.
+    """
     num_photos = 0
     num_boxes = 0
     whole_bytes = 0
@@ -90,7 +94,10 @@ def describe_losses(counts: Counts, other_files: int, lenient: bool, limit: int)
 
 
 def exported_classes(checkpoint_classes: list[str], queries: list[str]) -> list[str]:
-    """Returns the classes of the exports. If one of a checkpoint's is asked for, they all keep their numbers."""
+    """Returns the classes of the exports, which are the queries.
+
+    If any query is a class of the checkpoint, all the checkpoint's classes come first, so that they keep their numbers.
+    """
     if set(queries).isdisjoint(checkpoint_classes):
         return queries
     return list(dict.fromkeys([*checkpoint_classes, *queries]))
