@@ -7,6 +7,9 @@
 # The hyperparameters are the defaults of sft.py and grpo.py; FLAGS go to both. MODEL replaces the starting model,
 # and slurm/data.sh lists the variables for local copies of the data. sbatch reads SBATCH_PARTITION, SBATCH_ACCOUNT.
 # Evaluation runs on the GPUs that train, so no job asks for another; --eval_mode sidecar takes one more.
+#
+# Each GPU needs 80 GB. Before the download of 140 GB, recipe_check.py checks this machine's GPUs, unless GPU_CHECK=0.
+# With --slurm they are elsewhere, so check them first: srun --gpus=1 python -m scripts.recipe_check [FLAGS]
 set -euo pipefail
 
 slurm=false
@@ -86,6 +89,10 @@ rows=$out/data/mgrounding
 eval_flags=(--eval_data "$rows/val.parquet" "$out"/data/refcoco_first/refcoco{,+,g}_val.jsonl --eval_on_start)
 benchmarks=("$out"/data/refcoco/{refcoco{,+}_{val,testA,testB},refcocog_{val,test}}.jsonl "$rows/test.parquet")
 
+if ! $slurm && [[ ${GPU_CHECK:-1} != 0 && ! -f $rows/summary.json ]]; then
+    PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} \
+        "$python" "$root/scripts/recipe_check.py" ${MODEL:+--model "$MODEL"} "$@"
+fi
 stage data "$out/data"
 stage sft ${MODEL:+--model "$MODEL"} --data "$rows/sft.parquet" --output_dir "$out/sft" "${eval_flags[@]}" \
     ${decimals[@]+"${decimals[@]}"} "$@"

@@ -21,6 +21,7 @@ from nanoground.__main__ import STAGE_COMMANDS, TOOL_COMMANDS
 from nanoground.data.rows import read_rows
 from nanoground.data.trained_photos import TrainedPhotos
 from nanoground.errors import UserError
+from scripts import summary
 from tests.data_helpers import write
 from tests.train_helpers import LFM2, ROOT, metrics, mixed_rows, rows_file, train
 
@@ -47,15 +48,52 @@ def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_the_quick_starts_table_and_picture_tell_an_empty_answer_from_an_unreadable_one(tmp_path, capsys):
+    scenes = "--source synthetic --num_scenes 4 --tasks refer --negatives 1 --no-format_hint --shares 0 0 1"
+    prepare_data.main([*scenes.split(), "--output", str(tmp_path / "data")])
+    shutil.copy(tmp_path / "data/test.parquet", tmp_path / "data/val.parquet")
+    rows = list(read_rows(tmp_path / "data/test.parquet"))
+    worst = [row for row in rows if row.solution != "[]"][-1]
+    corner = '[{"label": "a", "bbox": [0, 0, 0.01, 0.01]}]'
+    models = {
+        "start": lambda row: "noise",
+        "sft": lambda row: corner if row is worst or row.solution == "[]" else row.solution,
+        "vote": lambda row: "[]",
+        "grpo": lambda row: row.solution,
+    }
+    for stage, model in models.items():
+        lines = [{"data": data, "id": row.id, "completion": model(row)} for data in ("val", "test") for row in rows]
+        answers = write(tmp_path / f"{stage}.jsonl", "\n".join(map(json.dumps, lines)))
+        flags = ["--predictions", answers, "--data", *tmp_path.glob("data/[tv]*.parquet")]
+        flags += ["--baseline", tmp_path / "eval-sft"] * (stage in ("vote", "grpo"))
+        evaluate.main([*map(str, flags), "--output_dir", str(tmp_path / f"eval-{stage}")])
+    capsys.readouterr()
+
+    summary.main(tmp_path)
+    said = capsys.readouterr().out
+    assert re.findall(r"(\d) of 4\n", said) == ["0", "0", "4", "4"]
+    assert f"GRPO      IoU-F1 +{5 / len(rows):.3f} (+" in said and "the vote  IoU-F1 -" in said
+    shown = summary.rows_to_show(rows, summary.read_answers(tmp_path, "sft"))
+    assert len({row.id for row in shown}) == 6 and shown[0] is worst and shown[-1].solution == "[]"
+    captions = [summary.caption_of(shown[-1], model(shown[-1])) for model in models.values()]
+    assert captions == ["no readable answer", "wrong: not there", "right: [ ]", "right: [ ]"]
+    assert (tmp_path / "boxes.png").exists()
+
+
 @pytest.mark.slow
 def test_the_quick_start_runs_through(tmp_path):
     out = tmp_path / "my run"
     short = {"SFT_FLAGS": "--max_steps 100", "GRPO_FLAGS": "--max_steps 3"}
-    assert "after GRPO" in run(ROOT / "scripts/quickstart.sh", out, "--num_scenes", 200, cwd=tmp_path, **short)
-    start, sft, grpo = (
-        json.loads((out / f"eval-{stage}/scores.json").read_text())["test"] for stage in ("start", "sft", "grpo")
+    said = run(ROOT / "scripts/quickstart.sh", out, "--num_scenes", 200, cwd=tmp_path, **short)
+    assert "SFT with the vote" in said and "after GRPO" in said and len(said.splitlines()) <= 60
+    start, sft, vote, grpo = (
+        json.loads((out / f"eval-{stage}/scores.json").read_text())["test"]
+        for stage in ("start", "sft", "vote", "grpo")
     )
-    assert start["parse_rate"] == 0 and min(sft["parse_rate"], grpo["parse_rate"]) > 0.9
+    assert start["parse_rate"] == 0 and min(sft["parse_rate"], vote["parse_rate"], grpo["parse_rate"]) > 0.9
+    assert grpo["false_alarms"]["questions"] > 0
+    logs = [log.read_bytes() for log in out.glob("logs/*.log")]
+    assert len(logs) == 7 and not any(b"\r" in log or b"\x1b" in log for log in logs)  # no bars, no escape codes
     assert (out / "boxes.png").exists()
 
 

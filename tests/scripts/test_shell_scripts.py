@@ -5,9 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch
 from PIL import Image
 
 import evaluate
@@ -15,8 +19,9 @@ import grpo
 import prepare_data
 import prepare_evals
 import sft
+from nanoground.errors import UserError
 from nanoground.parser import check_flags
-from scripts import ready
+from scripts import ready, recipe_check
 
 ROOT = Path(__file__).parents[2]
 AWKWARD = 'it\'s a "path" $HOME *'
@@ -63,6 +68,8 @@ def parsed(call):
     at = next(i for i, word in enumerate(call[1:], 1) if word.endswith((".py", ".sh")))
     assert Path(call[at]).is_file()
     name, flags = Path(call[at]).stem, call[at + 1 :]
+    if name == "recipe_check":
+        return name, flags
     if name.startswith("prepare"):
         return name, {"prepare_data": prepare_data, "prepare_evals": prepare_evals}[name].parse_args(flags)
     args = {"sft": sft, "grpo": grpo, "evaluate": evaluate}[name].build_parser().parse_args(flags)
@@ -113,7 +120,8 @@ def test_smolvlm_is_scored_alike_before_and_after_and_its_run_continues(calls_of
 
 def test_the_recipe_chains_its_stages_and_continues_where_it_was(calls_of, tmp_path):
     out = tmp_path / AWKWARD
-    calls = calls_of("recipe.sh", out, "--seed", "3", MODEL=AWKWARD, COCO_IMAGES=AWKWARD)
+    check, *calls = calls_of("recipe.sh", out, "--seed", "3", MODEL=AWKWARD, COCO_IMAGES=AWKWARD)
+    assert parsed(check) == ("recipe_check", ["--model", AWKWARD, "--seed", "3"])
     names, (every, first, data, tuned, rewarded, before, after) = zip(*map(parsed, calls))
     assert names == ("prepare_evals", "prepare_evals", "prepare_data", "sft", "grpo", "evaluate", "evaluate")
     assert every.images == Path(AWKWARD) and first.first_expression and not every.first_expression
@@ -125,6 +133,88 @@ def test_the_recipe_chains_its_stages_and_continues_where_it_was(calls_of, tmp_p
     assert after.model == f"{rewarded.output_dir}/best" and after.baseline == before.output_dir
     assert len(after.data) == 9
     assert [parsed(call)[0] for call in calls_of("recipe.sh", out)] == ["sft", "grpo"]
+
+
+def test_a_failed_gpu_check_stops_the_recipe_before_any_download(calls_of):
+    (check,) = calls_of("recipe.sh", "out", status=1, KILLED="1")
+    assert parsed(check)[0] == "recipe_check"
+    assert calls_of("recipe.sh", "out", GPU_CHECK="0")[0][1].endswith("prepare_evals.py")
+
+
+@pytest.mark.parametrize(
+    "mebibytes, flags, refusal",
+    [
+        ([], [], "sees none"),
+        ([], ["--lora_rank", "16"], "sees none"),
+        ([24564], [], "about 73 GB on each GPU, and the card has 26 GB"),
+        ([81559, 49140], ["--seed", "3"], "the card has 52 GB"),
+        ([81559] * 8, [], None),
+        ([24564], ["--lora_rank", "16", "--gradient_checkpointing"], None),
+        ([40960] * 8, ["--fsdp"], None),
+        ([24564], ["--model", "LiquidAI/LFM2.5-VL-450M"], None),
+    ],
+)
+def test_which_gpus_the_recipe_refuses(monkeypatch, capsys, mebibytes, flags, refusal):
+    gpus = [SimpleNamespace(name="card", total_memory=size * 2**20) for size in mebibytes]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    if refusal:
+        with pytest.raises(UserError, match=refusal):
+            recipe_check.main(flags)
+    else:
+        recipe_check.main(flags)
+        assert capsys.readouterr().out.startswith("card has")
+
+
+# Stands in for python in the quick start. Every script warns; the one named in FAILS fails, and SLEEPS never ends.
+QUICK_START_PYTHON = """#!/bin/bash
+case "$*" in
+  -c*) echo 5 ;;
+  */ready.py*) ;;
+  */summary.py*) echo "the table" ;;
+  *"$SLEEPS"*) echo $$ > sleeper; exec sleep 600 ;;
+  *"$FAILS"*)
+    until [ "$SLEEPS" = nothing ] || [ -s sleeper ]; do sleep 0.01; done
+    echo "error: the cause" >&2
+    exit 1 ;;
+  *) mkdir -p out/data; touch out/data/summary.json; echo "a score"; echo "warning: about ${*: -1}" >&2 ;;
+esac
+"""
+
+
+@pytest.fixture
+def quick_start(tmp_path):
+    (tmp_path / "python").write_text(QUICK_START_PYTHON)
+    (tmp_path / "python").chmod(0o755)
+
+    def run(fails="nothing", sleeps="nothing"):
+        variables = {"PATH": os.environ["PATH"], "PYTHON": tmp_path / "python", "FAILS": fails, "SLEEPS": sleeps}
+        command = [ROOT / "scripts/quickstart.sh", "out"]
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    return run
+
+
+def test_the_quick_start_names_its_logs_and_shows_warnings_but_not_the_untrained_models(quick_start, tmp_path):
+    done = quick_start()
+    logs = list(tmp_path.glob("out/logs/*.log"))
+    assert done.returncode == 0 and done.stdout.endswith("the table\n") and "a score" not in done.stdout
+    assert len(logs) == 7 and all(log.name in done.stdout and "a score" in log.read_text() for log in logs)
+    assert "warning: about out/data" in done.stderr and "eval-start" not in done.stderr
+
+
+@pytest.mark.parametrize("fails, log", [("grpo.py", "grpo.log"), ("eval-vote", "eval-vote.log")])
+def test_the_quick_start_shows_the_error_of_a_stage_that_fails(quick_start, fails, log):
+    done = quick_start(fails)
+    assert done.returncode == 1 and "the table" not in done.stdout
+    assert done.stderr.endswith(f"out/logs/{log}:\nerror: the cause\n")
+
+
+def test_a_quick_start_that_fails_leaves_no_evaluation_running(quick_start, tmp_path):
+    assert quick_start(fails="sft.py", sleeps="eval-start").returncode == 1
+    with suppress(psutil.NoSuchProcess):
+        sleeper = psutil.Process(int((tmp_path / "sleeper").read_text()))
+        sleeper.wait(timeout=60)
 
 
 def test_under_slurm_each_stage_depends_on_the_one_before(calls_of):
@@ -198,10 +288,10 @@ def test_a_python_that_cannot_make_a_venv_says_what_to_install_and_a_half_made_o
     assert (venv / "bin/activate").exists() and (venv / "mine").exists()
 
 
-@pytest.mark.parametrize("torch, accepted", [("2.11.0+cu128", True), ("2.14.0a0+git1234", True), ("2.10.0", False)])
-def test_which_torch_is_ready(monkeypatch, torch, accepted):
+@pytest.mark.parametrize("version, accepted", [("2.11.0+cu128", True), ("2.14.0a0+git1234", True), ("2.10.0", False)])
+def test_which_torch_is_ready(monkeypatch, version, accepted):
     real = ready.metadata.version
-    monkeypatch.setattr(ready.metadata, "version", lambda name: torch if name == "torch" else real(name))
+    monkeypatch.setattr(ready.metadata, "version", lambda name: version if name == "torch" else real(name))
     assert ready.ready([]) == accepted and not ready.ready(["no_such_module"])
 
 
