@@ -85,3 +85,9 @@ def describe(error: BaseException) -> str:
     # A SyntaxError's message names its place already.
     place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"
+
+
+def reward_file(spec: str) -> Path | None:
+    """Returns the Python file that a --reward value such as `trl:mine.py::fn:0.5` names, or None if it names none."""
+    file = spec.removeprefix("trl:").rpartition("::")[0]
+    return Path(file).expanduser() if file else None

@@ -89,7 +89,7 @@ class Checkpoints:
         saves_regularly = self.args.save_steps or self.plan.save_minutes
         limit = self.args.save_total_limit if saves_regularly else 1
         best = self._ranked_steps()[:1]
-        keep = {*best, *self.validation.pending()}
+        keep = {*best, *self.validation.undecided_steps()}
         self.world.on_main(lambda: checkpoints.prune(self.path, step, limit, keep))
         if 0 in self.validation.scores and best != [0]:
             self.start_weights = []

@@ -53,6 +53,8 @@ class EvalQueue:
         self.root = Path(args.output_dir).resolve() / "eval"
         self.waiting: deque[Path] = deque()  # staged folders
         self.current: Path | None = None  # the one that is being evaluated
+        self.finished: list[Path] = []  # an earlier attempt's, whose scores stay on the disk until they are collected
+        self.lost_steps: set[int] = set()  # of an earlier attempt's evaluations that cannot be finished
         self.deadline = 0.0  # of the current one
         self.failures_in_a_row = 0
         self.required_steps: set[int] = set()  # those that are never skipped
@@ -75,19 +77,20 @@ class EvalQueue:
                 _discard(folder)
 
     def _take_over(self, folder: Path) -> None:
-        """Collects a staged evaluation's scores, if it has them and its `eval_hash` is this attempt's.
+        """Keeps a staged evaluation for `collect`, if it has scores and its `eval_hash` is this attempt's.
 
-        Otherwise the evaluation is queued again. Without its weights or without a runner, it is recorded as skipped.
+        Otherwise it is queued again. Without its weights or without a runner, its step goes into `lost_steps`.
         """
-        if (folder / WHOLE).read_text() == self.eval_hash and self._take_scores(folder):
-            return
-        if self.runner and (folder / WEIGHTS).exists():
+        if (folder / WHOLE).read_text() == self.eval_hash and _read_scores(folder) is not None:
+            self.finished.append(folder)
+        elif self.runner and (folder / WEIGHTS).exists():
             folder = folder.rename(self._new_folder(_step_of(folder)))
             shutil.rmtree(folder / SCORES, ignore_errors=True)
             (folder / WHOLE).write_text(self.eval_hash)
             self.waiting.append(folder)
         else:
-            self._skip(folder)
+            self.lost_steps.add(_step_of(folder))
+            _discard(folder)
 
     def admit(self, step: int, required: bool) -> Path | None:
         """Returns the folder in which to stage a step's weights, or None if the step is already pending or is skipped.
@@ -125,6 +128,8 @@ class EvalQueue:
 
     def collect(self) -> dict[int, Line]:
         """Returns, by step, the metrics of the evaluations that have ended since the last call."""
+        while self.finished:
+            self._take_scores(self.finished.pop())
         self._advance()
         results = self.results
         self.results = {}
@@ -132,7 +137,7 @@ class EvalQueue:
 
     def pending(self) -> set[int]:
         """Returns the steps that are waiting, running, or ended and not yet collected."""
-        steps = set(self.results) | set(map(_step_of, self.waiting))
+        steps = set(self.results) | set(map(_step_of, [*self.waiting, *self.finished]))
         if self.current:
             steps.add(_step_of(self.current))
         return steps

@@ -132,7 +132,7 @@ class _Writer(ExitStack):
         lines = {line["step"]: line for line in read_metrics(self.path)}
         for step, scores in results.items():
             line = lines.get(step, {"step": step})
-            if line.get(EVAL_HASH) != scores[EVAL_HASH]:  # drop earlier scores from other rows or flags
+            if EVAL_HASH in scores:  # they replace any from other rows or flags; a failed evaluation replaces none
                 line = {key: value for key, value in line.items() if not key.startswith("eval/")}
             lines[step] = line | scores
         write_metrics(self.path, [lines[step] for step in sorted(lines)])

@@ -96,7 +96,7 @@ def with_stored_flags(args: Args) -> Args:
     if record is None:
         return args
     given_anew = args.typed | _edited_defaults(args, record)
-    if "epochs" in given_anew and args.epochs is not None:
+    if "epochs" in args.typed:
         given_anew.add("max_steps")  # a stored one would override the new epochs
 
     current = as_stored(vars(args))

@@ -16,13 +16,15 @@ from nanoground.evaluation.grading import metric_names, score
 from nanoground.evaluation.inference import generate_answers
 from nanoground.model.policy import Policy
 from nanoground.model.saving import save_model
+from nanoground.reading import sha256
+from nanoground.rewards.user_files import reward_file
 from nanoground.rewards.weighted import Rewards
 from nanoground.rollout.engine import Engine
 from nanoground.rollout.start import start_engine
 from nanoground.training import checkpoints
 from nanoground.training.curves import deciding_key
 from nanoground.training.eval_jobs import WEIGHTS, Runner, Worker, choose_runner
-from nanoground.training.eval_queue import EvalQueue
+from nanoground.training.eval_queue import FAILED, SKIPPED, EvalQueue
 from nanoground.training.metrics import EVAL_HASH, METRICS, Line, read_metrics
 from nanoground.training.run_data import RunData
 from nanoground.training.run_folder import RunFolder
@@ -125,6 +127,7 @@ class Validation(ExitStack):
         args = self.args
         flags = [args.reward, args.think_tag, args.answer_tag, args.max_prompt_length, self.max_completion_length]
         flags += [args.judge_model, args.judge_criteria]
+        flags += [sha256(file) for file in map(reward_file, args.reward or ()) if file and file.is_file()]
         return hashlib.sha256(json.dumps([file_hashes, scored_ids, flags]).encode()).hexdigest()[:16]
 
     def _choose_runner(self) -> Runner:
@@ -146,7 +149,8 @@ class Validation(ExitStack):
         """Returns the steps to score before training goes on, in order. None of them is scored or pending.
 
         They are step 0, with --eval_on_start, and a resumed run's checkpoint, if a stop came before its evaluation.
-        If the scored rows or flags have changed, they include every evaluated step whose weights can still be loaded.
+        They also include each earlier step that can still be loaded, if its evaluation failed, was skipped, was lost,
+        or was made with other rows or flags. A lost one that cannot be loaded is recorded as skipped.
         """
         if not self.sets:
             return []
@@ -156,9 +160,10 @@ class Validation(ExitStack):
             steps.add(0)
         if start > 0 and (start % self.plan.eval_steps == 0 or start == self.plan.total_steps):
             steps.add(start)
-        for step, line in logged.items():
-            if line.get(EVAL_HASH) != self.eval_hash and self._can_be_loaded(folder, step):
-                steps.add(step)
+        outdated = {step for step, line in logged.items() if line.get(EVAL_HASH) != self.eval_hash}
+        steps |= {step for step in outdated | self.queue.lost_steps if self._can_be_loaded(folder, step)}
+        for step in self.queue.lost_steps - steps:
+            self.queue.results[step] = SKIPPED
         return sorted(steps - self.scores.keys() - self.queue.pending())
 
     def _can_be_loaded(self, folder: RunFolder, step: int) -> bool:
@@ -214,8 +219,10 @@ class Validation(ExitStack):
         """Returns, by step, the metrics of the evaluations that have ended since the last call. It never waits."""
         if not self.sets:
             return {}
-        ended = self.world.on_main(self.queue.collect)
-        results = {step: line | {EVAL_HASH: self.eval_hash} for step, line in ended.items()}
+        results = self.world.on_main(self.queue.collect)
+        for step, line in results.items():
+            if line not in (SKIPPED, FAILED):
+                results[step] = line | {EVAL_HASH: self.eval_hash}
         self._keep_scores(results)
         return results
 
@@ -228,6 +235,10 @@ class Validation(ExitStack):
     def pending(self) -> set[int]:
         """Returns the steps whose evaluation `collect` has yet to report."""
         return self.world.on_main(self.queue.pending)
+
+    def undecided_steps(self) -> set[int]:
+        """Returns the candidates for best/ that have no score yet: pending ones, and those due at the start."""
+        return self.pending() | (set(self.due_at_start) - self.scores.keys())
 
     def may_be_best(self, step: int) -> bool:
         """Whether best/ may need this step's weights, because its score leads or is still pending."""

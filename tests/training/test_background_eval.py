@@ -201,6 +201,7 @@ def test_a_resumed_run_collects_repeats_or_voids_what_was_out(new_queue, tmp_pat
 
     queue = new_queue()
     queue.resume(4)
+    assert list(tmp_path.glob("eval/staged/2-*/scores/scores.json"))  # until they are collected, a kill loses nothing
     assert queue.admit(4, required=False) is None
     assert drain(queue) == {2: scored(2), 4: scored(4)}
     assert log_of(tmp_path, 2).count("evaluating") == 1

@@ -1,5 +1,6 @@
 """Which step becomes best/: the metric that decides, and the scores that may be compared."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -61,3 +62,36 @@ def test_after_a_change_of_the_rows_earlier_candidates_are_scored_again(
     assert list(weights_scored["new"]) == [4]  # on unchanged rows, nothing is scored twice
     assert identical(weights(tmp_path / "run/best"), weights(tmp_path / f"run/checkpoint-{best}"))
     assert [line[f"eval/{new_name}/iou_f1"] for line in metrics(tmp_path / "run")] == new_scores
+
+
+def test_an_edited_reward_file_makes_the_old_scores_void(tmp_path, data):
+    flags = ["--eval_data", data, "--eval_steps", 1, "--resume", "--reward", f"{tmp_path}/mine.py::fn"]
+    for steps, value in ((1, 1.0), (2, 0.25)):
+        (tmp_path / "mine.py").write_text(f"def fn(completions):\n    return [{value}] * len(completions)\n")
+        sys.modules.pop("mine", None)
+        lines = train("sft", data, tmp_path / "run", *flags, "--max_steps", steps, model=TEXT)
+    assert (
+        lines[0]["eval_hash"] == lines[1]["eval_hash"] and lines[0]["eval/rows/reward"] == lines[1]["eval/rows/reward"]
+    )
+
+
+def test_a_pending_evaluation_that_cannot_be_taken_over_is_made_from_its_checkpoint(tmp_path, data):
+    flags = ["--eval_data", data, "--eval_steps", 5, "--save_steps", 1, "--resume"]
+    train("sft", data, tmp_path / "run", *flags, "--max_steps", 2, model=TEXT)
+    (staged := tmp_path / "run/eval/staged/1-left").mkdir(parents=True)
+    (staged / "whole").touch()
+    lines = train("sft", data, tmp_path / "run", *flags, "--max_steps", 3, model=TEXT)
+    assert "eval/rows/iou_f1" in lines[0] and not staged.exists()
+
+
+def test_a_failed_second_scoring_costs_a_candidate_neither_its_checkpoint_nor_its_next_try(tmp_path, data, monkeypatch):
+    flags = ["--eval_data", data, "--eval_steps", 1, "--save_steps", 1, "--save_total_limit", 1, "--resume"]
+    (first,) = train("sft", data, tmp_path / "run", *flags, "--max_steps", 1, model=TEXT)
+    flags += ["--max_completion_length", 2]  # so the old score is void
+    with monkeypatch.context() as patch:
+        outcomes = iter([validation.FAILED, {"eval/rows/iou_f1": 0.0}])
+        patch.setattr(validation.Validation, "_evaluate_here", lambda _: next(outcomes))
+        failed, _ = train("sft", data, tmp_path / "run", *flags, "--max_steps", 2, model=TEXT)
+    assert failed == first | validation.FAILED and (tmp_path / "run/checkpoint-1").exists()
+    again, *_, last = train("sft", data, tmp_path / "run", *flags, "--max_steps", 3, model=TEXT)
+    assert again["eval_hash"] == last["eval_hash"] != first["eval_hash"] and "eval/failed" not in again

@@ -126,6 +126,12 @@ def test_edited_epochs_lengthen_a_resumed_run(tmp_path, required):
     assert len(metrics(tmp_path / "run")) == 4
 
 
+def test_edited_epochs_do_not_cancel_typed_steps(tmp_path, required):
+    edited("sft", tmp_path)([*required, "--resume", "--max_steps=1"])
+    edited("sft", tmp_path, epochs=2)([*required, "--resume"])
+    assert len(metrics(tmp_path / "run")) == 1
+
+
 def test_the_manuals_true_answer_joins_a_failed_group_and_is_learnt(tmp_path, monkeypatch):
     page = (ROOT / "docs/algorithm.md").read_text()
     shown = set(re.findall(r"^\| `(\w+)` \|", page.partition("### What a sample holds")[2], re.M))
