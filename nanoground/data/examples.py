@@ -74,7 +74,8 @@ def to_row(
 def _as_chat(example: Example, question_index: int, hint: str) -> list[dict]:
     """Builds the messages of an example that has no chat of its own. Its images come first in the first message.
 
-    The `hint` goes before the question if the answer is boxes. Without a hint, a label is asked for as "Find LABEL".
+    An example with a label and no question gets the built-in phrasing number `question_index`, or "Find LABEL" if
+    there is no format `hint`. The hint goes before the question if the answer is boxes.
     """
     question = example.question
     if example.label and not question:

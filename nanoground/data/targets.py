@@ -82,7 +82,7 @@ def is_far_outside(bbox: Sequence[float]) -> bool:
 
 
 def closing_tag(text: str) -> str | None:
-    """Returns "answer" for a text that ends with </answer> and holds <answer> anywhere. Without such a tag, None."""
+    """Returns the name of the tag that ends a text, such as "answer" for </answer>. None unless it was opened too."""
     match = re.fullmatch(r"([^<>/]+)>\s*", text.rpartition("</")[2])
     return match[1] if match and f"<{match[1]}>" in text else None
 

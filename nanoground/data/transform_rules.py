@@ -52,7 +52,7 @@ def boxes_in(text: str) -> list[JsonObject]:
 
 
 def image_of(box: dict, images: list[str]) -> str | None:
-    """Returns the path of the image that a box is in; None if there are several, and its `image_id` names none."""
+    """Returns the path of a box's image: the only one, or that of its `image_id`. None if that id is invalid."""
     image_id = box.get("image_id") if len(images) > 1 else 0
     return images[image_id] if type(image_id) is int and 0 <= image_id < len(images) else None
 

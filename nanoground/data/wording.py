@@ -245,7 +245,11 @@ def _majority(values: list[T]) -> T | None:
 
 
 def wording_of(rows: Sequence[Row]) -> Wording:
-    """Returns the wording that most of the rows have. A template counts only if over half of them share it."""
+    """Returns the wording that most of the rows have.
+
+    Its `question` is "" for our built-in phrasings, or else the template that over half of the rows share. It is None
+    if they share none.
+    """
     rows = sample(rows)
     rows = [row for row in rows if row.images] or rows
     layout, _ = Counter(map(_layout_of, rows)).most_common(1)[0]
@@ -254,7 +258,7 @@ def wording_of(rows: Sequence[Row]) -> Wording:
     rows = [row for row in rows if labels_of(row)] or rows  # only a label shows where a question names its object
 
     template = _majority([_template_of(row) for row in rows])
-    if template == "":
+    if template == "":  # our built-in phrasings
         query = _majority([query_of(row) for row in rows]) or ""
         if query.startswith(phrasings.EVERY_OBJECT):
             return replace(layout, question="", ask="all", objects=query)

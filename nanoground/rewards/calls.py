@@ -65,7 +65,7 @@ class Reward:
 
 
 def call_all(rewards: Sequence[Reward], arguments: Callable[[Reward], Given], rows: Sequence[Row]) -> dict[str, Values]:
-    """Calls each reward with those of its `arguments` that it accepts, and returns the checked values by name.
+    """Calls each reward with the entries of `arguments(reward)` that it accepts. Returns {its name: its values}.
 
     As in TRL, the async rewards run last, side by side.
     """

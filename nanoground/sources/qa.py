@@ -112,7 +112,7 @@ def _refuse_a_table_of_boxes(source: tables.Source, header: Header, args: argpar
 
 
 def _are_mostly_boxes(answers: list) -> bool:
-    """Returns whether more of the answers are bare boxes than anything else. A blank or [] counts for neither side."""
+    """Returns whether over half of the answers are just box coordinates. Blank answers and [] are not counted."""
     num_boxes = 0
     num_others = 0
     for answer in answers:

@@ -239,7 +239,8 @@ def _find_root(path_entry: Any, file: Path) -> Path:
 def _find_place(entry: str, root: Path, where: str, tally: Tally) -> Path | None:
     """Returns the folder or list of photos that a split's entry means, or None if there is none.
 
-    A relative entry starts at `root`. If that path does not exist, its leading folders are dropped one by one.
+    A relative entry starts at `root`. If that path does not exist, its longest ending is taken that exists under
+    `root` and still names a split.
     """
     parts = [part for part in entry.strip().replace("\\", "/").split("/") if part not in ("", ".")]
     spellings = [entry]
