@@ -10,7 +10,7 @@ from nanoground.data.wording import classes_listed, query_of
 from nanoground.evaluation.answers import AnswerReader, Completion
 from nanoground.evaluation.boxes import detections
 from nanoground.evaluation.confidence import FOUR_NUMBERS
-from nanoground.evaluation.vote import Ballot, Box, Cluster, vote
+from nanoground.evaluation.vote import Ballot, Cluster, SampledBox, vote
 from nanoground.model.settings import Settings
 from nanoground.utils import find_class, valid_box
 
@@ -41,8 +41,9 @@ def voted_answer(samples: Sequence[Completion], row: Row, settings: Settings, re
         reading, _ = detections(sample, reader, class_of)
         if reading.unreadable:
             continue
-        items = [item for item in reading.items or [] if valid_box(item)]
-        boxes = [Box(kind_of(item), tuple(item["bbox"]), place, json.dumps(item)) for place, item in enumerate(items)]
+        boxes = []
+        for place, item in enumerate(filter(valid_box, reading.items or [])):
+            boxes.append(SampledBox(kind_of(item), tuple(item["bbox"]), place, json.dumps(item)))
         is_cut = sample.truncated or reading.repaired == "cut_off"
         ballots.append(Ballot(boxes, is_cut))
         invalid_counts.append(reading.invalid)

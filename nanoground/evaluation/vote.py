@@ -15,26 +15,26 @@ SAME_OBJECT = 0.4  # two samples' boxes can be of one object if their IoU is abo
 QUORUM = 0.5  # the share of the voters that must give a box for it to enter the answer
 
 
-class Box(NamedTuple):
+class SampledBox(NamedTuple):
     """One box of one sample."""
 
     kind: str  # names its label and its image. Only boxes of one kind can be of the same object
     corners: tuple[float, ...]  # x1, y1, x2, y2 in 0-1
     place: int  # how many boxes the sample wrote before it
-    item: str = ""  # its JSON object, which the vote only passes on
+    item: str  # its JSON object, which the vote only passes on
 
 
 class Ballot(NamedTuple):
     """The boxes of one readable sample."""
 
-    boxes: Sequence[Box]
-    is_cut: bool = False  # the sample ended before it had finished its list
+    boxes: Sequence[SampledBox]
+    is_cut: bool  # the sample ended before it had finished its list
 
 
 class Cluster(NamedTuple):
     """The boxes that the samples gave for one object."""
 
-    members: list[Box]  # at most one from each sample
+    members: list[SampledBox]  # at most one from each sample
     corners: tuple[float, ...]  # their mean
     share: float  # of the voters who gave a box
     support: float  # the same, but each box counts only as much as its IoU with the mean
@@ -58,7 +58,7 @@ def vote(ballots: Sequence[Ballot]) -> tuple[list[Cluster], list[Cluster]]:
     return answer, weaker
 
 
-def _group_by_object(ballots: Sequence[Ballot]) -> list[dict[int, Box]]:
+def _group_by_object(ballots: Sequence[Ballot]) -> list[dict[int, SampledBox]]:
     """Returns the boxes of each object, by the number of their ballot.
 
     The box that the ballots agree with most goes first, and takes the closest box of each ballot. Then comes the best
@@ -66,7 +66,7 @@ def _group_by_object(ballots: Sequence[Ballot]) -> list[dict[int, Box]]:
     """
     free_boxes = [list(ballot.boxes) for ballot in ballots]
 
-    def agreement(box: Box) -> float:
+    def agreement(box: SampledBox) -> float:
         return sum(iou(box.corners, match.corners) for match in _closest(box, free_boxes).values())
 
     leaders = [(number, box) for number, ballot in enumerate(ballots) for box in ballot.boxes]
@@ -81,7 +81,7 @@ def _group_by_object(ballots: Sequence[Ballot]) -> list[dict[int, Box]]:
     return groups
 
 
-def _closest(box: Box, boxes_by_ballot: Sequence[Sequence[Box]]) -> dict[int, Box]:
+def _closest(box: SampledBox, boxes_by_ballot: Sequence[Sequence[SampledBox]]) -> dict[int, SampledBox]:
     """Returns, by the ballot's number, its box that overlaps `box` most, if the two can be of the same object."""
     matches = {}
     for number, boxes in enumerate(boxes_by_ballot):
@@ -94,7 +94,7 @@ def _closest(box: Box, boxes_by_ballot: Sequence[Sequence[Box]]) -> dict[int, Bo
     return matches
 
 
-def _count_votes(members: dict[int, Box], ballots: Sequence[Ballot]) -> Cluster:
+def _count_votes(members: dict[int, SampledBox], ballots: Sequence[Ballot]) -> Cluster:
     """Returns the cluster of one object's boxes, which are given by the number of their ballot.
 
     A cut sample does not vote against a box that it never reached: one that stands later in another sample's list

@@ -7,7 +7,6 @@ with its record, and it moves back if those inputs are asked for again.
 
 import hashlib
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -22,6 +21,7 @@ from nanoground.data.rows import read_rows
 from nanoground.errors import UserError
 from nanoground.parser import Args, check_flags
 from nanoground.reading import read_json, sha256
+from nanoground.rewards.user_files import reward_file
 from nanoground.rewards.weighted import Rewards
 from nanoground.sources.photo_index import files_under
 from nanoground.training.origin import as_stored
@@ -118,7 +118,7 @@ class Stage:
         """Refuses an unknown reward or a missing reward file. A file is not imported, since it may load a model."""
         built_in = []
         for reward in self.rewards:
-            file = _reward_file(reward)
+            file = reward_file(reward)
             if file is None:
                 built_in.append(reward)
             elif not file.is_file():
@@ -128,7 +128,7 @@ class Stage:
 
     def _reward_files(self) -> list[Path]:
         """Returns the files of the rewards that are given as file.py::function."""
-        return [file for file in map(_reward_file, self.rewards) if file]
+        return [file for file in map(reward_file, self.rewards) if file]
 
     def _inputs(self) -> Inputs:
         """Returns all that the stage's result depends on: the values of its flags, and the files that they name."""
@@ -211,12 +211,6 @@ def _set_aside(folder: Path) -> Path:
     new_path = _new_earlier_folder(folder.parent) / folder.name
     _record(new_path, _read_record(folder.parent).get(folder.name))
     return folder.rename(new_path)
-
-
-def _reward_file(reward: str) -> Path | None:
-    """Returns the file of a reward that is given as file.py::function, or None for any other kind."""
-    match = re.match(r"(?:trl:)?(.*\.py)::", reward)
-    return Path(match[1]).expanduser() if match else None
 
 
 def _identify(path: str | Path) -> str:
