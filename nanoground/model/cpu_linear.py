@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 AVAILABLE = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 MIN_WEIGHTS = 2**18  # in a smaller layer, the call costs more than it saves
-# The numbers of rows for which the operands are swapped. With AVX-512, oneDNN reads the weight only once for up to 8
-# rows as they are, and swapping them is a third slower.
-FEWEST_SWAPPED = 9 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1
-MOST_SWAPPED = 64
+# The operands are swapped for up to so many rows. With AVX-512, swapping pads the rows to a multiple of 16, and on
+# aligned weights that costs more than it saves.
+MOST_SWAPPED = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
 
 # oneDNN and torch each cache 1,024 kernels, one for each shape. Our shapes differ at every step, and so many kernels
 # fragment the heap by gigabytes.
@@ -36,7 +35,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(rows if weight.requires_grad else None, weight)
-        if FEWEST_SWAPPED <= len(rows) <= MOST_SWAPPED:
+        if len(rows) <= MOST_SWAPPED:
             return _product(weight, rows).T.contiguous()
         return _product(rows, weight)
 
@@ -60,10 +59,16 @@ class CpuLinear(nn.Linear):
 def speed_up(model: nn.Module) -> None:
     """Turns the large linear layers of a model that computes in fp32 on the CPU into `CpuLinear`, in place.
 
-    Its parameters and their names stay as they are.
+    Its parameters keep their names and values.
     """
-    if not AVAILABLE:
+    linear_layers = [module for module in model.modules() if type(module) is nn.Linear]
+    large_layers = [layer for layer in linear_layers if layer.weight.numel() >= MIN_WEIGHTS]
+    if not (AVAILABLE and large_layers):
         return
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.numel() >= MIN_WEIGHTS:
-            module.__class__ = CpuLinear
+    for layer in large_layers:
+        layer.__class__ = CpuLinear
+    # transformers leaves the weights mapped from their file, where they are not aligned and get no huge pages.
+    # Decoding reads a copy up to a third faster. The mapping goes only once all of them are copied.
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.clone()

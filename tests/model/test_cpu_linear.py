@@ -24,7 +24,9 @@ pytestmark = pytest.mark.skipif(not cpu_linear.AVAILABLE, reason="oneDNN serves 
 
 @pytest.mark.parametrize("shape", [(0,), (1,), (4, 1), (2, 70)])
 @pytest.mark.parametrize("trains", [True, False])
-def test_a_layer_gives_the_stock_values_and_gradients(shape, trains):
+@pytest.mark.parametrize("most_swapped", [0, 64])
+def test_a_layer_gives_the_stock_values_and_gradients(monkeypatch, shape, trains, most_swapped):
+    monkeypatch.setattr(cpu_linear, "MOST_SWAPPED", most_swapped)
     stock = nn.Linear(512, 600).requires_grad_(trains)
     cpu_linear.speed_up(ours := deepcopy(stock))
     assert type(ours) is cpu_linear.CpuLinear
@@ -48,6 +50,15 @@ def test_a_model_gives_the_stock_log_probs_and_gradient(tmp_path, monkeypatch, m
         results.append((values, gradient(policy.model)))
     (stock, stock_gradient), (ours, our_gradient) = results
     assert gap(ours, stock) < 1e-4 and relative_error(our_gradient, stock_gradient) < 1e-4
+
+
+def test_weights_that_are_mapped_from_a_file_are_aligned_and_stay_tied():
+    model = nn.Sequential(nn.Embedding(600, 512), nn.Linear(512, 600, bias=False))
+    unaligned = torch.randn(1 + 600 * 512)[1:].view(600, 512)
+    model[0].weight = model[1].weight = nn.Parameter(unaligned)
+    cpu_linear.speed_up(model)
+    assert model[0].weight is model[1].weight and torch.equal(model[1].weight, unaligned)
+    assert model[1].weight.data_ptr() % 64 == 0 != unaligned.data_ptr() % 64
 
 
 MANY_SHAPES = """
