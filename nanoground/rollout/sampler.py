@@ -35,12 +35,16 @@ Place = tuple[Sequence, int]
 def _draws(seed: int, sampling: Sampling) -> np.ndarray:
     """Returns the random numbers of one prompt's sequences, [n, max_tokens].
 
-    For inference they are drawn position by position, so that an answer does not depend on the limit of its length.
+    For inference they are stratified: at each position, the n sequences draw from n different equal parts of 0-1, in
+    a random order. Each sequence is still an exact sample, but together they cover the distribution evenly, so their
+    vote varies less. They are drawn position by position, so that an answer does not depend on the limit of its length.
+
     Rollouts are drawn sequence by sequence, an order that stored runs depend on to resume exactly.
     """
     rng = np.random.default_rng(seed)
     if sampling.inference:
-        return rng.random((sampling.max_tokens, sampling.n)).T
+        order, offsets = rng.random((sampling.max_tokens, 2, sampling.n)).transpose(1, 2, 0)  # [n, max_tokens] each
+        return (order.argsort(0) + offsets) / sampling.n
     return rng.random((sampling.n, sampling.max_tokens))
 
 

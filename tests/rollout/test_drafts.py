@@ -8,7 +8,7 @@ import transformers as hf
 from nanoground.model.families.lfm2 import random_lfm2_vl
 from nanoground.model.samples import Sampling
 from nanoground.rollout import transformers_engine
-from nanoground.rollout.sampler import Sampler
+from nanoground.rollout.sampler import Sampler, _draws
 from scripts.benchmark.box_model import THIN_VOCABULARY, split_as_lfm
 from tests.train_helpers import encode, make_engine, make_policy, row
 
@@ -80,6 +80,12 @@ def test_a_votes_samples_do_not_depend_on_the_limit_of_their_length(model):
     short, long = (engine.generate(prompts, Sampling(limit, 3, 1.0, inference=True)) for limit in (4, 9))
     assert [sample.ids for sample in short] == [sample.ids[:4] for sample in long]
     assert len({tuple(sample.ids) for sample in short}) == 3
+
+
+def test_a_votes_draws_cover_every_eighth_and_each_sequences_are_uniform():
+    draws = _draws(0, Sampling(4000, n=8, inference=True))
+    assert (np.sort((draws * 8).astype(int), axis=0) == np.arange(8)[:, None]).all()
+    assert np.abs(np.sort(draws, axis=1) - np.linspace(0, 1, 4000)).max() < 0.04
 
 
 def test_prose_costs_hardly_more_than_without_drafts(monkeypatch, model):
