@@ -77,11 +77,9 @@ class PhotoCache:
         return photo
 
     def crop(self, path: str, photo_size: Size, box: PixelBox) -> Image.Image:
-        """Returns a part of a stored photo. Only the rows of pixels that cross it are read."""
+        """Returns a part of a stored photo. The photo is mapped into memory, so that little else of it is read."""
         left, top, right, bottom = box
-        width, _ = photo_size
-        row_bytes = width * PIXEL_BYTES
-        start = self.places[path].start + HEADER.size + top * row_bytes
-        rows = os.pread(self.file.fileno(), (bottom - top) * row_bytes, start)
-        pixels = np.frombuffer(rows, np.uint8).reshape(bottom - top, width, PIXEL_BYTES)
-        return Image.fromarray(pixels[:, left:right])
+        width, height = photo_size
+        start = self.places[path].start + HEADER.size
+        pixels = np.memmap(self.file, np.uint8, mode="r", offset=start, shape=(height, width, PIXEL_BYTES))
+        return Image.fromarray(pixels[top:bottom, left:right].copy())
