@@ -51,7 +51,7 @@ def voted_answer(samples: Sequence[Completion], row: Row, settings: Settings, re
     if not ballots:
         return min(samples)  # any would do; this one does not depend on their order
 
-    answer, weaker = vote(ballots)
+    answer, weaker = vote(ballots, len(samples))
     items = [_as_item(cluster) for cluster in answer]
     text = json.dumps(items + [INVALID_ITEM] * median_low(invalid_counts), ensure_ascii=False)
     # A text has a score for every list of four numbers in it, and a label may hold such a list too.

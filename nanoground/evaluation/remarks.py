@@ -132,7 +132,7 @@ def notes_on(summary: dict) -> list[str]:
     ]
     if asked := summary["asked"]:
         if asked.get("samples", 1) > 1:
-            counted.append((asked["samples"], "samples voted on each answer that is boxes"))
+            counted.append((asked["samples"], "samples voted on each answer about boxes"))
         counted.append((asked.get("reworded"), "questions were reworded, as predict.py would ask this model"))
     alarms = summary.get("false_alarms")
     if alarms:

@@ -40,14 +40,15 @@ class Cluster(NamedTuple):
     support: float  # the same, but each box counts only as much as its IoU with the mean
 
 
-def vote(ballots: Sequence[Ballot]) -> tuple[list[Cluster], list[Cluster]]:
+def vote(ballots: Sequence[Ballot], num_samples: int) -> tuple[list[Cluster], list[Cluster]]:
     """Returns the clusters that make up the answer, and the weaker ones. In both lists the surest comes first.
 
     The answer holds the clusters that at least half of the samples share. Where there is none, although most samples
-    gave a box, it holds the best one: the model sees an object, and is only unsure where.
+    gave a box, it holds the best one: the model sees an object, and is only unsure where. `num_samples` also
+    counts the unreadable samples, which have no ballot.
     """
     ballots = sorted(ballots)  # so that the order of the samples breaks no tie
-    clusters = [_count_votes(members, ballots) for members in _group_by_object(ballots)]
+    clusters = [_count_votes(members, ballots, num_samples) for members in _group_by_object(ballots)]
     clusters.sort(key=lambda cluster: (-cluster.support, cluster.members[0].place))
 
     answer = [cluster for cluster in clusters if cluster.share >= QUORUM]
@@ -94,7 +95,7 @@ def _closest(box: SampledBox, boxes_by_ballot: Sequence[Sequence[SampledBox]]) -
     return matches
 
 
-def _count_votes(members: dict[int, SampledBox], ballots: Sequence[Ballot]) -> Cluster:
+def _count_votes(members: dict[int, SampledBox], ballots: Sequence[Ballot], num_samples: int) -> Cluster:
     """Returns the cluster of one object's boxes, which are given by the number of their ballot.
 
     A cut sample does not vote against a box that it never reached: one that stands later in another sample's list
@@ -107,5 +108,6 @@ def _count_votes(members: dict[int, SampledBox], ballots: Sequence[Ballot]) -> C
     num_voters = len(boxes) + len(against)
 
     mean = tuple(fmean(edges) for edges in zip(*(box.corners for box in boxes)))
-    support = sum(iou(box.corners, mean) for box in boxes) / num_voters
+    # Where few samples could vote, their agreement proves little: a lone one always agrees with itself.
+    support = sum(iou(box.corners, mean) for box in boxes) / max(num_voters, QUORUM * num_samples)
     return Cluster(boxes, mean, len(boxes) / num_voters, round(support, 6))

@@ -101,8 +101,15 @@ def test_an_unreadable_sample_has_no_vote(seed):
     answer = voted(*samples)
     junk = [Completion(text) for text in ("", "It is a cat.", '[{"bbox": [0.5, 0.5, 0.1, 0.1]}]', "[1, 2]")]
     with_junk = voted(*samples, *junk * 3)
-    assert (with_junk, with_junk.scores, with_junk.weaker) == (answer, answer.scores, answer.weaker)
+    assert sorted(boxes_of(with_junk)) == sorted(boxes_of(answer)) and len(with_junk.weaker) == len(answer.weaker)
     assert with_junk.faulty_samples == answer.faulty_samples + 12
+
+
+def test_unreadable_samples_lower_a_score_only_where_they_are_most_of_the_samples():
+    junk = Completion("It is a cat.")
+    assert voted(*[sample(A)] * 4, *[junk] * 4).scores == [1]
+    lone = voted(sample(A), *[junk] * 7)
+    assert (boxes_of(lone), lone.scores) == ([A], [0.25])
 
 
 def test_a_box_is_the_mean_and_its_score_the_sum_of_ious_over_the_voters():
