@@ -123,6 +123,8 @@ def caption_of(row: Row, answer: str) -> str:
         return "wrong: not there" if boxes else "right: [ ]"
     if not boxes:
         return "wrong: [ ]"
+    if not any(map(utils.valid_box, boxes)):
+        return "no valid box"
     metric = "IoU" if len(boxes) == len(targets) == 1 else "IoU-F1"
     return f"{metric} {iou_f1(row, answer):.2f}"
 

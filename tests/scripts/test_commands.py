@@ -77,6 +77,7 @@ def test_the_quick_starts_table_and_picture_tell_an_empty_answer_from_an_unreada
     assert len({row.id for row in shown}) == 6 and shown[0] is worst and shown[-1].solution == "[]"
     captions = [summary.caption_of(shown[-1], model(shown[-1])) for model in models.values()]
     assert captions == ["no readable answer", "wrong: not there", "right: [ ]", "right: [ ]"]
+    assert summary.caption_of(worst, '[{"label": "a", "bbox": [0.5, 0, 0.1, 1]}]') == "no valid box"
     assert (tmp_path / "boxes.png").exists()
 
 
