@@ -17,7 +17,7 @@ LOWEST = 1e-30  # no score is 0
 
 
 def text_scores(text: str, tokens: Sequence[str], logprobs: Sequence[float]) -> list[float]:
-    """Returns a score for each box in `text`, which is the tokens' text after its boxes were converted to 0-1.
+    """Returns a confidence for each box in `text`. `tokens` spell the raw answer, and `text` has its boxes in 0-1.
 
     If the conversion changed the number of boxes, every box gets the lowest of the scores.
     """

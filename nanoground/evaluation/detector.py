@@ -182,7 +182,10 @@ class Detector:
             yield from self._predict_files(photos, self.queries(queries), min_score)
 
     def _predict_files(self, photos: dict[str, Name], queries: list[str], min_score: float) -> Iterator[Line]:
-        """Yields the lines for `photos`, which maps each file's path to its name in the lines and the counts."""
+        """Yields a line of detections.jsonl for each photo and query, and fills `self.counts`.
+
+        `photos` maps each path to the name to report. A photo that cannot be read or run is counted, and gets no line.
+        """
         at_once = self._at_once(queries)
         if self.settings.ask == "all" and not at_once:
             warn("the model was trained with --ask all, and is now asked for each query alone")

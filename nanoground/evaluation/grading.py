@@ -54,9 +54,9 @@ def metric_names(rows: Sequence[Row], rewards: Rewards) -> list[str]:
 def box_metrics(
     predicted: list | None, targets: list, labels: utils.Labels, migbench: bool = False
 ) -> dict[str, float]:
-    """Returns the box metrics of an answer's items against its row's targets. An unparsed answer's items are None.
+    """Scores the `predicted` boxes against a row's targets. `predicted` is None if the answer did not parse.
 
-    Acc@IoU, the mean IoU and click are only for a row with one target. They judge the first box, however many follow.
+    With one target, the first box also gets `acc@…`, `mean_iou` and `click`, and with `migbench` MIG-Bench's score.
     """
     metrics = {}
     if len(targets) == 1:

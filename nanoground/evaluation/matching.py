@@ -109,7 +109,10 @@ def match(labels: Sequence[Annotation], boxes: Sequence[Annotation], size: str |
 
 
 def _as_coco(annotations: Sequence[Annotation], image_ids: dict[Hashable, int], size: str | None) -> COCO:
-    """Returns the annotations as a pycocotools data set of one category, with ids from 1 and scores in their order."""
+    """Returns the annotations as a pycocotools data set of one category, in which earlier ones score higher.
+
+    Difficult boxes are marked as ignored, and so are those outside the size group `size`.
+    """
     entries = []
     for number, annotation in enumerate(annotations, 1):
         x1, y1, x2, y2 = annotation.bbox  # they stay in 0-1, since IoU does not depend on the scale of an axis

@@ -175,7 +175,8 @@ class Tree:
     def attention_blocks(self, window: int | None = None) -> list[Block]:
         """Cuts the nodes into blocks of consecutive queries, and returns each with the keys that it may see.
 
-        Outside itself a block sees only its first node's ancestors, so attention costs N × depth, and not N².
+        A block's keys are its own nodes and its first node's ancestors, so attention costs N × depth, and not N².
+        With a sliding `window` of so many tokens, ancestors that lie too far back are left out.
         """
         size = QUERIES_PER_BLOCK.get(self.device.type, QUERIES_PER_BLOCK["cuda"])
         blocks = []

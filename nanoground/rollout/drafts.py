@@ -65,7 +65,10 @@ class Drafter:
             self.records[kind] = Record(right=PRIOR_RIGHT_GUESSES, total=PRIOR_RIGHT_GUESSES)
 
     def read(self, context: str, tokens: list[int]) -> str:
-        """Remembers that `tokens` followed `context`, and returns the context after them."""
+        """Remembers that `tokens` followed `context`, and returns the context after them.
+
+        A context is the latest tokens, written as a string with one character for each.
+        """
         if len(self.followers) > MAX_CONTEXTS:
             self.followers.clear()
         for token in tokens:
