@@ -266,11 +266,14 @@ class Splitter:
             return
         got_text = "/".join(f"{100 * share:.0f}" for share in got.values())
         asked_text = "/".join(f"{100 * share:.0f}" for share in shares.values())
-        self.notes.append(
-            f"{'/'.join(shares)} got {got_text}% and not {asked_text}%. Photos that belong together, such as a video's "
-            f"frames, stay in one split. There are {len(groups.draws):,} such groups, and the largest is "
-            f"{groups.examples.max() / groups.examples.sum():.0%} of the data"
-        )
+        cause = f"Each photo draws its split at random, so with only {len(groups.draws):,} photos the shares are rough"
+        if groups.photos.max() > 1:
+            cause = (
+                f"Photos that belong together, such as a video's frames, stay in one split. There are "
+                f"{len(groups.draws):,} such groups, and the largest is "
+                f"{groups.examples.max() / groups.examples.sum():.0%} of the data"
+            )
+        self.notes.append(f"{'/'.join(shares)} got {got_text}% and not {asked_text}%. {cause}")
 
     def neighbours_in_training(self, members: dict[str, np.ndarray], split: str) -> int:
         """Counts the photos of a held-out split that have a neighbouring frame of their video in training."""

@@ -80,7 +80,7 @@ def start_engine(policy: Policy, args: Args, max_completion_length: int) -> Engi
     if args.rollout == "vllm" and (unsupported := _vllm_unsupported_reason(policy, memory_share)):
         raise UserError(f"--rollout vllm: {unsupported}. Use --rollout transformers")
     if args.rollout != "auto":
-        return _start(args.rollout, "as asked", policy, args, max_completion_length)
+        return _start(args.rollout, "set by --rollout", policy, args, max_completion_length)
 
     name = "vllm"  # until the choice is made, which imports vLLM and so may fail too
     try:

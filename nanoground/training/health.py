@@ -37,14 +37,14 @@ class HealthMonitor:
         problems = {}
         remedy = "lower --learning_rate or raise --beta"
         if line.get("tokens") == 0:
-            problems["tokens"] = (
-                "no token was scored, so nothing was learned: every row was dropped, or every completion was "
-                "truncated (see --max_completion_length and --no-mask_truncated_completions)"
-            )
+            cause = "every row was dropped"
+            if line.get("completions/truncated"):
+                cause = "every completion hit --max_completion_length (see also --no-mask_truncated_completions)"
+            problems["tokens"] = f"no token was scored, so nothing was learned: {cause}"
         if line.get("frac_reward_zero_std") == 1:
             problems["signal"] = (
                 "no learning signal: in every group all completions got the same reward, so every advantage is 0. "
-                "Start from an SFT model, raise --temperature, or give partial credit"
+                "If no completion parses, start from an SFT model. Else raise --temperature, or give partial credit"
             )
         if (line.get("kl") or 0) > self.RUNAWAY_KL:
             problems["kl"] = f"runaway KL, {line['kl']:.2f} a token: {remedy}"

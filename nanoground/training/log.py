@@ -120,10 +120,11 @@ class _Writer(ExitStack):
     def _show_progress(self, line: Line) -> None:
         """Moves the progress bar on. Where the output is no terminal, it prints a plain line now and then instead."""
         metrics = ", ".join(f"{name}={line[name]:.3f}" for name in IN_THE_BAR if line.get(name) is not None)
+        is_due = time.monotonic() - self.progress_shown_at >= SECONDS_BETWEEN_LINES
         if not self.bar.disable:
             self.bar.set_postfix_str(metrics, refresh=False)
             self.bar.update()
-        elif time.monotonic() - self.progress_shown_at >= SECONDS_BETWEEN_LINES:
+        elif is_due or line["step"] in (1, self.total_steps):
             print(f"{self.stage}: step {line['step']:,} of {self.total_steps:,}, {metrics}", flush=True)
             self.progress_shown_at = time.monotonic()
 

@@ -35,8 +35,8 @@ class Plan:
         return Progress(steps_done, self.total_steps, self.steps_per_epoch)
 
     def __str__(self) -> str:
-        epochs = self.total_steps / self.steps_per_epoch
-        return f"{self.total_steps:,} steps with --{self.batch_flag} {self.batch_size}, which is {epochs:.3g} epochs"
+        batch = f"--{self.batch_flag} {self.batch_size}"
+        return f"{self.total_steps:,} steps with {batch}; an epoch is {self.steps_per_epoch:,} steps"
 
 
 def make_plan(
