@@ -16,6 +16,7 @@ These environment variables steer it; docs/your-photos.md walks through two roun
 """
 
 import os
+import shlex
 import shutil
 from argparse import REMAINDER, ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
@@ -204,10 +205,12 @@ def failure_message(out: Path, model: Path, val_folder: Path) -> str:
     return (
         f"on the validation photos, {model} is no better than a model that never looks, so it labelled nothing.\n"
         f"- Look at its answers in {val_folder / 'report.html'}, and check that the labels there are right.\n"
-        f'- If the validation score in {out / "sft/curves.png"} still rises, train longer: SFT_FLAGS="--epochs N".\n'
+        f"- If the answers are unreadable, or the score in {out / 'sft/curves.png'} still rises, train longer: "
+        'SFT_FLAGS="--epochs N", or a higher --max_steps if you gave that.\n'
         '- If the objects are small, show the model more pixels: FLAGS="--max_image_tokens 1024". '
         'YOLO, COCO and VOC labels can also use tiles: FLAGS="--tile_size 640".\n'
         "- Label more photos, of varied scenes. One constant box is also hard to beat on only a few validation photos."
+        f"\nTo label with it anyway, run predict.py --model {shlex.quote(str(model))} --images PHOTOS --output_dir DIR"
     )
 
 

@@ -66,6 +66,7 @@ class Completion(Sampled):
     repeats: int  # how many repeated boxes were dropped when several answers were joined into this one
     weaker: Sequence[dict]  # of a vote, for mAP only: the boxes that too few samples gave, as items with a "score"
     faulty_samples: int  # of a vote: how many of its samples were unreadable or cut
+    lacks_voters: bool  # of a vote: that was over half of them, on the photo or on one of its tiles
 
     def __new__(
         cls,
@@ -77,6 +78,7 @@ class Completion(Sampled):
         repeats: int = 0,
         weaker: Sequence[dict] = (),
         faulty_samples: int = 0,
+        lacks_voters: bool = False,
     ) -> "Completion":
         self = super().__new__(cls, text)
         self.truncated = truncated
@@ -86,6 +88,7 @@ class Completion(Sampled):
         self.repeats = repeats
         self.weaker = weaker
         self.faulty_samples = faulty_samples
+        self.lacks_voters = lacks_voters
         return self
 
     @classmethod

@@ -66,6 +66,7 @@ def voted_answer(samples: Sequence[Completion], row: Row, settings: Settings, re
         looped=truncated and sum(sample.looped for sample in samples) > num_cut / 2,
         weaker=[_as_item(cluster) | {"score": cluster.support} for cluster in weaker],
         faulty_samples=len(samples) - num_whole,
+        lacks_voters=num_whole < len(samples) / 2,
     )
 
 

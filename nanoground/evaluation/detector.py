@@ -28,7 +28,8 @@ from nanoground.utils import find_class, valid_box
 ImageLike = str | Path | Image.Image
 Name = str | int  # of a photo: its path, or a PIL image's place in the call
 Line = dict[str, Any]  # of detections.jsonl
-FAULTS = ("truncated", "invalid_boxes", "unknown_labels", "unreadable")  # a line with one of these keys may lack boxes
+# A line with one of these keys may lack boxes.
+FAULTS = ("truncated", "faulty_samples", "invalid_boxes", "unknown_labels", "unreadable")
 MOST_NAMED = 20  # of the photos that cannot be read, in warnings
 
 
@@ -271,6 +272,8 @@ class Detector:
             self.counts.looped += 1
         elif completion.truncated:
             self.counts.truncated += 1
+        if completion.lacks_voters:
+            faults["faulty_samples"] = completion.faulty_samples
         if reading.invalid:
             faults["invalid_boxes"] = reading.invalid
             self.counts.invalid_boxes += reading.invalid

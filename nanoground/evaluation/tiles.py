@@ -79,6 +79,7 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
         repeats=num_repeats,
         weaker=_join_weaker(answers, pieces),
         faulty_samples=sum(answer.faulty_samples for answer in answers.values()),
+        lacks_voters=any(answer.lacks_voters for answer in answers.values()),
     )
 
 

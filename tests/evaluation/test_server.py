@@ -365,6 +365,15 @@ def test_a_vote_gives_scores_without_logprobs_whatever_the_server_does_with_n(se
     assert all(body["temperature"] > 0 and not {"seed", "logprobs"} & body.keys() for _, _, body in server.calls)
 
 
+@pytest.mark.parametrize("unreadable, exported", [(2, 1), (3, 0)])
+def test_a_photo_is_not_exported_as_empty_on_the_word_of_a_minority_of_its_samples(server, unreadable, exported):
+    texts = ["I cannot say."] * unreadable + ["[]"] * (4 - unreadable)
+    choices = [reply([text], logprobs=...)[1]["choices"][0] for text in texts]
+    server.respond = lambda *_: (200, {"choices": choices})
+    (line,) = label(server, "--samples", 4)
+    assert line["boxes"] == [] and len(read("out/coco.json")["images"]) == exported
+
+
 def test_with_samples_a_server_answers_a_question_about_no_boxes_once_and_greedily(server):
     server.respond = lambda *_: reply(["3"])
     scores = score(server.url, "--samples", 4, rows=[row("0", os.path.abspath("wide.png"), "How many?", answer="3")])
