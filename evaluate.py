@@ -165,7 +165,11 @@ def evaluate_files(args: Args, folder: Path, model: Predictor | None = None) -> 
     if mistakes:
         print(f"{len(mistakes):,} likely label mistakes are in {folder / 'label_mistakes.jsonl'}")
     if best := scores[files[0].name].get("best_f1"):
-        print(f"the best F1 on {files[0].name}, {best['f1']:.3f}, is at predict.py --min_score {best['min_score']}")
+        advice = f"--min_score {best['min_score']}"
+        samples = (files[0].asked or {}).get("samples", 1)
+        if samples > 1:  # a vote's scores are on another scale than a greedy answer's
+            advice += f" --samples {samples}"
+        print(f"the best F1 on {files[0].name}, {best['f1']:.3f}, is at predict.py {advice}")
 
 
 # ---- The input

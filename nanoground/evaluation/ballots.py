@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median_low
 
 from nanoground.data.rows import Row
@@ -17,18 +17,27 @@ from nanoground.utils import find_class, valid_box
 INVALID_ITEM = "no valid box"  # stands in a voted answer for an item that most samples got wrong
 
 
+def class_reader(row: Row, settings: Settings) -> Callable[[dict], str]:
+    """Returns a function that gives the class of an item in an answer to this row. Only boxes of one class may join.
+
+    Two answers may name the object of one query in different words, so there every item has the same class.
+    """
+    has_one_query = settings.ask != "all" and query_of(row) is not None and not classes_listed(row)
+
+    def class_of(item: dict) -> str:
+        label = str(item.get("label"))
+        return "" if has_one_query else find_class(label, settings.classes) or label.strip().casefold()
+
+    return class_of
+
+
 def voted_answer(samples: Sequence[Completion], row: Row, settings: Settings, reader: AnswerReader) -> Completion:
     """Returns the answer that the samples for a row vote for, with each box's support as its score.
 
     An unreadable sample has no vote. If no sample is readable, one of them is returned. If most samples are cut, the
     result is cut too. It has as many invalid items as the median sample. So it never hides that it may lack boxes.
     """
-    # Samples may name the object of one query in different words. Labels count only where they tell classes apart.
-    has_one_query = settings.ask != "all" and query_of(row) is not None and not classes_listed(row)
-
-    def class_of(item: dict) -> str:
-        label = str(item.get("label"))
-        return "" if has_one_query else find_class(label, settings.classes) or label.strip().casefold()
+    class_of = class_reader(row, settings)
 
     def kind_of(item: dict) -> str:
         image_id = item.get("image_id") if len(row.images) > 1 else None

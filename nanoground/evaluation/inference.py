@@ -44,7 +44,7 @@ def generate_answers(engine: Engine, rows: Sequence[Row], limit: int, tags: Tags
     world = engine.policy.world
     row_numbers = range(world.rank, len(rows), world.size)
     reader = AnswerReader(tags, lenient=False)
-    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit, reader), reader)
+    stream = join_parts(_answer_parts(engine, rows, row_numbers, limit, reader), rows, engine.policy.settings, reader)
     local_answers = dict(zip(row_numbers, stream, strict=True))
 
     answered = [(number, answer) for number, answer in local_answers.items() if isinstance(answer, Completion)]
@@ -166,7 +166,7 @@ class LocalPredictor(Predictor):
             self._check(self.engine, rows)
         limit = self.max_completion_length
         answers = _answer_parts(self.engine, rows, range(len(rows)), limit, self.reader, self.args.samples, upside_down)
-        return join_parts(answers, self.reader)
+        return join_parts(answers, rows, self.settings, self.reader)
 
     def _check(self, engine: Engine, rows: Sequence[Row]) -> None:
         """Raises if the engine's log-probs on the first few rows are over --max_logprob_gap from the model's."""

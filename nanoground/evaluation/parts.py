@@ -12,8 +12,10 @@ from nanoground.data.images import image_size, load_image
 from nanoground.data.rows import Row
 from nanoground.errors import UserError
 from nanoground.evaluation.answers import AnswerReader, Completion
+from nanoground.evaluation.ballots import class_reader
 from nanoground.evaluation.tiles import Window, cover, join
 from nanoground.model.samples import EncodedImage
+from nanoground.model.settings import Settings
 
 if TYPE_CHECKING:
     from nanoground.model.prompts import PromptEncoder
@@ -53,7 +55,9 @@ def split_rows(rows: Sequence[Row], row_numbers: Iterable[int], tile_size: int) 
             yield from map(Part, numbers_on_photo)
 
 
-def join_parts(answers: Iterable[tuple[Part, Answer]], reader: AnswerReader) -> Iterator[Answer]:
+def join_parts(
+    answers: Iterable[tuple[Part, Answer]], rows: Sequence[Row], settings: Settings, reader: AnswerReader
+) -> Iterator[Answer]:
     """Joins the answers of each row's tiles, and yields the row's answer as soon as its last part is answered.
 
     If a part could not be run, its error is the row's answer.
@@ -67,7 +71,8 @@ def join_parts(answers: Iterable[tuple[Part, Answer]], reader: AnswerReader) -> 
         if part.is_last:
             tile_answers = pending.pop(part.row_number)
             errors = [error for error in tile_answers.values() if isinstance(error, UserError)]
-            yield errors[0] if errors else join(tile_answers, reader)
+            class_of = class_reader(rows[part.row_number], settings)
+            yield errors[0] if errors else join(tile_answers, reader, class_of)
 
 
 class PhotoReader:

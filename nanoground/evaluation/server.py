@@ -65,7 +65,7 @@ class ServerPredictor(Predictor):
         if self.wants_comparison:
             self.wants_comparison = False
             self._compare_with_weights(rows)
-        return join_parts(self._answer_parts(rows, upside_down), self.reader)
+        return join_parts(self._answer_parts(rows, upside_down), rows, self.settings, self.reader)
 
     def _answer_parts(self, rows: Sequence[Row], upside_down: bool) -> Iterator[tuple[Part, Answer]]:
         """Yields each part of the rows with its answer, and shows a progress bar."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from itertools import combinations, product, repeat
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Piece(NamedTuple):
 
     tile: Window
     label: str
+    class_name: str  # only pieces of one class can be of the same object
     box: Corners  # in the photo's pixels
     score: float
 
@@ -44,9 +46,16 @@ def _spans(length: int, side: int) -> list[tuple[int, int]]:
     return [(start, start + side) for start in starts]
 
 
-def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
+def _label_of(item: dict) -> str:
+    return str(item.get("label"))
+
+
+def join(
+    answers: dict[Window, Completion], reader: AnswerReader, class_of: Callable[[dict], str] = _label_of
+) -> Completion:
     """Joins the answers for all tiles of a photo into one, in 0-1 of the photo and with the surest box first.
 
+    Pieces join only where `class_of` gives their items the same class.
     A tile's faults carry over: the answer is cut if a tile's is, and gets an invalid item for each unreadable one.
     """
     pieces: dict[Window, list[Piece]] = {}
@@ -54,14 +63,14 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
     num_repeats = 0
     truncated = False
     for tile, answer in answers.items():
-        reading, repeats_in_tile = detections(answer, reader, _label_of)
+        reading, repeats_in_tile = detections(answer, reader, class_of)
         num_repeats += repeats_in_tile
         truncated = truncated or answer.truncated or reading.repaired == "cut_off"
         num_invalid = 1 if reading.unreadable else reading.invalid
         invalid_items += [f"no box in the tile at {tile[0]}, {tile[1]}"] * num_invalid
         for item, score in zip(reading.items or (), reading.scores or repeat(None)):
             if box := valid_box(item):
-                piece = Piece(tile, _label_of(item), _in_photo(box, tile), score or 0.0)
+                piece = Piece(tile, _label_of(item), class_of(item), _in_photo(box, tile), score or 0.0)
                 pieces.setdefault(tile, []).append(piece)
 
     _, _, width, height = max(answers)  # the last tile ends in the photo's corner
@@ -71,19 +80,23 @@ def join(answers: dict[Window, Completion], reader: AnswerReader) -> Completion:
     scored_tiles = {tile for tile, answer in answers.items() if answer.scores is not None}
     has_scores = scored_tiles and scored_tiles.issuperset(pieces)  # a server may give no log-probs
     scores = [object_pieces[0].score for object_pieces in objects] if has_scores else None
+    looped = any(answer.looped for answer in answers.values())
+    faulty_samples = sum(answer.faulty_samples for answer in answers.values())
     return Completion(
         text,
         truncated,
         scores=scores,
-        looped=any(answer.looped for answer in answers.values()),
+        looped=looped,
         repeats=num_repeats,
-        weaker=_join_weaker(answers, pieces),
-        faulty_samples=sum(answer.faulty_samples for answer in answers.values()),
+        weaker=_join_weaker(answers, pieces, class_of),
+        faulty_samples=faulty_samples,
         lacks_voters=any(answer.lacks_voters for answer in answers.values()),
     )
 
 
-def _join_weaker(answers: dict[Window, Completion], voted_pieces: dict[Window, list[Piece]]) -> list[dict]:
+def _join_weaker(
+    answers: dict[Window, Completion], voted_pieces: dict[Window, list[Piece]], class_of: Callable[[dict], str]
+) -> list[dict]:
     """Returns the weaker boxes of the tiles' votes as items of the whole photo, each with its score.
 
     An object that is in one tile's answer is left out, however weak it is in the others.
@@ -92,16 +105,15 @@ def _join_weaker(answers: dict[Window, Completion], voted_pieces: dict[Window, l
         return []
     pieces = {}
     for tile, answer in answers.items():
-        weaker = [Piece(tile, _label_of(item), _in_photo(item["bbox"], tile), item["score"]) for item in answer.weaker]
+        weaker = [
+            Piece(tile, _label_of(item), class_of(item), _in_photo(item["bbox"], tile), item["score"])
+            for item in answer.weaker
+        ]
         pieces[tile] = voted_pieces.get(tile, []) + weaker
     voted = {piece for tile_pieces in voted_pieces.values() for piece in tile_pieces}
     objects = [object_pieces for object_pieces in _group_by_object(pieces) if voted.isdisjoint(object_pieces)]
     _, _, width, height = max(answers)
     return [_as_item(object_pieces, width, height) | {"score": object_pieces[0].score} for object_pieces in objects]
-
-
-def _label_of(item: dict) -> str:
-    return str(item.get("label"))
 
 
 def _in_photo(box: Corners, tile: Window) -> Corners:
@@ -134,7 +146,7 @@ def _group_by_object(pieces: dict[Window, list[Piece]]) -> list[list[Piece]]:
 
 
 def _links(pieces: dict[Window, list[Piece]]) -> list[tuple[float, Piece, Piece]]:
-    """Returns (IoU, piece, piece) for pieces of two tiles that have one label and an IoU of SAME_OBJECT or more.
+    """Returns (IoU, piece, piece) for pieces of two tiles that have one class and an IoU of SAME_OBJECT or more.
 
     The IoU is taken within the strip that both tiles see, since neither tile knows what lies beyond its edge.
     """
@@ -145,7 +157,7 @@ def _links(pieces: dict[Window, list[Piece]]) -> list[tuple[float, Piece, Piece]
             continue
         for first, second in product(pieces[first_tile], pieces[second_tile]):
             agreement = iou(_intersection(first.box, strip), _intersection(second.box, strip))
-            if first.label == second.label and agreement >= SAME_OBJECT:
+            if first.class_name == second.class_name and agreement >= SAME_OBJECT:
                 links.append((agreement, first, second))
     return links
 

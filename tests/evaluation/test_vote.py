@@ -8,7 +8,7 @@ import pytest
 
 from nanoground.evaluation import tiles
 from nanoground.evaluation.answers import AnswerReader, Completion
-from nanoground.evaluation.ballots import voted_answer
+from nanoground.evaluation.ballots import class_reader, voted_answer
 from nanoground.model.settings import Settings
 from nanoground.rewards.text import Tags
 from nanoground.utils import iou, valid_box
@@ -183,3 +183,14 @@ def test_tiles_keep_their_weaker_boxes_unless_another_tile_has_the_object_in_its
     joined = tiles.join(answers, READER)
     assert boxes_of(joined) == [[70 / 160, 0.1, 90 / 160, 0.3]] and joined.faulty_samples == 1
     assert joined.weaker == [item([110 / 160, 0.5, 130 / 160, 0.7], score=0.25)]
+
+
+@pytest.mark.parametrize(
+    "question, other_label, objects",
+    [("Find red car", "car", 1), ("Detect all objects", "Red car", 1), ("Detect all objects", "bus", 2)],
+)
+def test_tiles_join_an_object_by_the_same_rule_on_labels(question, other_label, objects):
+    left, right = item([0.5, 0.1, 1.0, 0.3], "red car"), item([0.0, 0.1, 0.5, 0.3], other_label)
+    answers = {(0, 0, 100, 100): sample(left), (60, 0, 160, 100): sample(right)}
+    class_of = class_reader(row("0", "a.png", question, answer="[]"), Settings())
+    assert len(boxes_of(tiles.join(answers, READER, class_of))) == objects
