@@ -18,7 +18,7 @@ These environment variables steer it; docs/your-photos.md walks through two roun
 import os
 import shlex
 import shutil
-from argparse import REMAINDER, ArgumentParser, RawDescriptionHelpFormatter
+from argparse import REMAINDER, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -137,16 +137,21 @@ def convert(data: Path, data_flags: list[str]) -> dict[str, Any]:
     return splits
 
 
-def check_folders(out: Path, photos: Path, model: str, data_flags: list[str]) -> None:
-    """Refuses a round that could move its own inputs aside, or label its own pictures."""
+def check_folders(out: Path, photos: Path, model: str, data_args: Namespace) -> None:
+    """Refuses a round that could move its own inputs aside, label its own pictures, or train on its own labels."""
     if not photos.exists():
         raise UserError(f"{photos}: no such photo or folder")
-    flag_values = [Path(word.rpartition("=")[2]) for word in data_flags]
-    for path in (photos, Path(model), *flag_values):
+    inputs = [photos, model, data_args.input, data_args.images, data_args.download_dir, *data_args.exclude]
+    for path in map(Path, filter(None, inputs)):
         if path.exists() and path.resolve().is_relative_to(out.resolve()):
             raise UserError(f"{path} is inside {out}, which this round may write anew. Give each round its own folder")
     if out.resolve().is_relative_to(photos.resolve()):
         raise UserError(f"{out} is inside {photos}, so its pictures would be labelled too. Choose another folder")
+    if data_args.source in ("yolo", "coco") and data_args.input:
+        export = Path(data_args.input)
+        searches_subfolders = not any(export.glob("*.y*ml"))  # a data.yaml says where the labels are
+        if searches_subfolders and out.resolve().is_relative_to(export.resolve()):
+            raise UserError(f"{out} is inside {export}, so its labels could be taken for yours. Choose another folder")
 
 
 # ---- The verdict
@@ -229,9 +234,9 @@ def main(argv: list[str] | None = None) -> None:
     model = out / "grpo/best" if with_grpo else sft_model
 
     # 1. Check every script's flags before anything is written or moved. Building a stage checks them.
-    check_folders(out, args.photos, start, args.data_flags)
     data_flags = [*SPLIT_FLAGS, *args.data_flags]
-    prepare_data.parse_args([*data_flags, "--output", str(data)])
+    data_args = prepare_data.parse_args([*data_flags, "--output", str(data)])
+    check_folders(out, args.photos, start, data_args)
     start_model = Path(start) if os.path.isdir(start) else start
     sft_args = training(sft, out, start_model, data / "sft.parquet").args
     sft_stage = training(sft, out, start_model, data / "sft.parquet", prompt_flags_for(sft_args))

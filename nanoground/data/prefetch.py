@@ -26,6 +26,7 @@ def prefetch(dataset: Any, keys: Iterable[Any], workers: int) -> Generator[Any, 
         batch_size=None,
         sampler=chain(first_keys, keys),
         num_workers=workers,
+        multiprocessing_context="fork" if workers else None,  # the dataset holds open files, and cannot be pickled
         collate_fn=_as_is,
         worker_init_fn=partial(_start_worker, stop_receiver),
     )

@@ -369,3 +369,20 @@ def test_two_rounds_after_a_kill_in_the_first_stage(project, monkeypatch):
     assert trained < photos(second / "data/sft.parquet") and not trained & photos(second / "data/test.parquet")
     scores = json.loads((second / "test/scores.json").read_text())["test"]
     assert scores["n"] == len(read_rows(second / "data/test.parquet"))
+
+
+def test_a_round_may_share_a_name_with_a_flags_value_but_not_lie_where_labels_are_searched(tmp_path, monkeypatch):
+    def check(out):
+        data_args = finetune.prepare_data.parse_args([*EXPORT, "--output", "data"])
+        finetune.check_folders(Path(out), Path("new"), "a/model", data_args)
+
+    monkeypatch.chdir(tmp_path)
+    for folder in ("export", "new", "yolo"):
+        Path(folder).mkdir()
+    check("yolo")
+    with pytest.raises(UserError, match="which this round may write anew"):
+        check(".")
+    with pytest.raises(UserError, match="its labels could be taken for yours"):
+        check("export/round-1")
+    write(Path("export/data.yaml"), "train: images")
+    check("export/round-1")
