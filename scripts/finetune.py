@@ -142,7 +142,7 @@ def check_folders(out: Path, photos: Path, model: str, data_args: Namespace) -> 
     if not photos.exists():
         raise UserError(f"{photos}: no such photo or folder")
     inputs = [photos, model, data_args.input, data_args.images, data_args.download_dir, *data_args.exclude]
-    for path in map(Path, filter(None, inputs)):
+    for path in [Path(given) for given in inputs if given]:
         if path.exists() and path.resolve().is_relative_to(out.resolve()):
             raise UserError(f"{path} is inside {out}, which this round may write anew. Give each round its own folder")
     if out.resolve().is_relative_to(photos.resolve()):
