@@ -141,7 +141,8 @@ def check_folders(out: Path, photos: Path, model: str, data_args: Namespace) -> 
     """Refuses a round that could move its own inputs aside, label its own pictures, or train on its own labels."""
     if not photos.exists():
         raise UserError(f"{photos}: no such photo or folder")
-    inputs = [photos, model, data_args.input, data_args.images, data_args.download_dir, *data_args.exclude]
+    inputs: list[str | Path | None] = [photos, model]
+    inputs += [data_args.input, data_args.images, data_args.download_dir, *data_args.exclude]
     for path in [Path(given) for given in inputs if given]:
         if path.exists() and path.resolve().is_relative_to(out.resolve()):
             raise UserError(f"{path} is inside {out}, which this round may write anew. Give each round its own folder")
