@@ -195,12 +195,15 @@ def test_the_launcher_survives_a_cancelled_sidecar_a_requeue_and_its_time_limit(
     lines = lines_of(out)
     assert [json.loads(line)["step"] for line in (out / "metrics.jsonl").read_text().splitlines()] == list(range(7))
     scored = {step: line["eval/test/reward"] for step, line in lines.items() if "eval/test/reward" in line}
-    assert list(scored) == [3, 6] and scored[3] != scored[6]
-    evaluate.main(
-        [f"--model={out}/checkpoint-3", f"--data={test_rows}", f"--output_dir={work}/again", f"--reward={checksum}"]
-        + ["--rollout=transformers", "--max_completion_length=6", "--dataloader_num_workers=0", "--no-reword"]
-    )
-    assert scored[3] == json.loads((work / "again/scores.json").read_text())["test"]["reward"]
+    # The resumed run has made up for the cancelled evaluation, on the starting weights.
+    assert list(scored) == [0, 3, 6] and len(set(scored.values())) == 3
+    for step, model in ((0, work / "start"), (3, out / "checkpoint-3")):
+        evaluate.main(
+            [f"--model={model}", f"--data={test_rows}", f"--output_dir={work}/again-{step}", f"--reward={checksum}"]
+            + ["--rollout=transformers", "--max_completion_length=6", "--dataloader_num_workers=0", "--no-reword"]
+            + ["--no-native_prompt"]
+        )
+        assert scored[step] == json.loads((work / f"again-{step}/scores.json").read_text())["test"]["reward"]
     assert not list(out.glob("eval/staged/*"))
 
 
